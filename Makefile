@@ -8,14 +8,14 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 OUTPUT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)
 CHART := config/helm/stowage
 CLUSTER := tests/cluster/cluster
-SCRIPTS := .ci/run config/image/pack tests/fixtures/eraser/scanner.sh $(filter-out %.md,$(wildcard tests/cluster/*))
+SCRIPTS := .ci/run config/image/pack tests/bench/run tests/fixtures/eraser/scanner.sh $(filter-out %.md,$(wildcard tests/cluster/*))
 
 # Naming the target keeps static linking away from build scripts and macros.
 export CARGO_BUILD_TARGET := $(TARGET)
 export CARGO_TARGET_$(shell echo $(TARGET) | tr a-z- A-Z_)_RUSTFLAGS := -C target-feature=+crt-static
 
 .NOTPARALLEL:
-.PHONY: image dist crds tools lint unit e2e test test-kueue test-faults demo
+.PHONY: image dist crds tools lint unit e2e test test-kueue test-faults bench demo
 
 image:
 	cargo build --locked --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--bins --test e2e)
@@ -33,7 +33,7 @@ tools:
 lint: tools
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test e2e -- -D warnings
+	cargo clippy --locked --test e2e --test bench -- -D warnings
 	cargo check --locked
 	$(CLUSTER) tool shellcheck --external-sources --source-path=SCRIPTDIR $(SCRIPTS)
 	$(CLUSTER) tool promtool test rules tests/monitoring/alerts.yaml
@@ -53,6 +53,10 @@ test-kueue: image
 
 test-faults: image
 	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),faults::)
+
+# PARTS and ROUNDS, and KUEUE_BINARY and KUEUE_COMPONENTS: see docs/benchmarks.md.
+bench: image
+	tests/bench/run $(PARTS)
 
 demo: image
 	tests/cluster/demo

@@ -50,10 +50,12 @@ supervise() {
   done
 }
 
-# crash apiserver, or crash nodeN-containerd: kills that daemon, by its ID within its role.
+# crash DAEMON: kills it, by its ID within its role. apiserver and nodeN-containerd come back; controller-manager and
+# scheduler do not.
 crash() {
-  local role=${1%-containerd}
-  on_node "${role/apiserver/control-plane}" kill -KILL "$(cat "$DIR/$1.pid")"
+  local role=control-plane
+  [[ $1 != *-containerd ]] || role=${1%-containerd}
+  on_node "$role" kill -KILL "$(cat "$DIR/$1.pid")"
 }
 
 has_ended() { ! grep -qa . "/proc/$1/cmdline"; }
@@ -89,7 +91,7 @@ role_control_plane() {
   registry open "$PUSH_OPEN" '' &
   registry private "$PUSH_PRIVATE" 'auth: {htpasswd: {realm: test, path: htpasswd}}' &
   mkdir -p etcd && mount -t tmpfs -o mode=700 tmpfs etcd
-  etcd --data-dir etcd --logger zap --log-level warn >log/etcd.log 2>&1 &
+  "${CLUSTER_ETCD:-etcd}" --data-dir etcd --logger zap --log-level warn >log/etcd.log 2>&1 &
   supervise apiserver \
     kube-apiserver --etcd-servers=http://127.0.0.1:2379 --secure-port=443 --advertise-address=$CP_IP \
       --service-cluster-ip-range=10.96.0.0/16 --tls-cert-file=api.crt --tls-private-key-file=api.key \
@@ -97,11 +99,13 @@ role_control_plane() {
       --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
       --service-account-key-file=sa.key --service-account-signing-key-file=sa.key --authorization-mode=RBAC \
       --enable-admission-plugins=OwnerReferencesPermissionEnforcement --allow-privileged --enable-aggregator-routing \
-      --audit-policy-file=audit.yaml --audit-log-path=log/audit.log &
+      --audit-policy-file=audit.yaml --audit-log-path=log/audit.log --audit-log-maxsize=10000 &
   wait_for "the API server" kubectl get --raw /readyz
   kube-controller-manager --kubeconfig=admin.conf --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \
     --kube-api-qps=200 --kube-api-burst=400 --service-account-private-key-file=sa.key >log/controller-manager.log 2>&1 &
+  echo $! >controller-manager.pid
   kube-scheduler --kubeconfig=admin.conf --leader-elect=false --secure-port=0 >log/scheduler.log 2>&1 &
+  echo $! >scheduler.pid
   wait
 }
 

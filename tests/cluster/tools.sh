@@ -35,6 +35,22 @@ debian_unpacked() {
   done
 }
 
+# Prints the path of an etcd that lets the API server answer lists from its cache: 3.5.13 or later, from Debian 13.
+recent_etcd() {
+  local work=$TOOLS/etcd mirror
+  local -a apt=(apt-get -q -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
+  if [ ! -x "$work/usr/bin/etcd" ]; then
+    apt_ready "etcd 3.5.13 or later, and name it in CLUSTER_ETCD"
+    # shellcheck disable=SC2016 # apt's own notation
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+    [ -n "$mirror" ] || die "please install etcd 3.5.13 or later, and name it in CLUSTER_ETCD"
+    mkdir -p "$work/lists/partial"; echo "deb $mirror trixie main" >"$work/sources.list"
+    (cd "$work" && "${apt[@]}" update && "${apt[@]}" download etcd-server && dpkg-deb -x ./*.deb .)
+  fi >&2
+  echo "$work/usr/bin/etcd"
+}
+
 # conda_forge PACKAGE...
 conda_forge() {
   local manager

@@ -8,5 +8,6 @@ mod faults;
 mod job;
 mod kueue;
 mod policy;
+#[path = "../support/mod.rs"]
 pub mod support;
 mod usage;

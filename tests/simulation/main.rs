@@ -18,8 +18,7 @@ use std::time::Instant;
 
 use sim::{Sim, Tally};
 
-/// What two cores run in under 30 s without optimisation.
-const SCHEDULES: u64 = 2000;
+const SCHEDULES: u64 = 10_000;
 const FAILURES_SHOWN: usize = 10;
 /// An invariant holds trivially if what it guards never happens.
 const MUST_HAPPEN: [&str; 16] = [

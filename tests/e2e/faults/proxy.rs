@@ -163,7 +163,7 @@ async fn forward(State(proxy): State<Arc<Proxy>>, request: Request) -> Response 
     }
     let Ok(body) = axum::body::to_bytes(body, usize::MAX).await else { return cut_off() };
     head.headers.remove("host");
-    head.headers.insert("impersonate-user", "system:serviceaccount:stowage-system:stowage".parse().unwrap());
+    head.headers.insert("impersonate-user", ACCOUNT.parse().unwrap());
     let Ok(response) = proxy.client.send(http::Request::from_parts(head, body.to_vec().into())).await else {
         return cut_off();
     };

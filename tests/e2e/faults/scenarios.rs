@@ -1,6 +1,6 @@
 //! Each controller's main scenario. Each returns its end state, with the names of that run taken out.
 
-use crate::kueue::team::{Setup, Team, check};
+use crate::support::team::{Setup, Team, check};
 use crate::support::*;
 
 pub type Scenario = fn(&str) -> Value;

@@ -44,10 +44,7 @@ fn counts_stay_exact_through_kills_and_deleted_pods_and_then_all_is_quiet() {
     let image = gate.sample("exact/app:1");
     let job = start_job("exact", json!({"pull": [image], "parallelism": 2}));
     gate.until_pulls_wait(2);
-    let container = || manager_pods()[0]["status"]["containerStatuses"][0].take();
-    let killed = container()["containerID"].take();
-    signal(&manager_pods()[0], "KILL");
-    eventually("the manager to come back", || container()["containerID"] != killed && container()["ready"] == true);
+    kill_manager();
     let doomed = start_job("exact-doomed", json!({"pull": [second.sample("exact/other:1")]}));
     second.until_pulls_wait(3);
 

@@ -1,6 +1,6 @@
 //! The AdmissionCheck's own conditions.
 
-use super::team::{check, config};
+use crate::support::team::{check, config};
 use crate::support::*;
 
 #[test]

@@ -3,7 +3,5 @@
 mod alone;
 mod check;
 mod placeholders;
-mod stand_in;
-pub mod team;
 mod tenants;
 mod verdicts;

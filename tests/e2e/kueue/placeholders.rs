@@ -1,6 +1,6 @@
 //! Placeholders hold room, and go whichever way their job does.
 
-use super::team::*;
+use crate::support::team::*;
 use crate::support::*;
 
 pub fn setup(nodes: &'static [usize], held: bool) -> Setup {
@@ -12,7 +12,7 @@ fn gang(team: &Team, name: &str, image: &str, change: impl FnOnce(&mut Value)) -
     team.submit_with(name, image, |spec| {
         spec["parallelism"] = json!(2);
         let pod = &mut spec["template"]["spec"];
-        pod["containers"][0]["resources"] = json!({"limits": {format!("example.com/{}", team.name): "1"}});
+        pod["containers"][0]["resources"] = json!({"limits": {team.slot(): "1"}});
         change(pod);
     })
 }

@@ -1,6 +1,6 @@
 //! A helper has exactly its tenant's access, and fits the strictest namespace.
 
-use super::team::*;
+use crate::support::team::*;
 use crate::local_only;
 use crate::support::*;
 

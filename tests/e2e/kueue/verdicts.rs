@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::team::*;
+use crate::support::team::*;
 use crate::local_only;
 use crate::support::*;
 

@@ -69,7 +69,7 @@ impl Drop for Gate {
 fn forward(client: TcpStream, (state, opened): &(Mutex<State>, Condvar)) -> std::io::Result<()> {
     state.lock().unwrap().arrivals += 1;
     drop(opened.wait_while(state.lock().unwrap(), |state| !state.open));
-    let registry = TcpStream::connect("10.88.0.1:5000")?;
+    let registry = TcpStream::connect(super::OPEN_REGISTRY)?;
     let pump = |mut from: &TcpStream, mut to: &TcpStream| {
         let _ = std::io::copy(&mut from, &mut to);
         let _ = to.shutdown(Shutdown::Write);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::stand_in::{BETA1, TEAMS, version};
-use crate::support::*;
+use super::*;
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
 
@@ -108,9 +108,14 @@ impl Team {
         Task { team: self.name.clone(), uid: found["metadata"]["uid"].text().to_owned(), job, workload }
     }
 
-    /// Gives a node one unit of a resource that is this team's alone.
+    /// A resource that is this team's alone.
+    pub fn slot(&self) -> String {
+        format!("example.com/{}", self.name)
+    }
+
+    /// Gives a node one unit of it.
     pub fn give_slot(&self, number: usize) -> Undo {
-        let (node, resource) = (node_object(node(number)), format!("example.com/{}", self.name));
+        let (node, resource) = (node_object(node(number)), self.slot());
         node.try_patch("/status", &json!({"status": {"capacity": {&resource: "1"}, "allocatable": {&resource: "1"}}}))
             .unwrap();
         undo(move || {

@@ -57,6 +57,9 @@ pub fn holders(image: &str) -> Vec<usize> {
     (1..=nodes().len()).filter(|number| has(node(*number), image)).collect()
 }
 
+/// Where the open registry listens. Local driver only.
+pub const OPEN_REGISTRY: &str = "10.88.0.1:5000";
+
 /// A full name in the open registry. Nothing is pushed.
 pub fn reference(path: &str) -> String {
     format!("{}/{path}", env("CLUSTER_REGISTRY"))

@@ -1,10 +1,11 @@
 //! The manager's pods, its Helm release, and what it has asked of the API server.
 
 use super::{
-    Json, NAMESPACE, Object, Undo, Value, collection, complete, env, json, list, log_of, request, run, undo, until,
+    Json, NAMESPACE, Object, Undo, Value, collection, complete, env, eventually, json, list, log_of, request, run, undo, until,
 };
 
 pub const CHART: &str = "config/helm/stowage";
+pub const ACCOUNT: &str = "system:serviceaccount:stowage-system:stowage";
 
 pub fn manager_pods() -> Vec<Value> {
     list("v1", "Pod", NAMESPACE, "labelSelector=app.kubernetes.io/name=stowage")
@@ -84,19 +85,28 @@ pub fn helm_values(values: Value) -> Undo {
     undo(|| upgrade(json!({})))
 }
 
-/// The manager's requests so far, from the audit log. Local driver only.
-pub fn manager_requests() -> Vec<Value> {
-    let log = std::fs::read_to_string(format!("{}/log/audit.log", env("CLUSTER_DIR"))).unwrap();
-    let ours = log.lines().filter(|line| line.contains(r#""username":"system:serviceaccount:stowage-system:stowage""#));
-    ours.filter_map(|line| serde_json::from_str(line).ok()).collect()
+pub fn audit_log() -> String {
+    format!("{}/log/audit.log", env("CLUSTER_DIR"))
 }
 
-/// The manager's writes so far, as `verb resource name`, but for its lease and its questions about permissions.
+/// A line of the audit log, if it is the manager's.
+pub fn manager_request(line: &str) -> Option<Value> {
+    line.contains(&format!(r#""username":"{ACCOUNT}""#)).then(|| serde_json::from_str(line).ok())?
+}
+
+/// The manager's requests so far. Local driver only.
+pub fn manager_requests() -> Vec<Value> {
+    std::fs::read_to_string(audit_log()).unwrap().lines().filter_map(manager_request).collect()
+}
+
+/// The lease, and questions about permissions, do not count.
+pub fn is_write(request: &Value) -> bool {
+    matches!(request["verb"].text(), "create" | "update" | "patch" | "delete")
+        && !matches!(request["objectRef"]["resource"].text(), "leases" | "selfsubjectaccessreviews")
+}
+
+/// The manager's writes so far, as `verb resource name`.
 pub fn manager_writes() -> Vec<String> {
-    let is_write = |request: &Value| {
-        matches!(request["verb"].text(), "create" | "update" | "patch" | "delete")
-            && !matches!(request["objectRef"]["resource"].text(), "leases" | "selfsubjectaccessreviews")
-    };
     let describe = |it: Value| {
         format!("{} {} {}", it["verb"].text(), it["objectRef"]["resource"].text(), it["objectRef"]["name"].text())
     };
@@ -107,4 +117,12 @@ pub fn manager_writes() -> Vec<String> {
 pub fn barrier() {
     let name = format!("barrier-{}", fastrand::u32(..));
     complete(&name, json!({"remove": ["none"], "nodeNames": ["none"], "successPercent": 0}));
+}
+
+/// Kills the manager's process, and waits for the kubelet to have a new one ready.
+pub fn kill_manager() {
+    let container = || manager_pods()[0]["status"]["containerStatuses"][0].take();
+    let killed = container()["containerID"].take();
+    signal(&manager_pods()[0], "KILL");
+    eventually("the manager to come back", || container()["containerID"] != killed && container()["ready"] == true);
 }

@@ -4,6 +4,8 @@ mod api;
 mod gate;
 mod manager;
 mod nodes;
+pub mod stand_in;
+pub mod team;
 
 pub use api::*;
 pub use gate::Gate;

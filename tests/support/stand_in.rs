@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::support::*;
+use super::*;
 
 pub const BETA1: &str = "kueue.x-k8s.io/v1beta1";
 pub const BETA2: &str = "kueue.x-k8s.io/v1beta2";

@@ -1,0 +1,136 @@
+//! The objects of a large cluster, at the sizes that real ones have.
+
+use std::ops::Range;
+
+use futures::StreamExt;
+use stowage::api::text::digest;
+use stowage::image::Stored;
+
+use super::kubelets;
+use crate::support::stand_in::version;
+use crate::support::team::check;
+use crate::support::*;
+
+pub const POOL: &str = "simulated";
+const TEAMS: usize = 10;
+
+fn team(number: usize) -> String {
+    format!("team-{}", number % TEAMS)
+}
+
+pub fn node_name(number: usize) -> String {
+    format!("ip-10-{}-{}-17.eu-west-1.compute.internal", number / 250, number % 250)
+}
+
+pub fn image_name(number: usize) -> String {
+    format!("registry.example.com/platform/service-{number}:v1.{number}.0-20260101")
+}
+
+/// The images of every node.
+pub fn images() -> Vec<Stored> {
+    let image = |number| {
+        let (tag, hash) = (image_name(number), |salt| format!("sha256:{}", digest(&[salt, &number.to_string()], 64)));
+        let digests = vec![format!("{}@{}", tag.rsplit_once(':').unwrap().0, hash("manifest"))];
+        Stored { id: hash("id"), tags: vec![tag], digests, bytes: (number as u64 + 1) << 24 }
+    };
+    (0..50).map(image).collect()
+}
+
+fn create_all(manifests: impl Iterator<Item = Value>) {
+    let (runtime, client) = connection();
+    let post = async |it: Value| {
+        let path = collection(it["apiVersion"].text(), it["kind"].text(), it["metadata"]["namespace"].text());
+        let request = http::Request::post(path).header("content-type", "application/json").body(it.to_string().into());
+        client.request_text(request.unwrap()).await.unwrap();
+    };
+    runtime.block_on(futures::stream::iter(manifests).for_each_concurrent(8, post));
+}
+
+pub fn create_namespaces() {
+    create_all((0..TEAMS).map(|n| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": team(n)}})));
+    for number in 0..TEAMS {
+        Object::named("v1", "ServiceAccount", &team(number), "default").until("its account", Value::is_object);
+    }
+}
+
+/// As a real node of this cluster reports itself, with a cloud's labels and 50 images.
+pub fn create_nodes(numbers: Range<usize>) {
+    let mut status = node_object(node(1)).get()["status"].take();
+    let listed = |image: &Stored| json!({"names": image.names().collect::<Value>(), "sizeBytes": image.bytes});
+    status["images"] = images().iter().map(listed).collect();
+    status["addresses"] = json!([{"type": "InternalIP", "address": kubelets::ADDRESS.0}]);
+    status["daemonEndpoints"]["kubeletEndpoint"]["Port"] = json!(kubelets::ADDRESS.1);
+    create_all(numbers.map(|number| {
+        let (name, zone) = (node_name(number), format!("eu-west-1{}", ["a", "b", "c"][number % 3]));
+        let mut labels = json!({"pool": POOL, "kubernetes.io/hostname": name, "topology.kubernetes.io/zone": zone});
+        labels["kubernetes.io/os"] = json!("linux");
+        (0..16).for_each(|n| labels[format!("node.example.com/property-{n}")] = json!("a-typical-value"));
+        let spec = json!({"providerID": format!("cloud:///{zone}/i-{number:017}")});
+        let metadata = json!({"name": name, "labels": labels});
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status})
+    }));
+}
+
+fn containers(number: usize) -> Value {
+    let variables = (0..5).map(|n| json!({"name": format!("SETTING_{n}"), "value": format!("value-{number}")}));
+    json!([{
+        "name": "main",
+        "image": image_name(number % 50),
+        "args": ["--config=/etc/app/config.yaml", format!("--shard={number}")],
+        "env": variables.collect::<Value>(),
+        "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "1Gi"}},
+    }])
+}
+
+/// Pods that have nothing to do with Stowage.
+pub fn create_pods(count: usize, nodes: usize) {
+    create_all((0..count).map(|number| {
+        let metadata = json!({"name": format!("app-{number}"), "namespace": team(number), "labels": {"app": "app"}});
+        let spec = json!({"nodeName": node_name(number % nodes), "containers": containers(number)});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    }));
+}
+
+/// A queue for each team, all of which use the check. No Kueue runs, so nothing is ever admitted.
+pub fn create_queues() -> Object {
+    let object = |kind: &str, namespace: &str, name: &str, spec: Value| {
+        json!({"apiVersion": version(), "kind": kind, "metadata": {"name": name, "namespace": namespace}, "spec": spec})
+    };
+    let check = create(check("images", "stowage.dev/images", None));
+    check.until("the probe to have run, or to have no node", |it| it.condition("HelperReady").is_object());
+    // With no controller manager, new nodes keep their not-ready taint.
+    let flavor = json!({"nodeLabels": {"pool": POOL}, "tolerations": [{"operator": "Exists"}]});
+    let queue = json!({
+        "namespaceSelector": {},
+        "resourceGroups": [{"coveredResources": ["cpu", "memory"], "flavors": [{"name": POOL}]}],
+        "admissionChecksStrategy": {"admissionChecks": [{"name": "images"}]},
+    });
+    let queues = (0..TEAMS).map(team).flat_map(|team| {
+        let local = object("LocalQueue", &team, "default", json!({"clusterQueue": team}));
+        [object("ClusterQueue", "", &team, queue.clone()), local]
+    });
+    create_all(queues.chain([object("ResourceFlavor", "", POOL, flavor)]));
+    check
+}
+
+pub fn create_workloads(count: usize) {
+    create_all((0..count).map(|number| {
+        let (job, uid) = (format!("training-run-{number}"), format!("00000000-0000-0000-0000-{number:012}"));
+        let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": job, "uid": uid, "controller": true});
+        let metadata = json!({
+            "name": format!("job-{job}-5f2c1"),
+            "namespace": team(number),
+            "labels": {"kueue.x-k8s.io/job-uid": uid},
+            "ownerReferences": [owner],
+        });
+        let pod = json!({
+            "containers": containers(number),
+            "restartPolicy": "Never",
+            "nodeSelector": {"pool": POOL},
+            "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
+            "imagePullSecrets": [{"name": "registry"}],
+        });
+        let spec = json!({"queueName": "default", "podSets": [{"name": "main", "count": 4, "template": {"spec": pod}}]});
+        json!({"apiVersion": version(), "kind": "Workload", "metadata": metadata, "spec": spec})
+    }));
+}
