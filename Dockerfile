@@ -5,7 +5,6 @@ RUN command -v cc >/dev/null || apk add --no-cache gcc musl-dev
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-COPY tests/e2e/main.rs tests/e2e/
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS='-C target-feature=+crt-static' cargo build --locked --release --target "$target" \
  && cp "target/$target/release/stowage" /stowage

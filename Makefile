@@ -15,7 +15,7 @@ export CARGO_BUILD_TARGET := $(TARGET)
 export CARGO_TARGET_$(shell echo $(TARGET) | tr a-z- A-Z_)_RUSTFLAGS := -C target-feature=+crt-static
 
 .NOTPARALLEL:
-.PHONY: image dist crds tools lint unit e2e test test-kueue test-faults bench demo
+.PHONY: image dist crds tools lint unit simulation e2e test test-kueue test-faults bench demo
 
 image:
 	cargo build --locked --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--bins --test e2e)
@@ -33,7 +33,7 @@ tools:
 lint: tools
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test e2e --test bench -- -D warnings
+	cargo clippy --locked --test '*' -- -D warnings
 	cargo check --locked
 	$(CLUSTER) tool shellcheck --external-sources --source-path=SCRIPTDIR $(SCRIPTS)
 	$(CLUSTER) tool promtool test rules tests/monitoring/alerts.yaml
@@ -42,10 +42,13 @@ lint: tools
 unit:
 	cargo test --locked
 
+simulation:
+	cargo test --locked --config profile.dev.package.stowage.opt-level=1 --test simulation -- --nocapture
+
 e2e: image
 	tests/cluster/run-tests $(TESTS)
 
-test: unit e2e
+test: unit simulation e2e
 
 # KUEUE_BINARY and KUEUE_COMPONENTS, or a named context that has Kueue: see docs/testing.md.
 test-kueue: image

@@ -8,7 +8,7 @@ spec:
   warmAhead: 1
   timeout: 15m
 ---
-# Kueue 0.15 and later also serve v1beta2.
+# From Kueue 0.15, write v1beta2, or you get a warning that v1beta1 is deprecated.
 apiVersion: kueue.x-k8s.io/v1beta1
 kind: AdmissionCheck
 metadata:

@@ -1,4 +1,4 @@
-# No job removes these images.
+# No job removes these images. The list must be in Stowage's namespace, or in one of eraser.exclusionNamespaces.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,5 @@
 # Each night, and when a disk is over 75% full, brings it down to 60%. It only reports until dryRun is taken out.
+# Every image counts as new at the first look, so for 72 hours a nightly clean finds nothing to remove.
 apiVersion: stowage.dev/v1alpha1
 kind: NodeImagePolicy
 metadata:

@@ -15,7 +15,7 @@ pub struct CheckSettings {
     /// `Candidates` pulls to every node that could run the workload. `Placeholders` lets the scheduler place one idle
     /// pod for each real one, which pulls the images and holds the room.
     pub placement: Placement,
-    /// With more candidate nodes than this, and than twice the pods, the images are only tried on one node.
+    /// If the candidate nodes outnumber both this and twice the pods, the images are only tried on one node.
     #[schemars(range(min = 1, max = 5000))]
     pub max_nodes: u32,
     /// How many queued workloads of each ClusterQueue to pull for before they have quota. 0 turns that off.

@@ -53,7 +53,7 @@ pub struct InventoryImage {
     pub bytes: u64,
     /// Whether a container, running or exited, or a sandbox used it.
     pub in_use: bool,
-    /// When Stowage first saw it on this node.
+    /// When Stowage first saw it on this node, or last had to pull it.
     pub first_seen: Timestamp,
     /// When Stowage last saw it in use.
     pub last_used: Option<Timestamp>,

@@ -41,7 +41,7 @@ reasons! {
     Active ConfigNotFound InvalidParameters Probing ProbeSucceeded
     // A Workload.
     Pulling ImagesPresent ImagesPulled NothingToPull NoCandidates TooManyCandidates WaitingForNodes Placing
-    WaitingForRoom NodeLeftCold BadImage MalformedImage Rejected Warming Warmed WarmingFailed Requeued
+    WaitingForRoom NodeLeftCold BadImage MalformedImage Rejected Warming Warmed WarmingFailed Requeued TooManyImages
     // Eraser's resources.
     Ignored InvalidEntry ConfigLoaded InvalidConfig UnusedFields
     // A NodeImagePolicy.

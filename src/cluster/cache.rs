@@ -1,6 +1,5 @@
 //! A cache of one kind of object, decoded straight into a small type of ours.
 
-use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -8,12 +7,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::runtime::watcher::{self, Event};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
 
+use super::raw::Raw;
 use super::{Api, Query};
 use crate::api::{Kind, Store};
 
@@ -241,79 +238,11 @@ impl<T: DeserializeOwned + PartialEq + 'static> Sink for Cache<T> {
     }
 }
 
-/// Any object, not yet decoded.
-#[derive(Clone, Debug)]
-struct Raw {
-    metadata: ObjectMeta,
-    json: Box<RawValue>,
-}
-
-impl Raw {
-    fn key(&self) -> String {
-        let name = self.metadata.name.as_deref().unwrap_or_default();
-        self.metadata.namespace.as_ref().map_or(name.to_owned(), |namespace| format!("{namespace}/{name}"))
-    }
-
-    /// Zero if it is no number, which only turns write-through off.
-    fn version(&self) -> u64 {
-        self.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
-    }
-}
-
-impl<'de> Deserialize<'de> for Raw {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Head {
-            metadata: Names,
-        }
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Names {
-            name: Option<String>,
-            namespace: Option<String>,
-            resource_version: Option<String>,
-        }
-        let json = Box::<RawValue>::deserialize(deserializer)?;
-        let Names { name, namespace, resource_version } =
-            serde_json::from_str::<Head>(json.get()).map_err(serde::de::Error::custom)?.metadata;
-        Ok(Self { metadata: ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() }, json })
-    }
-}
-
-impl kube::Resource for Raw {
-    type DynamicType = Kind;
-    type Scope = kube::core::DynamicResourceScope;
-
-    fn kind(kind: &Kind) -> Cow<'_, str> {
-        kind.name.into()
-    }
-
-    fn group(kind: &Kind) -> Cow<'_, str> {
-        kind.group_and_version().0.into()
-    }
-
-    fn version(kind: &Kind) -> Cow<'_, str> {
-        kind.group_and_version().1.into()
-    }
-
-    fn plural(kind: &Kind) -> Cow<'_, str> {
-        kind.plural.into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[derive(Debug, PartialEq, Deserialize)]
+    #[derive(Debug, PartialEq, serde::Deserialize)]
     struct Thing {
         value: u8,
     }

@@ -5,7 +5,9 @@ mod api;
 mod cache;
 pub mod leader;
 pub mod metrics;
+mod perform;
 mod queue;
+mod raw;
 mod refusals;
 
 pub use action::{Action, Plan, Subject, Wake};

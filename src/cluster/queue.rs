@@ -172,3 +172,51 @@ impl Drop for Interrupted<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Its pass for `hangs` never ends, and that for `fails` fails twice.
+    #[derive(Default)]
+    struct Fickle {
+        queue: Queue,
+        passes: RefCell<Vec<String>>,
+        done: Notify,
+    }
+
+    impl Controller for Fickle {
+        const NAME: &'static str = "fickle";
+
+        fn queue(&self) -> &Queue {
+            &self.queue
+        }
+
+        async fn reconcile(&self, key: &str) -> Result<Next, Error> {
+            self.passes.borrow_mut().push(key.to_owned());
+            if key == "hangs" {
+                std::future::pending().await
+            } else if self.passes.borrow().len() < 4 {
+                return Err(Error::Unanswered(String::new()));
+            }
+            self.done.notify_one();
+            Ok(Next::default())
+        }
+    }
+
+    #[tokio::test]
+    async fn a_pass_that_hangs_shows_as_stuck_holds_up_no_other_and_is_due_again_under_the_next_lease() {
+        let (controller, metrics) = (Fickle::default(), Metrics::default());
+        ["fails", "hangs"].into_iter().for_each(|key| controller.queue.wake(key));
+        let mut running = Box::pin(Queue::run(&controller, &metrics));
+        tokio::select! {
+            never = &mut running => match never {},
+            () = controller.done.notified() => {}
+        }
+        assert_eq!(*controller.passes.borrow(), ["fails", "hangs", "fails", "fails"]);
+        assert!(controller.queue.longest_pass() >= Duration::from_millis(50 + 100), "it has lasted both backoffs");
+        drop(running);
+        assert_eq!(controller.queue.longest_pass(), Duration::ZERO);
+        assert_eq!(controller.queue.take_due(AT_ONCE), ["hangs"]);
+    }
+}

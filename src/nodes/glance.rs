@@ -10,6 +10,7 @@ use crate::image::Fingerprint;
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "ImageInventory")]
 pub struct Glance {
+    pub node: Box<str>,
     pub node_uid: Box<str>,
     pub observed: Timestamp,
     pub disk_percent: Option<u32>,
@@ -39,6 +40,7 @@ impl From<ImageInventory> for Glance {
         Self {
             losses: lost.map(|(name, second)| (Fingerprint::of(name), second)).collect(),
             node_uid: metadata.controller().map_or("", |node| &node.uid).into(),
+            node: metadata.name.into(),
             observed: status.observed_time,
             disk_percent: status.disk.map(|disk| disk.used_percent),
             images,

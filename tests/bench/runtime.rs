@@ -35,11 +35,23 @@ struct Sandbox {
     has_stopped: bool,
 }
 
-async fn call<Q: Message + 'static, A: Message + Default + 'static>(channel: &Channel, method: &str, request: Q) -> A {
+async fn call<Q, A>(channel: &Channel, method: &str, request: Q) -> Result<A, tonic::Status>
+where
+    Q: Message + 'static,
+    A: Message + Default + 'static,
+{
     let mut grpc = tonic::client::Grpc::new(channel.clone());
     grpc.ready().await.unwrap();
     let path = format!("/runtime.v1.{method}").try_into().unwrap();
-    grpc.unary(tonic::Request::new(request), path, tonic_prost::ProstCodec::default()).await.unwrap().into_inner()
+    Ok(grpc.unary(tonic::Request::new(request), path, tonic_prost::ProstCodec::default()).await?.into_inner())
+}
+
+async fn remove_stopped_sandboxes(channel: &Channel) -> Result<(), tonic::Status> {
+    let all: Sandboxes = call(channel, "RuntimeService/ListPodSandbox", ()).await?;
+    for Sandbox { id, .. } in all.items.into_iter().filter(|sandbox| sandbox.has_stopped) {
+        call::<_, ()>(channel, "RuntimeService/RemovePodSandbox", Named { name: id }).await?;
+    }
+    Ok(())
 }
 
 pub struct Runtimes {
@@ -79,7 +91,7 @@ impl Runtimes {
         let on_node = async |channel| {
             let request = |image: &String| Items { items: vec![Named { name: image.clone() }] };
             let calls = futures::stream::iter(images).map(|image| call::<_, ()>(channel, method, request(image)));
-            calls.buffer_unordered(at_once).count().await
+            calls.buffer_unordered(at_once).map(Result::unwrap).count().await
         };
         connection().0.block_on(join_all(self.channels.iter().map(on_node)));
     }
@@ -93,12 +105,8 @@ impl Runtimes {
     pub fn wipe(&self, images: &[String]) {
         eventually("the last run's pods to go", || list("v1", "Pod", "", "").len() == manager_pods().len());
         for channel in &self.channels {
-            connection().0.block_on(async {
-                let all: Sandboxes = call(channel, "RuntimeService/ListPodSandbox", ()).await;
-                for Sandbox { id, .. } in all.items.into_iter().filter(|sandbox| sandbox.has_stopped) {
-                    call::<_, ()>(channel, "RuntimeService/RemovePodSandbox", Named { name: id }).await;
-                }
-            });
+            // The kubelet may be removing the same one.
+            until("stopped sandboxes to go", || connection().0.block_on(remove_stopped_sandboxes(channel)));
         }
         self.remove(images, images.len().max(1));
         for node in nodes() {

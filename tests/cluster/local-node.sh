@@ -32,7 +32,9 @@ role_node_inner() {
   done
   mkdir -p "$root"/{lib,log,cni,sysctl}
   mount -t tmpfs tmpfs /run; mount --bind "$root/lib" /var/lib; mount --bind "$root/log" /var/log
-  if [ -n "${CLUSTER_NODE_DISK:-}" ]; then
+  if [ "${CLUSTER_NODE_DISK:-}" = memory ]; then
+    mount -t tmpfs tmpfs /var/lib
+  elif [ -n "${CLUSTER_NODE_DISK:-}" ]; then
     truncate -s "$CLUSTER_NODE_DISK" "$root/disk"; mkfs.ext4 -q "$root/disk"; mount -o loop "$root/disk" /var/lib; reserve=10%
   fi
   # The kubelet rewrites these host-wide settings; give it private copies.
@@ -95,7 +97,8 @@ start_node() {
   spawn "$ns" "node$i" role_node "$i"
 }
 
-# add_node N: CLUSTER_NODE_DISK gives it a disk of that size, CLUSTER_NODE_PODS a pod limit, CLUSTER_NODE_NAME a name.
+# add_node N: CLUSTER_NODE_DISK gives it a disk of that size (or `memory`), CLUSTER_NODE_PODS a pod limit, and
+# CLUSTER_NODE_NAME a name.
 add_node() {
   start_node "$1"
   wait_for "node$1" node_ready "$1"

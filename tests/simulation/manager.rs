@@ -7,8 +7,8 @@ use stowage::api::{Flight, ImageJob, ImageJobStatus, Kind, Reason};
 use stowage::cluster::{Action, Plan, Refusals, Wake};
 use stowage::controllers::job::plan::{Claims, Notes};
 use stowage::controllers::workload::presence::{self, Recent};
+use stowage::controllers::workload::{WARMING, keys_for, needs_a_pass};
 use stowage::eraser::{InForce, runs};
-use stowage::kueue::{CheckState, Standing, Workload};
 use stowage::pods::Pod;
 use stowage::protocol::Fault;
 
@@ -233,13 +233,14 @@ impl Sim {
         }
         policy |= self.policies.changed().is_some();
         keys.extend(self.lists.changed().filter(|lists| !lists.is_empty()).map(|_| Key::List));
-        let (checks, configs, workloads) = (self.checks.changed(), self.configs.changed(), self.workloads.changed());
+        let (checks, configs) = (self.checks.changed(), self.configs.changed());
         let all_of_kueue = self.workloads.take_recovery() || checks.is_some() || configs.is_some();
         if checks.is_some_and(|checks| !checks.is_empty()) || configs.is_some() {
             keys.push(Key::Check);
         }
-        for workload in workloads.into_iter().flatten() {
-            keys.extend(needs_a_pass(&workload).into_iter().chain([Key::Warming]));
+        for [old, new] in self.workloads.take_changes() {
+            let key = |key| if key == WARMING { Key::Warming } else { Key::Workload(key) };
+            keys.extend(keys_for(old.as_deref(), new.as_deref()).map(key));
         }
         if all_of_kueue {
             keys.extend(self.pods.cache.values().filter_map(|pod| workload_of(pod)));
@@ -256,7 +257,8 @@ impl Sim {
             keys.extend(jobs.map(|(name, _)| Key::Job(name.clone())));
         }
         if (open_workloads || all_of_kueue) && !self.queues.flavors.is_empty() {
-            keys.extend(self.workloads.cache.values().filter_map(|it| needs_a_pass(it)).chain([Key::Warming]));
+            let open = self.workloads.cache.iter().filter(|(_, workload)| needs_a_pass(workload));
+            keys.extend(open.map(|(key, _)| Key::Workload(key.clone())).chain([Key::Warming]));
         }
         if policy && !self.policies.cache.is_empty() {
             keys.push(Key::Policy);
@@ -270,9 +272,4 @@ impl Sim {
 fn workload_of(pod: &Pod) -> Option<Key> {
     let owner = pod.metadata.owner_of_kind("Workload")?;
     Some(Key::Workload(format!("{}/{}", pod.metadata.namespace, owner.name)))
-}
-
-fn needs_a_pass(workload: &Workload) -> Option<Key> {
-    let has_answer = workload.reservation.is_none() && workload.checks.iter().any(|it| it.state != CheckState::Pending);
-    (workload.standing == Standing::Reserved || has_answer).then(|| Key::Workload(workload.metadata.key()))
 }

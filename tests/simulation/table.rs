@@ -47,6 +47,11 @@ impl<T: PartialEq> Table<T> {
         (!self.changes.is_empty()).then(|| self.changes.drain(..).flatten().flatten().collect())
     }
 
+    /// Each change since the last call: the object before and after.
+    pub fn take_changes(&mut self) -> Vec<[Option<Rc<T>>; 2]> {
+        std::mem::take(&mut self.changes)
+    }
+
     /// Whether it has been listed since the last call.
     pub fn take_recovery(&mut self) -> bool {
         std::mem::take(&mut self.has_recovered)

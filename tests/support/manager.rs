@@ -1,7 +1,8 @@
 //! The manager's pods, its Helm release, and what it has asked of the API server.
 
 use super::{
-    Json, NAMESPACE, Object, Undo, Value, collection, complete, env, eventually, json, list, log_of, request, run, undo, until,
+    Json, NAMESPACE, Object, Undo, Value, collection, complete, env, eventually, json, list, log_of, request, run,
+    undo, until,
 };
 
 pub const CHART: &str = "config/helm/stowage";

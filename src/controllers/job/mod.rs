@@ -4,6 +4,7 @@ mod flight;
 pub mod inventory;
 pub mod order;
 pub mod plan;
+mod pulls;
 mod scans;
 mod tally;
 #[cfg(test)]

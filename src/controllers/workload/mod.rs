@@ -6,6 +6,7 @@ mod placeholders;
 pub mod plan;
 pub mod presence;
 pub mod report;
+mod round;
 mod targets;
 #[cfg(test)]
 mod tests;
@@ -29,7 +30,7 @@ use crate::pods::Pod;
 use crate::settings::Settings;
 
 /// The key of the one pass that plans all warming. No workload's key is like it.
-const WARMING: &str = "warming";
+pub const WARMING: &str = "warming";
 
 /// Everything but the workload in hand.
 pub struct View<'a> {
@@ -69,15 +70,13 @@ impl Workloads {
         let (queue, recent) = (Rc::new(Queue::default()), Rc::new(RefCell::new(Recent::default())));
         // Thousands may be queued, and only these have anything to plan.
         let open = Rc::new(RefCell::new(BTreeSet::from([WARMING.to_owned()])));
-        let tracked = open.clone();
+        let (tracked, woken) = (open.clone(), queue.clone());
         kueue.workloads.on_change(move |old, new| {
+            keys_for(old, new).for_each(|key| woken.wake(key));
             old.map(|old| tracked.borrow_mut().remove(&old.metadata.key()));
             tracked.borrow_mut().extend(new.filter(|new| needs_a_pass(new)).map(|new| new.metadata.key()));
         });
         let all_open = move || open.borrow().iter().cloned().collect::<Vec<_>>();
-        queue.wake_for(&kueue.workloads, |workload| {
-            needs_a_pass(workload).then(|| workload.metadata.key()).into_iter().chain([WARMING.to_owned()])
-        });
         let rivals = all_open.clone();
         queue.wake_for(&common.pods, move |pod| {
             let others = if pod.role() == placeholders::ROLE { rivals() } else { vec![WARMING.to_owned()] };
@@ -98,8 +97,7 @@ impl Workloads {
         let (memory, nodes) = (recent.clone(), common.nodes.clone());
         common.glances.on_change(move |_, new| {
             let fresh = new.filter(|glance| presence::is_fresh(glance, Timestamp::now()));
-            let node =
-                fresh.and_then(|glance| nodes.all().values().find(|node| *node.uid == *glance.node_uid).cloned());
+            let node = fresh.and_then(|glance| nodes.get(&glance.node).filter(|node| *node.uid == *glance.node_uid));
             node.zip(fresh)
                 .inspect(|(node, glance)| memory.borrow_mut().note_inventory(node, glance, Timestamp::now()));
         });
@@ -125,8 +123,15 @@ impl Workloads {
     }
 }
 
+/// The passes that a change to a workload calls for. One that has gone may leave pods which will never change again.
+pub fn keys_for(old: Option<&Workload>, new: Option<&Workload>) -> impl Iterator<Item = String> {
+    let has_gone = old.is_some_and(|old| new.is_none_or(|new| new.metadata.uid != old.metadata.uid));
+    let own = old.into_iter().chain(new).find(|workload| has_gone || needs_a_pass(workload));
+    own.map(|workload| workload.metadata.key()).into_iter().chain([WARMING.to_owned()])
+}
+
 /// Its pods wake a workload too.
-fn needs_a_pass(workload: &Workload) -> bool {
+pub fn needs_a_pass(workload: &Workload) -> bool {
     let has_answer =
         workload.reservation.is_none() && workload.checks.iter().any(|entry| entry.state != CheckState::Pending);
     workload.standing == Standing::Reserved && !workload.checks.is_empty() || has_answer

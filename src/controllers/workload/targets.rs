@@ -10,6 +10,9 @@ use crate::image::{Malformed, Reference};
 use crate::kueue::{Access, Assignment, Flavor, Head, PodSet, Workload};
 use crate::nodes::{Node, Toleration, has_labels, meets_a_term};
 
+/// A helper has a container for each image, and must remain a pod that the API server stores and a kubelet can run.
+const MAX_IMAGES: usize = 100;
+
 /// One pod set, with all that bears on where it goes.
 pub struct Scope<'a> {
     pub pod_set: &'a PodSet,
@@ -107,6 +110,12 @@ impl<'a> Scope<'a> {
         };
         view.nodes.values().map(|node| &**node).filter(suits).filter(|node| node.unfit().is_none()).collect()
     }
+}
+
+/// Why none of a workload's images are pulled, if it names too many.
+pub fn excess(scopes: &[Scope<'_>]) -> Option<String> {
+    let count = scopes.iter().flat_map(|scope| &scope.images).collect::<BTreeSet<_>>().len();
+    (count > MAX_IMAGES).then(|| format!("it names {count} different images, and the limit is {MAX_IMAGES}"))
 }
 
 /// One helper pod's worth of work.

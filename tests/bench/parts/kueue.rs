@@ -27,7 +27,8 @@ fn reserved(workloads: &Watch, job: &Object) -> (Instant, Value) {
 /// A new name, so that neither Stowage nor a Node's status remembers the image from the last run.
 fn retag(image: &str) -> String {
     let name = format!("{}:{}", image.rsplit_once(':').unwrap().0, new_name("run"));
-    let [from, to] = [image, &name].map(|it| format!("docker://{}", it.replace(&env("CLUSTER_REGISTRY"), OPEN_REGISTRY)));
+    let [from, to] =
+        [image, &name].map(|it| format!("docker://{}", it.replace(&env("CLUSTER_REGISTRY"), OPEN_REGISTRY)));
     run("skopeo", &["--insecure-policy", "copy", "--src-tls-verify=false", "--dest-tls-verify=false", &from, &to]);
     name
 }
@@ -74,7 +75,8 @@ fn already_there() {
     let ([checked, alone], image) = (teams("present"), sample("present:1"));
     runtimes.pull(std::slice::from_ref(&image), 1);
     for node in nodes() {
-        node_object(node).until("its status to list the image", |it| it["status"]["images"].to_string().contains(&image));
+        node_object(node)
+            .until("its status to list the image", |it| it["status"]["images"].to_string().contains(&image));
     }
     let run = |team: &Team| {
         runtimes.wipe(&[]);

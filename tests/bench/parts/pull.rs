@@ -117,7 +117,8 @@ fn small() {
         ("a DaemonSet with init containers", &daemon_set),
         ("a Job for each image and node", &jobs),
     ];
-    std::fs::write(format!("{FOLDER}/pull.svg"), bars("20 images of 5 MiB to 3 nodes: median and range", &rows)).unwrap();
+    std::fs::write(format!("{FOLDER}/pull.svg"), bars("20 images of 5 MiB to 3 nodes: median and range", &rows))
+        .unwrap();
     page.table(&["20 images of 5 MiB", "seconds"]);
     let parts = [("CRI, 4 at a time", &few), ("CRI, all at once", &all), ("a pod start", &start)];
     rows.into_iter().chain(parts).for_each(|(what, series)| page.row(what, series));

@@ -12,7 +12,6 @@ use stowage::protocol::{Order, Outcome, Record, Snapshot, Task};
 use stowage::worker::choose::item;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
@@ -73,7 +72,8 @@ async fn run_worker(client: kube::Client, pod: Value, images: Arc<Vec<Stored>>, 
     if logs.lock().unwrap().insert(name.to_owned(), record.to_line()).is_some() {
         return;
     }
-    let ended = json!({"exitCode": 0, "reason": "Completed", "message": record.summary.to_message(), "finishedAt": now});
+    let ended =
+        json!({"exitCode": 0, "reason": "Completed", "message": record.summary.to_message(), "finishedAt": now});
     for (phase, state) in [("Running", json!({"running": {}})), ("Succeeded", json!({"terminated": ended}))] {
         let image = &pod["spec"]["containers"][0]["image"];
         let container = json!({"name": "worker", "image": image, "imageID": image, "state": state});
@@ -85,12 +85,11 @@ async fn run_worker(client: kube::Client, pod: Value, images: Arc<Vec<Stored>>, 
 }
 
 /// The API server does not verify a kubelet's certificate, so its own will do.
+#[allow(deprecated, reason = "it takes the provider that kube is built with")]
 fn acceptor() -> TlsAcceptor {
     let file = |name| format!("{}/api.{name}", env("CLUSTER_DIR"));
     let (chain, key) = (CertificateDer::from_pem_file(file("crt")), PrivateKeyDer::from_pem_file(file("key")));
-    let builder = ServerConfig::builder_with_provider(ring::default_provider().into());
-    let builder = builder.with_safe_default_protocol_versions().unwrap();
-    let config = builder.with_no_client_auth().with_single_cert(vec![chain.unwrap()], key.unwrap());
+    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![chain.unwrap()], key.unwrap());
     Arc::new(config.unwrap()).into()
 }
 

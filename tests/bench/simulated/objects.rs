@@ -93,9 +93,7 @@ pub fn create_pods(count: usize, nodes: usize) {
 
 /// A queue for each team, all of which use the check. No Kueue runs, so nothing is ever admitted.
 pub fn create_queues() -> Object {
-    let object = |kind: &str, namespace: &str, name: &str, spec: Value| {
-        json!({"apiVersion": version(), "kind": kind, "metadata": {"name": name, "namespace": namespace}, "spec": spec})
-    };
+    let object = |kind: &str, namespace: &str, name: &str, spec: Value| json!({"apiVersion": version(), "kind": kind, "metadata": {"name": name, "namespace": namespace}, "spec": spec});
     let check = create(check("images", "stowage.dev/images", None));
     check.until("the probe to have run, or to have no node", |it| it.condition("HelperReady").is_object());
     // With no controller manager, new nodes keep their not-ready taint.
@@ -130,7 +128,8 @@ pub fn create_workloads(count: usize) {
             "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
             "imagePullSecrets": [{"name": "registry"}],
         });
-        let spec = json!({"queueName": "default", "podSets": [{"name": "main", "count": 4, "template": {"spec": pod}}]});
+        let spec =
+            json!({"queueName": "default", "podSets": [{"name": "main", "count": 4, "template": {"spec": pod}}]});
         json!({"apiVersion": version(), "kind": "Workload", "metadata": metadata, "spec": spec})
     }));
 }

@@ -22,7 +22,7 @@ fn configure(mut config: Value) {
 }
 
 /// Returns the ConfigMap's new version.
-fn write_config(text: &str) -> String {
+pub fn write_config(text: &str) -> String {
     let map = config_map();
     let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": map.name}, "data": {FILE: text}});
     let path = format!("{}?fieldManager=test&force=true", map.path);
@@ -31,7 +31,7 @@ fn write_config(text: &str) -> String {
 }
 
 /// Takes away the configuration, and the runs that it made, when the result is dropped.
-fn tidy_up() -> Undo {
+pub fn tidy_up() -> Undo {
     undo(|| {
         config_map().delete("Background");
         barrier();
@@ -69,7 +69,7 @@ fn result_of(list: &Object) -> [i64; 3] {
 }
 
 /// The jobs with this `eraser.sh/job-owner`, oldest first.
-fn runs(owner: &str) -> Vec<Value> {
+pub fn runs(owner: &str) -> Vec<Value> {
     let mut jobs = list("eraser.sh/v1", "ImageJob", "", &format!("labelSelector=eraser.sh/job-owner={owner}"));
     jobs.sort_by_key(|job| job["metadata"]["creationTimestamp"].text().to_owned());
     jobs
@@ -77,7 +77,7 @@ fn runs(owner: &str) -> Vec<Value> {
 
 /// Waits for the scheduled run of this number, counted from 1.
 #[track_caller]
-fn scheduled_run(number: usize) -> Object {
+pub fn scheduled_run(number: usize) -> Object {
     let job = until("a scheduled run", || runs("imagecollector").into_iter().nth(number - 1).ok_or("too few"));
     Object::named("eraser.sh/v1", "ImageJob", "", job["metadata"]["name"].text())
 }

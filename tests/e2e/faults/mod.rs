@@ -1,9 +1,11 @@
-//! Crashes, outages and failover. Every test here runs alone; those marked `ignore` run in `make test-faults`.
+//! Crashes, outages, failover, forgeries and limits. Tests marked `ignore` run in `make test-faults`.
 
 mod alone {
     mod crashes;
     mod failover;
+    mod limits;
     mod outages;
 }
+mod forgeries;
 mod proxy;
 mod scenarios;

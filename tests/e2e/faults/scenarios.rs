@@ -1,10 +1,12 @@
 //! Each controller's main scenario. Each returns its end state, with the names of that run taken out.
 
+use crate::eraser::{runs, scheduled_run, tidy_up, write_config};
 use crate::support::team::{Setup, Team, check};
 use crate::support::*;
 
 pub type Scenario = fn(&str) -> Value;
 
+/// These can run side by side.
 pub const ALL: [(&str, Scenario); 5] =
     [("job", job), ("check", admission_check), ("workload", workload), ("list", image_list), ("policy", policy)];
 
@@ -67,6 +69,20 @@ fn policy(name: &str) -> Value {
     eventually("its jobs to end", || jobs_of(&policy).iter().all(|job| job["status"]["phase"] == "Completed"));
     let status = policy.get()["status"].take();
     json!({"counts": [status["desired"], status["ready"], status["evictions"]], "holders": holders(&image)})
+}
+
+/// It removes every unused image, so it runs by itself.
+pub fn schedule(name: &str) -> Value {
+    let (old, _tidy) = (preload(name, &[1, 3]), tidy_up());
+    let components = json!({"collector": {"enabled": true}, "scanner": {"enabled": false}});
+    let manager = json!({"imageJob": {"cleanup": {"delayOnSuccess": "1h"}}});
+    write_config(
+        &json!({"apiVersion": "eraser.sh/v1alpha3", "manager": manager, "components": components}).to_string(),
+    );
+    let run = scheduled_run(1);
+    let status = ends(&run, "Completed");
+    run.until("its time to live", |job| job["status"]["deleteAfter"].is_string());
+    json!({"succeeded": status["succeeded"], "runs": runs("imagecollector").len(), "holders": holders(&old)})
 }
 
 fn jobs_of(owner: &Object) -> Vec<Value> {

@@ -89,19 +89,3 @@ fn a_job_with_no_spec_runs_its_template() {
         );
     }
 }
-
-#[test]
-fn a_forged_pod_changes_no_count() {
-    let job =
-        start_job("forged", json!({"pull": [reference("forged/typo:1")], "nodeNames": [node(1)], "parallelism": 0}));
-    let command = json!(["sh", "-c", r#"echo '{"version":1,"result":{"bytesPulled":7}}' >/dev/termination-log"#]);
-    let labels = json!({"app.kubernetes.io/managed-by": "stowage", "stowage.dev/job": "forged", "stowage.dev/job-uid": job.uid, "stowage.dev/role": "worker"});
-    let spec = json!({"nodeName": node(1), "restartPolicy": "Never", "containers": [{"name": "worker", "image": sample("forged/app:1"), "command": command}]});
-    let pod = create(
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "forged", "namespace": NAMESPACE, "labels": labels}, "spec": spec}),
-    );
-    pod.until("the forgery to end", |pod| pod["status"]["phase"] == "Succeeded");
-    job.patch(json!({"spec": {"parallelism": 1}}));
-    let status = ends(&job, "Failed");
-    assert_eq!((&status["succeeded"], &status["bytesPulled"]), (&json!(0), &json!(0)));
-}

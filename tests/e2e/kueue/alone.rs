@@ -1,9 +1,9 @@
 //! Tests that stop the manager, change nodes, or replace Kueue.
 
-use crate::support::stand_in::{BETA1, BETA2, is_real, reinstall};
-use crate::support::team::*;
 use super::{placeholders, verdicts};
 use crate::local_only;
+use crate::support::stand_in::{BETA1, BETA2, is_real, reinstall};
+use crate::support::team::*;
 use crate::support::*;
 
 #[test]

@@ -1,7 +1,7 @@
 //! A helper has exactly its tenant's access, and fits the strictest namespace.
 
-use crate::support::team::*;
 use crate::local_only;
+use crate::support::team::*;
 use crate::support::*;
 
 #[test]

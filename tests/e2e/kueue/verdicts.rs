@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::team::*;
 use crate::local_only;
+use crate::support::team::*;
 use crate::support::*;
 
 #[test]

@@ -8,20 +8,7 @@ metadata:
 data:
   controller_manager_config.yaml: |
     {{- merge (deepCopy .) (dict "apiVersion" "eraser.sh/v1alpha3" "kind" "EraserConfig") | toYaml | nindent 4 }}
----
 {{- end }}
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: stowage-eraser
-  labels: {{- include "stowage.labels" . | nindent 4 }}
-rules:
-  - {apiGroups: [eraser.sh], resources: [imagelists], verbs: [list, watch]}
-  - {apiGroups: [eraser.sh], resources: [imagelists/status], verbs: [patch]}
-  - {apiGroups: [eraser.sh], resources: [imagelists/finalizers], verbs: [update]}
-  - {apiGroups: [eraser.sh], resources: [imagejobs], verbs: [create, patch]}
----
-{{ include "stowage.binding" (dict "root" . "name" "stowage-eraser") }}
 {{- range $namespace := append .Values.eraser.exclusionNamespaces .Release.Namespace | uniq }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

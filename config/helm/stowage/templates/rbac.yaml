@@ -22,12 +22,17 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  - {apiGroups: [eraser.sh], resources: [imagejobs], verbs: [list, watch, delete]}
-  - {apiGroups: [eraser.sh], resources: [imagejobs/status], verbs: [patch]}
-  - {apiGroups: [eraser.sh], resources: [imagejobs/finalizers], verbs: [update]}
+  - {apiGroups: [eraser.sh], resources: [imagejobs], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [eraser.sh], resources: [imagelists], verbs: [list, watch]}
+  - {apiGroups: [eraser.sh], resources: [imagejobs/status, imagelists/status], verbs: [patch]}
+  - {apiGroups: [eraser.sh], resources: [imagejobs/finalizers, imagelists/finalizers], verbs: [update]}
   - {apiGroups: [stowage.dev], resources: [imageinventories], verbs: [get, list, watch, create, delete]}
-  - {apiGroups: [stowage.dev], resources: [imageinventories/status], verbs: [patch]}
   - {apiGroups: [stowage.dev], resources: [nodeimagepolicies], verbs: [list, watch]}
+  - {apiGroups: [stowage.dev], resources: [imageinventories/status, nodeimagepolicies/status], verbs: [patch]}
+  - {apiGroups: [stowage.dev], resources: [nodeimagepolicies/finalizers], verbs: [update]}
+  {{- if .Values.startupTaint.enabled }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  {{- end }}
 ---
 {{ include "stowage.binding" (dict "root" . "name" "stowage") }}
 ---

@@ -1,7 +1,7 @@
 //! The end state is that of an undisturbed run, whatever happens to the manager or to its requests.
 
 use crate::faults::proxy::{Fault, Harness};
-use crate::faults::scenarios::ALL;
+use crate::faults::scenarios::{ALL, Scenario, schedule};
 use crate::local_only;
 use crate::support::*;
 
@@ -29,7 +29,7 @@ fn a_crash_after_every_write_or_a_flaky_api_server_changes_no_outcome() {
 fn one_crash_after_any_write_changes_no_outcome() {
     local_only!();
     let harness = Harness::start();
-    for (name, scenario) in ALL {
+    for (seed, (name, scenario)) in (2..).zip(ALL.into_iter().chain([("schedule", schedule as Scenario)])) {
         let (expected, writes, _) = harness.with(Fault::None, || scenario(&format!("once-{name}")));
         let mut crashes = 0;
         for write in 1..=writes {
@@ -38,7 +38,9 @@ fn one_crash_after_any_write_changes_no_outcome() {
             assert_eq!(outcome, expected, "{name}, after write {write}");
             crashes += injected;
         }
-        report(&format!("{name}: {crashes} crash points"));
+        let (outcome, _, faults) = harness.with(Fault::Flaky(seed), || scenario(&format!("once-{name}-flaky")));
+        assert_eq!(outcome, expected, "{name}, with a flaky API server");
+        report(&format!("{name}: {crashes} crash points, {faults} faults"));
         assert!(crashes > 0);
     }
 }

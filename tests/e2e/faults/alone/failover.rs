@@ -23,6 +23,7 @@ fn depose(how: &str) -> (Value, Duration) {
 #[test]
 fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     local_only!();
+    complete("inventories", json!({"remove": ["none"]}));
     let gate = Gate::shut();
     let image = gate.sample("failover/app:1");
     let job = start_job("failover", json!({"pull": [image], "parallelism": 1}));
@@ -33,6 +34,8 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
         object("eraser.sh/v1alpha1", "ImageList", json!({"images": ["app"]})),
         object("stowage.dev/v1alpha1", "ImageCheckConfig", json!({"maxNodes": 3})),
         object("stowage.dev/v1alpha1", "NodeImagePolicy", json!({"keep": ["app:*"]})),
+        create(team::check("failover", "stowage.dev/images", Some("failover"))),
+        Object::named("stowage.dev/v1alpha1", "ImageInventory", "", node(1)),
     ];
     let identities = || {
         stored
@@ -41,7 +44,11 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
             .map(|object| (object.get()["metadata"]["uid"].take(), object.get()["spec"].take()))
             .collect::<Vec<_>>()
     };
-    let before = identities();
+    stored[3].until("the probe", |check| check.condition("HelperReady")["status"] == "True");
+    let statuses = || stored.iter().map(|object| object.get()["status"].take()).collect::<Vec<_>>();
+    stored[2].until("its status", |policy| policy.condition("Ready").is_object());
+    stored[0].until("its status", |list| list["status"].is_object());
+    let before = (identities(), statuses());
     gate.until_pulls_wait(1);
 
     let _values = helm_values(json!({"replicas": 2, "logLevel": "debug"}));
@@ -55,10 +62,11 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     // The first is quicker than any expiry, and the second no quicker than the old leader's mandate.
     assert!(after_stop < Duration::from_secs(10) && after_freeze > Duration::from_secs(10));
 
+    assert_eq!(statuses(), before.1);
     gate.open();
     assert_eq!(
         (ends(&job, "Completed")["succeeded"].take(), holders(&image), identities()),
-        (json!(3), vec![1, 2, 3], before)
+        (json!(3), vec![1, 2, 3], before.0)
     );
     assert_eq!(manager_writes().iter().filter(|write| write.starts_with("create pods failover-")).count(), 3);
     assert!(manager_page("metrics").contains("stowage_leader 1"));

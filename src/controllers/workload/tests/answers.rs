@@ -1,0 +1,206 @@
+//! Helpers, and the answers that follow from them.
+
+use super::*;
+
+#[test]
+fn helps_exactly_the_nodes_that_the_pods_may_land_on() {
+    let hosts = json!({"levels": ["kubernetes.io/hostname"], "domains": [{"values": ["host-gpu-2"], "count": 2}]});
+    for (path, value, expected) in [
+        ("spec/priority", json!(0), vec!["gpu-1", "gpu-2"]),
+        ("status/admission/podSetAssignments/0/flavors", json!({}), vec!["cpu-1"]),
+        ("status/admission/podSetAssignments/0/count", json!(0), vec![]),
+        ("status/admission/podSetAssignments/0/topologyAssignment", hosts, vec!["gpu-2"]),
+        ("status/admission/podSetAssignments/0/delayedTopologyRequest", json!("Pending"), vec!["gpu-1", "gpu-2"]),
+        ("spec/podSets/0/template/spec/nodeName", json!("gpu-1"), vec!["gpu-1"]),
+        ("spec/podSets/0/template/spec/containers/0/resources", json!({"requests": {"cpu": "5"}}), vec![]),
+        ("spec/podSets/0/template/spec/containers/0/imagePullPolicy", json!("Never"), vec![]),
+    ] {
+        let mut bench = Bench::new();
+        bench.set(path, value);
+        assert_eq!(bench.helped_nodes(), expected, "{path}");
+        assert_eq!(bench.answer().0 == CheckState::Ready, expected.is_empty(), "{path}");
+    }
+    let mut bench = Bench::new();
+    let update = json!({"name": "main", "nodeSelector": {"kubernetes.io/hostname": "host-gpu-1"}});
+    bench.add_check(json!({"name": "foreign", "state": "Ready", "podSetUpdates": [update]}));
+    assert_eq!(bench.helped_nodes(), ["gpu-1"]);
+}
+
+#[test]
+fn partial_admission_lowers_how_many_nodes_are_worth_it_and_a_quiet_trial_passes() {
+    let mut bench = Bench::new();
+    bench.config = json!({"maxNodes": 1});
+    bench.nodes.extend(nodes([node("gpu-3", &[("pool", "gpu")])]));
+    bench.set("status/admission/podSetAssignments/0/count", json!(1));
+    assert_eq!(bench.pass().len(), 1);
+    bench.now = 20;
+    bench.pass();
+    assert_eq!((bench.answer(), bench.pods.len()), (is(CheckState::Ready, "TooManyCandidates"), 0));
+}
+
+#[test]
+fn a_helper_is_controlled_by_whatever_owns_the_workload() {
+    let owner = |kind: &str, controller| json!([{"apiVersion": "v1", "kind": kind, "name": "parent", "uid": "p", "controller": controller}]);
+    for (owners, expected) in [
+        (owner("JobSet", true), json!("JobSet")),
+        (owner("Pod", false), json!("Pod")),
+        (owner("Workload", true), json!("Job")),
+        (json!([]), Value::Null),
+    ] {
+        let mut bench = Bench::new();
+        bench.workloads.push(queued("parent", 0));
+        bench.set("metadata/ownerReferences", owners);
+        let references = bench.pass()[0]["metadata"]["ownerReferences"].take();
+        assert_eq!(
+            (&references[0]["kind"], &references[0]["controller"], &references[1]["kind"]),
+            (&json!("Workload"), &Value::Null, &expected)
+        );
+        assert_eq!(
+            (references[1]["controller"] == true, &references[1]["blockOwnerDeletion"]),
+            (!expected.is_null(), &Value::Null)
+        );
+    }
+}
+
+#[test]
+fn two_checks_of_ours_get_one_answer_and_a_second_reservation_in_the_same_second_gets_its_own() {
+    let mut bench = Bench::new();
+    bench.add_check(json!({"name": "more-images", "state": "Pending"}));
+    bench.pass();
+    bench.report("", &exited(0, ""));
+    bench.pass();
+    assert!(
+        bench.world().workloads["team/app"].checks.iter().all(|entry| entry.state == CheckState::Ready)
+            && bench.pods.is_empty()
+    );
+    bench.reserve("cpu");
+    bench.set("status/admissionChecks/0/state", json!("Ready"));
+    assert_eq!((bench.helped_nodes(), bench.answer()), (vec!["cpu-1".to_owned()], is(CheckState::Pending, "Pulling")));
+}
+
+#[test]
+fn later_tries_hold_quota_briefly_on_v1beta2_and_back_off_on_v1beta1() {
+    let mut bench = Bench::new();
+    for hold in [0, 10, 20, 25, 25] {
+        bench.fail_with(MISSING);
+        assert_eq!(bench.answer().0 == CheckState::Pending, hold > 0);
+        bench.now += hold;
+        bench.pass();
+        assert_eq!(
+            (bench.answer(), &bench.workloads[0]["status"]["requeueState"]),
+            (is(CheckState::Retry, "BadImage"), &json!({}))
+        );
+        bench.reserve("gpu");
+    }
+    let mut bench = Bench { version: Version::Beta1, ..Bench::new() };
+    for pause in [10, 20, 40, 60, 60, 60, 50] {
+        bench.fail_with(MISSING);
+        bench.now += pause;
+        assert_eq!(bench.workloads[0]["status"]["requeueState"]["requeueAt"], json!(at(bench.now)));
+        bench.reserve("gpu");
+    }
+    bench.fail_with(MISSING);
+    assert_eq!(bench.answer(), is(CheckState::Rejected, "Rejected"));
+    bench.reserve("gpu");
+    bench.fail_with(MISSING);
+    assert_eq!(bench.answer(), is(CheckState::Retry, "BadImage"), "a reactivated workload has a new grace");
+}
+
+#[test]
+fn one_nodes_trouble_rejects_nothing() {
+    for message in [MISSING, "no match for platform in manifest: not found"] {
+        let mut bench = Bench { config: json!({"badImageGrace": "0s"}), ..Bench::new() };
+        bench.pass();
+        bench.report("gpu-1", &waiting("ErrImagePull", message));
+        bench.pass();
+        assert_eq!(bench.answer(), is(CheckState::Pending, "Pulling"));
+        bench.report("gpu-2", &exited(0, ""));
+        bench.pass();
+        assert_eq!(bench.answer(), is(CheckState::Ready, "NodeLeftCold"));
+    }
+}
+
+#[test]
+fn some_workloads_always_end_in_ready() {
+    let mut slice = Bench::new();
+    slice.set("metadata/annotations", json!({"kueue.x-k8s.io/workload-slice-replacement-for": "team/old"}));
+    let mut admitted = Bench { config: json!({"badImageGrace": "0s", "onBadImage": "Admit"}), ..Bench::new() };
+    for bench in [&mut slice, &mut admitted] {
+        bench.fail_with(&format!("{} {MISSING}", "x".repeat(40_000)));
+        assert_eq!(bench.answer(), is(CheckState::Ready, "BadImage"));
+    }
+    let mut remote = Bench::new();
+    remote.add_check(json!({"name": "multi", "state": "Pending"}));
+    assert_eq!((remote.pass().len(), remote.answer()), (0, is(CheckState::Ready, "NoCandidates")));
+
+    let mut provisioned = Bench { config: json!({"onTimeout": "Retry"}), now: 5000, ..Bench::new() };
+    provisioned.add_check(json!({"name": "provision", "state": "Pending"}));
+    assert_eq!((provisioned.pass().len(), provisioned.answer()), (0, is(CheckState::Pending, "WaitingForNodes")));
+    provisioned.set(
+        "status/admissionChecks/1",
+        json!({"name": "provision", "state": "Ready", "lastTransitionTime": at(5000)}),
+    );
+    assert_eq!(provisioned.pass().len(), 2);
+    provisioned.now += 60;
+    provisioned.pass();
+    assert_eq!(provisioned.answer(), is(CheckState::Ready, "Timeout"));
+}
+
+#[test]
+fn a_removal_overrides_the_nodes_status() {
+    let mut bench = Bench::new();
+    bench.nodes.values_mut().for_each(|node| Rc::make_mut(node).images = [Fingerprint::of("app:1")].into());
+    bench.recent.note_inventory(&bench.nodes["gpu-2"], &Glance::default(), at(0));
+    assert_eq!(bench.helped_nodes(), ["gpu-2"]);
+}
+
+#[test]
+fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
+    let mut bench = Bench::new();
+    bench.limits = json!([{"type": "Container", "min": {"cpu": "50m"}, "maxLimitRequestRatio": {"memory": "2"}}]);
+    let resources = bench.pass()[0]["spec"]["containers"][0]["resources"].take();
+    assert_eq!(
+        resources,
+        json!({"requests": {"cpu": "50m", "memory": "32Mi"}, "limits": {"cpu": "100m", "memory": "32Mi"}})
+    );
+    bench
+        .pods
+        .values_mut()
+        .for_each(|pod| Rc::make_mut(pod).containers[0].state = waiting("ErrImagePull", "unauthorized"));
+    assert!(bench.pass().iter().all(|pod| pod["spec"]["initContainers"].is_null()));
+    assert_eq!((bench.pass().len(), bench.pods.len()), (0, 2));
+    bench.report("", &exited(128, ""));
+    bench.pass();
+    assert_eq!(bench.answer(), is(CheckState::Ready, "ImagesPulled"));
+}
+
+#[test]
+fn the_largest_workload_gets_one_helper_a_node_and_with_one_image_more_gets_none() {
+    let with_images = |count: usize| {
+        let container = |n: usize| json!({"image": format!("{:0>500}:{}", "g", n % count)});
+        let containers = |set: usize| (100 * set..100 * set + 100).map(container).collect::<Value>();
+        let pod_set = |n| json!({"name": format!("set{n}"), "template": {"spec": {"containers": containers(n)}}});
+        let mut bench = Bench::new();
+        bench.set("spec/podSets", (0..18).map(pod_set).collect());
+        bench
+    };
+    let mut bench = with_images(100);
+    let sizes: Vec<_> = bench.pass().iter().map(|pod| pod["spec"]["containers"].as_array().unwrap().len()).collect();
+    assert_eq!(sizes, [100]);
+    bench.fail_with(MISSING);
+    assert!(bench.workloads[0]["status"]["admissionChecks"][0]["message"].as_str().unwrap().len() <= 1000);
+
+    let mut bench = with_images(101);
+    assert_eq!((bench.pass().len(), bench.answer()), (0, is(CheckState::Ready, "TooManyImages")));
+    bench.set("status", json!({}));
+    assert!(bench.warm().is_empty() && bench.workloads[0].to_string().contains("it names 101 different images"));
+}
+
+#[test]
+fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_warmers() {
+    let (old, mut namesake): (Workload, Workload) = (from_json(queued("app", 0)), from_json(queued("app", 0)));
+    let is_woken = |new: Option<&Workload>| keys_for(Some(&old), new).any(|key| key == "team/app");
+    assert!(!is_woken(Some(&namesake)));
+    namesake.metadata.uid = "another".to_owned();
+    assert!(is_woken(Some(&namesake)) && is_woken(None));
+}
