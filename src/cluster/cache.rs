@@ -19,6 +19,7 @@ const PAGE_SIZE: u32 = 50;
 /// The server ends each watch after this long, so longer silence means a dead connection.
 const WATCH_SECONDS: u32 = 60;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
+const UNLISTED: &str = "they have not been listed yet";
 
 /// Called with the object before and after. Both are `None` when only the cache's health has changed.
 type Listener<T> = Box<dyn Fn(Option<&T>, Option<&T>)>;
@@ -50,7 +51,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
             what: what.into(),
             objects: RefCell::default(),
             unreadable: RefCell::default(),
-            trouble: RefCell::new(Some("they have not been listed yet".to_owned())),
+            trouble: RefCell::new(Some(UNLISTED.to_owned())),
             filled: Cell::new(false),
             epoch: Cell::new(1),
             watched: Cell::new(0),
@@ -101,6 +102,12 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
     /// For a kind that is not installed, and so has no objects.
     pub fn empty(&self) {
         self.replace(Store::new(), BTreeMap::new());
+    }
+
+    /// For a kind that has just been installed. That is no cause for a warning.
+    pub fn await_list(&self) {
+        self.trouble.replace(Some(UNLISTED.to_owned()));
+        self.tell(None, None);
     }
 
     pub fn set_trouble(&self, cause: String) {

@@ -164,7 +164,7 @@ async fn follow_served<T: DeserializeOwned + PartialEq + 'static>(
         let follow = async {
             match found.map(|found| (kind_in(found.version), found.plurals)) {
                 Some((kind, plurals)) if plurals.iter().any(|plural| plural == kind.plural) => {
-                    cache.set_trouble("they are being listed".to_owned());
+                    cache.await_list();
                     return cache.follow(api, kind, &Query::default()).await;
                 }
                 Some(_) => cache.empty(),

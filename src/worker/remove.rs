@@ -11,8 +11,8 @@ use crate::protocol::{
     Disk, Fault, ImageFault, Item, Outcome, Reason, Record, RemoveTask, Selection, short_id, size, some_of,
 };
 
-/// Removals that run together share one pass of the runtime's garbage collector.
-const BATCH: usize = 16;
+/// Removals that run together share one pass of the runtime's garbage collector, which takes a second on a full node.
+const BATCH: usize = 64;
 
 pub async fn holdings(runtime: &Runtime, usage: &mut Usage, selection: &Selection) -> Result<Holdings, Fault> {
     let images = runtime.images().await?;

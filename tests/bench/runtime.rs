@@ -54,6 +54,9 @@ async fn remove_stopped_sandboxes(channel: &Channel) -> Result<(), tonic::Status
     Ok(())
 }
 
+/// All pods but the manager's, and the probes that checks keep.
+const OF_RUNS: &str = "labelSelector=app.kubernetes.io/name!=stowage,stowage.dev/role!=probe";
+
 pub struct Runtimes {
     /// The nodes' own sockets, by way of their first processes.
     pub sockets: Vec<String>,
@@ -103,7 +106,7 @@ impl Runtimes {
 
     /// Waits for the last run's pods to go, and removes images with their layers, which old containers would hold.
     pub fn wipe(&self, images: &[String]) {
-        eventually("the last run's pods to go", || list("v1", "Pod", "", "").len() == manager_pods().len());
+        eventually("the last run's pods to go", || list("v1", "Pod", "", OF_RUNS).is_empty());
         for channel in &self.channels {
             // The kubelet may be removing the same one.
             until("stopped sandboxes to go", || connection().0.block_on(remove_stopped_sandboxes(channel)));

@@ -45,15 +45,24 @@ impl Watch {
         }
     }
 
-    /// When that many pods had reached a phase.
-    pub fn until_pods(&self, count: usize, phase: &str) -> Instant {
+    /// When this had held of that many pods.
+    pub fn until_pods(&self, count: usize, holds: fn(&Value) -> bool) -> Instant {
         let mut arrived = BTreeSet::new();
         let all_arrived = |pod: &Value| {
-            arrived.extend((pod["status"]["phase"] == phase).then(|| pod["metadata"]["uid"].text().to_owned()));
+            arrived.extend(holds(pod).then(|| pod["metadata"]["uid"].text().to_owned()));
             arrived.len() == count
         };
         self.until(all_arrived).0
     }
+}
+
+pub fn runs(pod: &Value) -> bool {
+    pod["status"]["phase"] == "Running"
+}
+
+/// The kubelet reports this before the phase `Succeeded`, and it is what Stowage waits for too.
+pub fn has_exited(pod: &Value) -> bool {
+    pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
 }
 
 impl Drop for Watch {
@@ -82,13 +91,13 @@ pub fn time_job(spec: Value, nodes: usize) -> (f64, Object) {
     ((ended - started).as_secs_f64(), job)
 }
 
-/// Creates objects, and times this many of their pods to a phase. Each object is made from the pods' labels.
-pub fn time_pods(count: usize, phase: &str, manifests: impl FnOnce(Value) -> Vec<Value>) -> f64 {
+/// Creates objects, and times them until this has held of that many pods. Each object is made from the pods' labels.
+pub fn time_pods(count: usize, holds: fn(&Value) -> bool, manifests: impl FnOnce(Value) -> Vec<Value>) -> f64 {
     let run = new_name("run");
     let watch = Watch::open("v1", "Pod", "default", &format!("labelSelector=run={run}"));
     let (manifests, started) = (manifests(json!({"run": run})), Instant::now());
     let _objects: Vec<_> = manifests.into_iter().map(create).collect();
-    (watch.until_pods(count, phase) - started).as_secs_f64()
+    (watch.until_pods(count, holds) - started).as_secs_f64()
 }
 
 pub fn in_default(api_version: &str, kind: &str, labels: &Value, spec: Value) -> Value {
@@ -102,8 +111,8 @@ pub fn brief_pod(node: &str, image: &str) -> Value {
     json!({"nodeName": node, "restartPolicy": "Never", "automountServiceAccountToken": false, "containers": containers})
 }
 
-/// A pod on every node at once, from creation to `Succeeded`, of an image that the nodes have.
+/// A pod on every node at once, from creation to its exit, of an image that the nodes have.
 pub fn pod_start(image: &str) -> f64 {
     let pods = |labels| nodes().iter().map(|node| in_default("v1", "Pod", &labels, brief_pod(node, image))).collect();
-    time_pods(nodes().len(), "Succeeded", pods)
+    time_pods(nodes().len(), has_exited, pods)
 }

@@ -100,6 +100,7 @@ mod alone {
 
     #[test]
     fn a_manager_that_cannot_fill_a_cache_is_alive_and_not_ready_and_says_why() {
+        local_only!();
         let role = roles()
             .into_iter()
             .find(|role| role["kind"] == "ClusterRole" && role["metadata"]["name"] == "stowage")
@@ -117,16 +118,19 @@ mod alone {
             r#"{"spec":{"replicas":1}}"#,
         ]);
         let page = |page: &str| {
-            let pod = manager_pods().first().map_or(String::new(), |pod| pod["metadata"]["name"].text().to_owned());
-            request("GET", &format!("{}/{pod}:8080/proxy/{page}", collection("v1", "Pod", NAMESPACE)), "", &Value::Null)
+            let address = manager_pods().first().map_or(Value::Null, |pod| pod["status"]["podIP"].clone());
+            let url = format!("http://{}:8080/{page}", address.as_str().ok_or("the pod has no address")?);
+            attempt("curl", &["--silent", "--max-time", "5", "--write-out", " %{http_code}", &url], "")
         };
-        until("/readyz to name the cause", || match page("readyz") {
-            Err((503, cause)) if cause.contains("cannot read nodes") && cause.contains("forbidden") => Ok(()),
-            other => Err(format!("{other:?}")),
+        until("/readyz to name the cause", || {
+            let reply = page("readyz")?;
+            let is_right =
+                reply.starts_with("cannot read nodes") && reply.contains("forbidden") && reply.ends_with("503");
+            if is_right { Ok(()) } else { Err(reply) }
         });
-        assert_eq!((page("healthz"), leader().as_str()), (Ok(json!("ok")), ""));
+        assert_eq!((page("healthz").unwrap().as_str(), leader().as_str()), ("ok 200", ""));
         drop((revoked, stopped));
-        assert_eq!(page("readyz"), Ok(json!("ok")));
+        assert_eq!(page("readyz").unwrap(), "ok 200");
     }
 
     #[test]

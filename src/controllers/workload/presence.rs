@@ -20,6 +20,7 @@ pub struct Recent {
     /// Each with the namespace whose helper pulled it.
     pulled: BTreeMap<String, Vec<(Fingerprint, String, Timestamp)>>,
     removed: BTreeMap<String, Vec<(Fingerprint, Timestamp)>>,
+    next_sweep: Timestamp,
 }
 
 pub fn is_fresh(glance: &Glance, now: Timestamp) -> bool {
@@ -28,12 +29,10 @@ pub fn is_fresh(glance: &Glance, now: Timestamp) -> bool {
 
 impl Recent {
     pub fn note_pulls(&mut self, namespace: &str, pulls: Vec<(String, Fingerprint)>, now: Timestamp) {
-        if !pulls.is_empty() {
-            self.pulled.values_mut().for_each(|pulls| pulls.retain(|pull| now < TRUST.after(pull.2)));
-            self.pulled.retain(|_, pulls| !pulls.is_empty());
-        }
+        self.sweep(now);
         for (node, image) in pulls {
             let known = self.pulled.entry(node).or_default();
+            known.retain(|pull| now < TRUST.after(pull.2));
             if !known.iter().any(|pull| pull.0 == image && pull.1 == namespace) {
                 known.push((image, namespace.to_owned(), now));
             }
@@ -43,9 +42,18 @@ impl Recent {
     /// What a new inventory lacks has been removed, whoever says otherwise.
     pub fn note_inventory(&mut self, node: &Node, glance: &Glance, now: Timestamp) {
         self.pulled.get_mut(&node.name).into_iter().for_each(|pulls| pulls.retain(|pull| glance.has(pull.0)));
-        self.removed.retain(|_, gone| gone.iter().any(|image| now < STATUS_LAG.after(image.1)));
+        self.sweep(now);
         let gone: Vec<_> = node.images.iter().filter(|image| !glance.has(**image)).map(|image| (*image, now)).collect();
         self.removed.insert(node.name.clone(), gone);
+    }
+
+    /// Only frees memory. It visits every node, so it must not run for each node's news.
+    fn sweep(&mut self, now: Timestamp) {
+        if now >= self.next_sweep {
+            self.next_sweep = STATUS_LAG.after(now);
+            self.pulled.retain(|_, pulls| pulls.iter().any(|pull| now < TRUST.after(pull.2)));
+            self.removed.retain(|_, gone| gone.iter().any(|image| now < STATUS_LAG.after(image.1)));
+        }
     }
 }
 

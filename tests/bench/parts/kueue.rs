@@ -9,7 +9,7 @@ use crate::runtime::Runtimes;
 use crate::support::stand_in::version;
 use crate::support::team::{IMAGES_READY, Setup, Team, holds};
 use crate::support::*;
-use crate::timing::{Watch, new_name, seconds};
+use crate::timing::{Watch, new_name, runs, seconds};
 
 /// One with the check, and one without.
 fn teams(name: &str) -> [Team; 2] {
@@ -56,7 +56,7 @@ fn queued_behind_another() {
         }
         drop(ahead);
         let since = reserved(&workloads, &next.job).0;
-        let time = (pods.until_pods(3, "Running") - since).as_secs_f64();
+        let time = (pods.until_pods(3, runs) - since).as_secs_f64();
         drop(next);
         runtimes.wipe(&[image]);
         time

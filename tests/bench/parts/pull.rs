@@ -8,7 +8,7 @@ use crate::figures::{FOLDER, Page, Series, alternate, rounds};
 use crate::meters::{MEBIBYTE, Writes, worker_peak};
 use crate::runtime::Runtimes;
 use crate::support::*;
-use crate::timing::{brief_pod, in_default, pod_start, seconds, time_job, time_pods};
+use crate::timing::{brief_pod, has_exited, in_default, pod_start, runs, seconds, time_job, time_pods};
 
 /// One set of images, and each way to pull it. Every run starts from cold nodes.
 struct Race<'a> {
@@ -74,7 +74,7 @@ impl<'a> Race<'a> {
             let spec = json!({"selector": {"matchLabels": labels}, "template": template});
             vec![in_default("apps/v1", "DaemonSet", &labels, spec)]
         };
-        self.cold(|| time_pods(nodes().len(), "Running", daemon_set))
+        self.cold(|| time_pods(nodes().len(), runs, daemon_set))
     }
 
     fn jobs(&self) -> f64 {
@@ -83,7 +83,7 @@ impl<'a> Race<'a> {
             let spec = |pod| json!({"template": {"metadata": {"labels": labels}, "spec": pod}});
             pods.map(|pod| in_default("batch/v1", "Job", &labels, spec(pod))).collect()
         };
-        self.cold(|| time_pods(self.images.len() * nodes().len(), "Succeeded", jobs))
+        self.cold(|| time_pods(self.images.len() * nodes().len(), has_exited, jobs))
     }
 }
 

@@ -28,7 +28,7 @@ fn hundred() {
         runtimes.wipe(&[]);
         pod_start(&runtimes.resident)
     };
-    let [stowage, cri, start] = alternate(rounds(), [&by_job, &by_cri, &start]);
+    let [stowage, cri, start] = alternate(2 * rounds(), [&by_job, &by_cri, &start]);
     let floor = cri.plus(&start);
     page.table(&["removing 100 images", "seconds"]);
     page.row("Stowage", &stowage);

@@ -50,16 +50,19 @@ fn a_forged_helper_grants_no_ready_and_a_terminating_namespace_holds_nothing_up(
     gate.until_pulls_wait(1);
     // Just like the real one, but for its name, the reference to the workload, and an image that is quick to pull.
     let real = task.pods("helper").remove(0);
-    let (mut forgery, owners) = (real.clone(), &real["metadata"]["ownerReferences"]);
-    forgery["spec"]["containers"][0]["image"] = json!(sample("forger/other:1"));
-    let mut forge = |name: &str, owners: &[Value]| {
+    let mut spec = real["spec"].clone();
+    spec["containers"][0]["image"] = json!(sample("forger/other:1"));
+    // Kueue leaves a pod alone that a Job controls.
+    let job = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "task", "uid": task.job.uid, "controller": true});
+    let forge = |name: &str, owners: Value| {
         let labels = &real["metadata"]["labels"];
-        forgery["metadata"] = json!({"name": name, "namespace": "forger", "labels": labels, "ownerReferences": owners});
-        create(forgery.clone())
+        let metadata = json!({"name": name, "namespace": "forger", "labels": labels, "ownerReferences": owners});
+        create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
     };
-    forge("labelled", &owners.items()[1..]).until("it to finish", |pod| pod["status"]["phase"] == "Succeeded");
+    let labelled = forge("labelled", json!([job]));
+    labelled.until("it to finish", |pod| pod["status"]["phase"] == "Succeeded");
     // Only a pass over the workload deletes this one, and that pass has seen both.
-    forge("owned", owners.items()).until_gone();
+    forge("owned", json!([real["metadata"]["ownerReferences"][0], job])).until_gone();
     let workload = task.workload.get();
     assert_eq!(task.entry(&workload, "")["state"], "Pending");
     assert!(workload.condition(IMAGES_READY)["message"].text().starts_with("0 of 1 nodes ready"));

@@ -34,7 +34,7 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
         object("eraser.sh/v1alpha1", "ImageList", json!({"images": ["app"]})),
         object("stowage.dev/v1alpha1", "ImageCheckConfig", json!({"maxNodes": 3})),
         object("stowage.dev/v1alpha1", "NodeImagePolicy", json!({"keep": ["app:*"]})),
-        create(team::check("failover", "stowage.dev/images", Some("failover"))),
+        create(team::check("upgraded", "stowage.dev/images", Some("failover"))),
         Object::named("stowage.dev/v1alpha1", "ImageInventory", "", node(1)),
     ];
     let identities = || {
