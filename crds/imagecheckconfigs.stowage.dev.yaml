@@ -56,7 +56,7 @@ spec:
               maxNodes:
                 default: 8
                 description: >-
-                  With more candidate nodes than this, and than twice the pods, the images are
+                  If the candidate nodes outnumber both this and twice the pods, the images are
                   only tried on one node.
                 format: int64
                 maximum: 5000

@@ -14,11 +14,10 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::select_all;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use self::wiring::Wiring;
+use self::wiring::{Wiring, run_all};
 use crate::api::Kind;
 use crate::cluster::leader::Election;
 use crate::cluster::{Api, Cache, Common, Query};
@@ -35,12 +34,12 @@ pub async fn run(flags: Flags) -> Result<(), String> {
 
     let api = Api::connect().await.map_err(|error| format!("cannot reach a cluster: {error}"))?;
     let mut wiring = wire(api, &flags);
-    let tasks = select_all(std::mem::take(&mut wiring.tasks));
+    let tasks = run_all(std::mem::take(&mut wiring.tasks));
     let identity =
         flags.identity.clone().unwrap_or_else(|| format!("{}-{}", std::process::id(), jiff::Timestamp::now()));
     let election = flags.leader_elect.then(|| Election::new(&wiring.common.api, &flags.namespace, &identity));
     let outcome = tokio::select! {
-        (never, ..) = tasks => match never {},
+        never = tasks => match never {},
         never = lead(&wiring, election.as_ref()) => match never {},
         outcome = server::serve(flags.listen, &wiring) => outcome,
         () = stopped() => Ok(()),

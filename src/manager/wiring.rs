@@ -4,8 +4,9 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::{LocalBoxFuture, select_all};
+use futures::future::LocalBoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use serde::de::DeserializeOwned;
 
 use crate::api::{ImageJob, Kind, NodeImagePolicy};
@@ -22,6 +23,14 @@ type Complaint = Box<dyn Fn() -> Option<String>>;
 pub type Source = Box<dyn Fn(&Node) -> Protection>;
 pub type Observer = Box<dyn Fn(&JobNews)>;
 
+/// Polls only the task that was woken, where `select_all` would poll every watch for each byte that arrives.
+pub(super) async fn run_all(mut tasks: FuturesUnordered<Task>) -> Infallible {
+    match tasks.next().await {
+        Some(never) => never,
+        None => std::future::pending().await,
+    }
+}
+
 pub struct Wiring {
     pub common: Rc<Common>,
     pub jobs: Rc<Cache<ImageJob>>,
@@ -30,7 +39,7 @@ pub struct Wiring {
     pub protection: Vec<Source>,
     /// Told whenever a job's status advances.
     pub observers: Vec<Observer>,
-    pub(super) tasks: Vec<Task>,
+    pub(super) tasks: FuturesUnordered<Task>,
     controllers: Vec<Box<dyn Fn() -> Task>>,
     unready: Vec<Complaint>,
     unhealthy: Vec<Complaint>,
@@ -44,7 +53,7 @@ impl Wiring {
             common,
             protection: Vec::new(),
             observers: Vec::new(),
-            tasks: Vec::new(),
+            tasks: FuturesUnordered::new(),
             controllers: Vec::new(),
             unready: Vec::new(),
             unhealthy: Vec::new(),
@@ -88,7 +97,7 @@ impl Wiring {
     }
 
     pub(super) async fn run_controllers(&self) -> Infallible {
-        select_all(self.controllers.iter().map(|start| start())).await.0
+        run_all(self.controllers.iter().map(|start| start()).collect()).await
     }
 
     pub(super) fn why_unready(&self) -> Option<String> {

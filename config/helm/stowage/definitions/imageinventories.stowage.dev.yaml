@@ -78,7 +78,7 @@ spec:
                       minimum: 0
                       type: integer
                     firstSeen:
-                      description: When Stowage first saw it on this node.
+                      description: When Stowage first saw it on this node, or last had to pull it.
                       format: date-time
                       type: string
                     id:
