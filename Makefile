@@ -21,7 +21,7 @@ image:
 	cargo build --locked --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--bins --test e2e)
 	config/image/pack $(OUTPUT)/$(subst dev,debug,$(PROFILE))/stowage $(ARCH) localhost/stowage:$(VERSION) dist/stowage-image.tar
 
-dist: image tools
+dist: image
 	$(CLUSTER) tool helm package $(CHART) --destination dist
 
 crds:

@@ -62,7 +62,12 @@ impl Kind {
 
     /// The controller reference to an owner that Stowage alone reconciles.
     pub fn controller(self, meta: &Meta) -> Owner {
-        Owner { controller: true, block_owner_deletion: true, ..self.reference(meta) }
+        Owner { block_owner_deletion: true, ..self.foreign_controller(meta) }
+    }
+
+    /// The same to an owner that is someone else's, and whose deletion is not ours to block.
+    pub fn foreign_controller(self, meta: &Meta) -> Owner {
+        Owner { controller: true, ..self.reference(meta) }
     }
 }
 

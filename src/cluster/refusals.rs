@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+use super::Wake;
 use crate::api::Duration;
 use crate::protocol::Fault;
 
 /// Longer than the longest wait between two passes that fail.
 const MEMORY: Duration = Duration::seconds(90);
+/// Between a no and the next try.
+const PAUSE: Duration = Duration::seconds(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
@@ -26,6 +29,15 @@ pub struct Refusals(BTreeMap<String, Refusal>);
 impl Refusals {
     pub fn get(&self, name: &str) -> Option<&Refusal> {
         self.0.get(name)
+    }
+
+    pub fn definite(&self, name: &str) -> Option<&Refusal> {
+        self.get(name).filter(|refusal| refusal.definite)
+    }
+
+    /// Why the API server would not take this object, while it is too soon to ask again.
+    pub fn standing(&self, name: &str, wake: &mut Wake, now: Timestamp) -> Option<&Fault> {
+        self.definite(name).filter(|it| !wake.reached(PAUSE.after(it.last), now)).map(|refusal| &refusal.fault)
     }
 
     pub fn note(&mut self, name: &str, fault: Fault, definite: bool, now: Timestamp) {

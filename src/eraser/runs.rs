@@ -2,15 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::config::Config;
 use super::trim;
 use crate::api::{Duration, ImageJob, ImageJobSpec, Kind, Phase};
-use crate::cluster::{Action, Refusals, Wake};
+use crate::cluster::Action;
 use crate::image::{MAX_LENGTH, Malformed, Pattern};
-use crate::protocol::Fault;
 use crate::settings::TYPE_LABEL;
 
 /// The only ImageList that acts.
@@ -18,7 +16,6 @@ pub const LIST_NAME: &str = "imagelist";
 
 const OWNER_LABEL: &str = "eraser.sh/job-owner";
 const COLLECTOR: &str = "imagecollector";
-const AFTER_REFUSAL: Duration = Duration::seconds(30);
 
 /// A list's entries as distinct patterns, and what is wrong with the others.
 pub fn patterns(entries: &[String]) -> (Vec<Pattern>, Vec<String>) {
@@ -76,10 +73,4 @@ pub fn release(job: &ImageJob, config: &Config) -> Option<Action> {
     let delay = if has_completed(job) { config.delay_on_success } else { config.delay_on_failure };
     let patch = json!({"spec": {"ttlSecondsAfterFinished": delay.as_secs().min(i32::MAX as u64)}});
     (job.is_finished() && is_held(job)).then(|| Action::Patch(Kind::IMAGE_JOB.target(&job.metadata), patch))
-}
-
-/// Why the API server would not take this job, while it is too soon to ask again.
-pub fn refusal<'a>(name: &str, refusals: &'a Refusals, wake: &mut Wake, now: Timestamp) -> Option<&'a Fault> {
-    let refusal = refusals.get(name).filter(|it| it.definite && !wake.reached(AFTER_REFUSAL.after(it.last), now));
-    refusal.map(|refusal| &refusal.fault)
 }

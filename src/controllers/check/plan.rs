@@ -3,9 +3,7 @@
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::api::{
-    AdmissionCheck, AdmissionCheckStatus, Duration, ImageCheckConfig, Kind, Owner, Reason, Store, Truth, text,
-};
+use crate::api::{AdmissionCheck, AdmissionCheckStatus, Duration, ImageCheckConfig, Kind, Reason, Store, Truth, text};
 use crate::cluster::{Action, Plan, Refusals};
 use crate::kueue::{CONTROLLER_NAME, config_of};
 use crate::pods::{Ending, Identity, KubeletPod, Launcher, Pod, Puller, template_ending};
@@ -88,12 +86,10 @@ fn probe(
     );
 
     let Some(pod) = view.pods.iter().find(|pod| pod.metadata.name == name) else {
-        let refusal = view.refusals.get(&name).filter(|refusal| refusal.definite);
-        if !meta.is_deleting() && refusal.is_none_or(|refusal| plan.wake.reached(PROBE_PERIOD.after(refusal.last), now))
-        {
-            plan.actions.push(Action::Create(Kind::POD, probe_pod(view, name)));
+        if !meta.is_deleting() && view.refusals.standing(&name, &mut plan.wake, now).is_none() {
+            plan.actions.push(Action::Create(Kind::POD, probe_pod(view, name.clone())));
         }
-        return refusal.map(|refusal| Err(refusal.fault.clone()));
+        return view.refusals.definite(&name).map(|refusal| Err(refusal.fault.clone()));
     };
     // A node that is down never confirms a deletion, and the next probe needs this one's name.
     if pod.metadata.deletion_timestamp.is_some_and(|since| plan.wake.reached(PROBE_PERIOD.after(since), now)) {
@@ -118,8 +114,7 @@ fn probe(
 
 fn probe_pod(view: &View<'_>, name: String) -> serde_json::Value {
     let settings = view.settings;
-    // Kueue reconciles the check too, so its deletion is not ours to block.
-    let owners = vec![Owner { controller: true, ..view.kind.reference(&view.check.metadata) }];
+    let owners = vec![view.kind.foreign_controller(&view.check.metadata)];
     KubeletPod {
         identity: Identity { name, namespace: settings.namespace.clone(), role: "probe", owners, labels: Vec::new() },
         pullers: vec![Puller { image: settings.image.clone(), ..Puller::default() }],

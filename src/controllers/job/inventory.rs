@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::api::{
-    Duration, ImageInventory, InventoryImage, InventoryStatus, Kind, Loss, Meta, Outcome, Owner, Removal, text,
-    whole_seconds,
+    Duration, ImageInventory, InventoryImage, InventoryStatus, Kind, Loss, Meta, Outcome, Removal, text, whole_seconds,
 };
 use crate::cluster::{Action, Api, Error};
 use crate::image::{Fingerprint, Stored};
@@ -43,7 +42,7 @@ pub(super) async fn refresh(api: &Api, node: &Node, visit: &Visit<'_>) -> Result
         Some(inventory) => inventory,
         None => {
             let meta = Meta { name: node.name.clone(), uid: node.uid.clone(), ..Meta::default() };
-            let metadata = json!({"name": node.name, "ownerReferences": [Owner { controller: true, ..Kind::NODE.reference(&meta) }]});
+            let metadata = json!({"name": node.name, "ownerReferences": [Kind::NODE.foreign_controller(&meta)]});
             let manifest =
                 json!({"apiVersion": Kind::INVENTORY.api_version, "kind": Kind::INVENTORY.name, "metadata": metadata});
             serde_json::from_str(&api.create(Kind::INVENTORY, manifest).await?)?

@@ -78,7 +78,7 @@ impl Pass<'_> {
                 continue;
             }
             is_whole = false;
-            if let Some(fault) = runs::refusal(&name, self.view.refusals, &mut self.plan.wake, self.now) {
+            if let Some(fault) = self.view.refusals.standing(&name, &mut self.plan.wake, self.now) {
                 return self.hold(fault.reason, &fault.message);
             }
             let metadata = json!({

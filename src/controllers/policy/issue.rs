@@ -14,7 +14,6 @@ use crate::nodes::Node;
 /// New nodes share a job: it waits this long after the latest of them, and no longer than the second after the first.
 const LULL: Duration = Duration::seconds(2);
 const LONGEST_GATHERING: Duration = Duration::seconds(5);
-const AFTER_REFUSAL: Duration = Duration::seconds(30);
 /// Of one purpose. Jobs for new nodes have no limit, since each has nodes of its own.
 const MAX_RUNNING: usize = 5;
 
@@ -30,12 +29,10 @@ impl<'a> Pass<'a> {
         let mut wanted = needs.into_iter().filter_map(|need| need(self));
         let Some((purpose, nodes)) = wanted.find(|(_, nodes)| !nodes.is_empty()) else { return };
         let (policy, number) = (self.view.policy, self.status.progress.issued + 1);
-        let refusal = self.view.refusals.get(&jobs::name(&policy.metadata, purpose, number));
-        if let Some(refusal) = refusal.filter(|refusal| refusal.definite) {
-            self.refusal = Some(refusal.fault.message.clone());
-            if !self.plan.wake.reached(AFTER_REFUSAL.after(refusal.last), self.now) {
-                return;
-            }
+        let (name, refusals) = (jobs::name(&policy.metadata, purpose, number), self.view.refusals);
+        self.refusal = refusals.definite(&name).map(|refusal| refusal.fault.message.clone());
+        if refusals.standing(&name, &mut self.plan.wake, self.now).is_some() {
+            return;
         }
         let everywhere = nodes.len() == self.nodes.len();
         let ticket = Ticket { number, purpose, time: self.now, work: purpose.work(self.spec), everywhere };

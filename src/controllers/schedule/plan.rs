@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::api::{Duration, ImageJob, Kind, Owner, Reason, Store, text, whole_seconds};
+use crate::api::{Duration, ImageJob, Kind, Reason, Store, text, whole_seconds};
 use crate::cluster::{Action, Plan, Refusals};
 use crate::eraser::config::FILE;
 use crate::eraser::{ConfigMap, InForce, STATE_ROLE, runs, state_name};
@@ -78,7 +78,7 @@ fn start(
     let after = last.map(|last| last.to_string()).or(view.state.map(|state| state.metadata.resource_version.clone()));
     let name = text::child_name(&["imagejob"], &[&source.metadata.uid, &after.unwrap_or_default()]);
     let about = Kind::CONFIG_MAP.target(&source.metadata);
-    if let Some(fault) = runs::refusal(&name, view.refusals, &mut plan.wake, now) {
+    if let Some(fault) = view.refusals.standing(&name, &mut plan.wake, now) {
         return plan.actions.push(Action::warning(&about, fault.reason, &fault.message));
     }
     let metadata = json!({"name": name, "annotations": {SLOT_ANNOTATION: slot}});
@@ -102,13 +102,13 @@ fn remember(
             let patch = json!({"metadata": {"resourceVersion": state.metadata.resource_version}, "data": data});
             plan.actions.push(Action::Patch(Kind::CONFIG_MAP.target(&state.metadata), patch));
         }
-        None if runs::refusal(&name, view.refusals, &mut plan.wake, now).is_some() => {}
+        None if view.refusals.standing(&name, &mut plan.wake, now).is_some() => {}
         None => {
             let metadata = json!({
                 "name": name,
                 "namespace": source.metadata.namespace,
                 "labels": {ROLE_LABEL: STATE_ROLE},
-                "ownerReferences": [Owner { controller: true, ..Kind::CONFIG_MAP.reference(&source.metadata) }],
+                "ownerReferences": [Kind::CONFIG_MAP.foreign_controller(&source.metadata)],
             });
             plan.actions.push(Action::Create(Kind::CONFIG_MAP, json!({"metadata": metadata, "data": data})));
         }

@@ -83,7 +83,7 @@ impl<'a> Crew<'a> {
         self.wanted.insert(name.to_owned());
         let pod =
             self.view.pods.get(&format!("{}/{name}", meta.namespace)).filter(|pod| pod.metadata.is_owned_by(meta));
-        match (pod, self.view.refusals.get(name).filter(|refusal| refusal.definite)) {
+        match (pod, self.view.refusals.definite(name)) {
             (Some(pod), _) => Found::Pod(pod),
             (None, Some(refusal)) if refusal.last >= REFUSAL_PATIENCE.after(refusal.first) => {
                 Found::Refused(refusal.fault.clone())
