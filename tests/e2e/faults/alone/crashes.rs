@@ -24,23 +24,36 @@ fn a_crash_after_every_write_or_a_flaky_api_server_changes_no_outcome() {
     }
 }
 
+/// Kills the manager once in each run: after its first write, then after its second, and so on.
+fn sweep(harness: &Harness, name: &str, scenario: Scenario) -> Value {
+    let (expected, writes, _) = harness.with(Fault::None, || scenario(&format!("once-{name}")));
+    let mut crashes = 0;
+    for write in 1..=writes {
+        let (outcome, _, injected) =
+            harness.with(Fault::CrashAfter(write), || scenario(&format!("once-{name}-{write}")));
+        assert_eq!(outcome, expected, "{name}, after write {write}");
+        crashes += injected;
+    }
+    report(&format!("{name}: {crashes} crash points"));
+    assert!(crashes > 0);
+    expected
+}
+
 #[test]
 #[ignore = "slow: run by `make test-faults`"]
 fn one_crash_after_any_write_changes_no_outcome() {
     local_only!();
     let harness = Harness::start();
-    for (seed, (name, scenario)) in (2..).zip(ALL.into_iter().chain([("schedule", schedule as Scenario)])) {
-        let (expected, writes, _) = harness.with(Fault::None, || scenario(&format!("once-{name}")));
-        let mut crashes = 0;
-        for write in 1..=writes {
-            let (outcome, _, injected) =
-                harness.with(Fault::CrashAfter(write), || scenario(&format!("once-{name}-{write}")));
-            assert_eq!(outcome, expected, "{name}, after write {write}");
-            crashes += injected;
-        }
-        let (outcome, _, faults) = harness.with(Fault::Flaky(seed), || scenario(&format!("once-{name}-flaky")));
-        assert_eq!(outcome, expected, "{name}, with a flaky API server");
-        report(&format!("{name}: {crashes} crash points, {faults} faults"));
-        assert!(crashes > 0);
-    }
+    ALL.into_iter().for_each(|(name, scenario)| drop(sweep(&harness, name, scenario)));
+}
+
+#[test]
+#[ignore = "slow: run by `make test-faults`"]
+fn a_scheduled_run_happens_once_whatever_the_fault() {
+    local_only!();
+    let harness = Harness::start();
+    let expected = sweep(&harness, "schedule", schedule);
+    let (outcome, _, faults) = harness.with(Fault::Flaky(2), || schedule("flaky-schedule"));
+    report(&format!("schedule: {faults} faults"));
+    assert_eq!(outcome, expected);
 }
