@@ -1,13 +1,11 @@
 //! NodeImagePolicy.
 
-use std::collections::BTreeSet;
-
 use jiff::Timestamp;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
-use super::{Conditions, Duration, Narrowing, NodeChoice, Object, Pace, Pulling, is_default, text};
+use super::{Conditions, Duration, Narrowing, NodeChoice, NodeSet, Object, Pace, Pulling, is_default};
 use crate::image::Pattern;
 
 pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
@@ -131,39 +129,6 @@ pub struct PolicyProgress {
     /// Nodes that have been cleaned for a full disk since the last refresh.
     #[serde(skip_serializing_if = "is_default")]
     pub relieved: NodeSet,
-}
-
-/// Nodes, by eight hex digits of a hash of the UID: 40 kB at 5,000 nodes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "String", into = "String")]
-pub struct NodeSet(BTreeSet<String>);
-
-impl NodeSet {
-    const WIDTH: usize = 8;
-
-    pub fn contains(&self, uid: &str) -> bool {
-        !self.0.is_empty() && self.0.contains(&text::digest(&[uid], Self::WIDTH))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn insert(&mut self, uid: &str) {
-        self.0.insert(text::digest(&[uid], Self::WIDTH));
-    }
-}
-
-impl From<String> for NodeSet {
-    fn from(packed: String) -> Self {
-        Self(packed.as_bytes().chunks(Self::WIDTH).map(|mark| String::from_utf8_lossy(mark).into_owned()).collect())
-    }
-}
-
-impl From<NodeSet> for String {
-    fn from(set: NodeSet) -> Self {
-        set.0.into_iter().collect()
-    }
 }
 
 /// The field is ImageJob's, but its default is not.

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Bits, is_default, text};
+use super::{Bits, Members, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -17,26 +17,6 @@ pub struct Progress {
     pub scans: Vec<ScanEntry>,
     /// Set once the scanner has proved unable to run.
     pub scanner_fault: Option<String>,
-}
-
-/// The nodes that matched at the start: five sorted hex digits of a hash for each.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Members(String);
-
-impl Members {
-    const WIDTH: usize = 5;
-
-    pub fn of<'a>(uids: impl Iterator<Item = &'a str>) -> Self {
-        let mut marks: Vec<_> = uids.map(|uid| text::digest(&[uid], Self::WIDTH)).collect();
-        marks.sort_unstable();
-        Self(marks.concat())
-    }
-
-    pub fn contains(&self, uid: &str) -> bool {
-        let (marks, _) = self.0.as_bytes().as_chunks::<{ Self::WIDTH }>();
-        let mark = text::digest(&[uid], Self::WIDTH);
-        marks.binary_search_by(|other| other.as_slice().cmp(mark.as_bytes())).is_ok()
-    }
 }
 
 /// A node that has been taken and not yet counted.

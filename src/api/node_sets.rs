@@ -1,0 +1,87 @@
+//! Sets of nodes that stay small in a status: each node is a short hash of its UID, which makes 40 kB at 5,000 nodes.
+
+use std::collections::BTreeSet;
+
+use base64::prelude::{BASE64_URL_SAFE, Engine};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::text;
+
+/// The nodes that matched when a job started. A stranger that passed for one would take a member's place, and that
+/// member would never be served, so each has 48 bits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Members(String);
+
+impl Members {
+    /// Without it, the marks are five hex digits: a job that an older manager began may still be running.
+    const PREFIX: &str = "v2:";
+
+    pub fn of<'a>(uids: impl Iterator<Item = &'a str>) -> Self {
+        let mut marks: Vec<_> = uids.map(Self::mark).collect();
+        marks.sort_unstable();
+        Self(Self::PREFIX.to_owned() + &marks.concat())
+    }
+
+    pub fn contains(&self, uid: &str) -> bool {
+        fn has<const WIDTH: usize>(sorted: &str, mark: &str) -> bool {
+            let (marks, _) = sorted.as_bytes().as_chunks::<WIDTH>();
+            marks.binary_search_by(|other| other.as_slice().cmp(mark.as_bytes())).is_ok()
+        }
+        match self.0.strip_prefix(Self::PREFIX) {
+            Some(marks) => has::<8>(marks, &Self::mark(uid)),
+            None => has::<5>(&self.0, &text::digest(&[uid], 5)),
+        }
+    }
+
+    fn mark(uid: &str) -> String {
+        BASE64_URL_SAFE.encode(&Sha256::digest(uid)[..6])
+    }
+}
+
+/// Nodes that a policy is pacing. A stranger that passed for one would only wait longer, so 32 bits are enough.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct NodeSet(BTreeSet<String>);
+
+impl NodeSet {
+    const WIDTH: usize = 8;
+
+    pub fn contains(&self, uid: &str) -> bool {
+        !self.0.is_empty() && self.0.contains(&text::digest(&[uid], Self::WIDTH))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn insert(&mut self, uid: &str) {
+        self.0.insert(text::digest(&[uid], Self::WIDTH));
+    }
+}
+
+impl From<String> for NodeSet {
+    fn from(packed: String) -> Self {
+        Self(packed.as_bytes().chunks(Self::WIDTH).map(|mark| String::from_utf8_lossy(mark).into_owned()).collect())
+    }
+}
+
+impl From<NodeSet> for String {
+    fn from(set: NodeSet) -> Self {
+        set.0.into_iter().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_are_read_in_each_form_that_was_ever_stored() {
+        for stored in ["1e57bffe9a", "v2:PiPoFgA5ypeBEsob"] {
+            let members = Members(stored.to_owned());
+            assert_eq!(["a", "b", "c"].map(|uid| members.contains(uid)), [true, true, false], "{stored}");
+        }
+        assert_eq!(Members::of(["a", "b"].into_iter()).0, "v2:PiPoFgA5ypeBEsob");
+    }
+}
