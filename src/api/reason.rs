@@ -50,6 +50,11 @@ reasons! {
 }
 
 impl Reason {
+    /// Whether a job can fail on a node for this.
+    pub fn fails_a_node(self) -> bool {
+        (Self::ImageNotFound..=Self::ScannerFailed).contains(&self) || self == Self::DiskPressure
+    }
+
     /// Whether the same attempt could go better later.
     pub fn may_pass(self) -> bool {
         use Reason::*;

@@ -1,4 +1,8 @@
 //! The series on `/metrics`. Label values come from enums and from policies' names, never from error text.
+//!
+//! Every counter is there from the start, at zero: Prometheus sees no increase in a series' first value.
+
+use std::fmt::Debug;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -84,13 +88,32 @@ impl Default for Metrics {
             policy_stalled: add(all, "policy_stalled", "1 while a policy needs someone to act", Family::default()),
             registry: Registry::default(),
         };
+        for phase in [Phase::Completed, Phase::Failed] {
+            metrics.jobs(phase);
+        }
+        for reason in Reason::ALL.iter().filter(|reason| reason.fails_a_node()) {
+            metrics.failures(*reason);
+        }
         Self { registry, ..metrics }
     }
 }
 
 impl Metrics {
-    pub fn pass_failed(&self, controller: &str) {
-        self.pass_errors.get_or_create(&vec![("controller", controller.to_owned())]).inc();
+    /// Like the next three, this makes the series if it is not there.
+    pub fn pass_errors(&self, controller: &str) -> Counter {
+        self.pass_errors.get_or_create_owned(&vec![("controller", controller.to_owned())])
+    }
+
+    pub fn verdicts(&self, state: impl Debug, reason: Reason) -> Counter {
+        self.verdicts.get_or_create_owned(&vec![("state", format!("{state:?}")), ("reason", reason.to_string())])
+    }
+
+    fn failures(&self, reason: Reason) -> Counter {
+        self.failures.get_or_create_owned(&vec![("reason", reason.to_string())])
+    }
+
+    fn jobs(&self, phase: Phase) -> Counter {
+        self.jobs.get_or_create_owned(&vec![("phase", format!("{phase:?}"))])
     }
 
     pub fn job_advanced(&self, news: &JobNews) {
@@ -98,16 +121,16 @@ impl Metrics {
         self.freed.inc_by(news.bytes_freed);
         self.removed.inc_by(news.removed.iter().map(|node| node.1).sum());
         for reason in &news.failures {
-            self.failures.get_or_create(&vec![("reason", reason.to_string())]).inc();
+            self.failures(*reason).inc();
         }
         if let Some(end) = &news.end {
-            self.jobs.get_or_create(&vec![("phase", format!("{:?}", end.phase))]).inc();
+            self.jobs(end.phase).inc();
             self.job_seconds.observe(end.seconds);
         }
     }
 
-    pub fn verdict(&self, state: impl std::fmt::Debug, reason: Reason, seconds: f64) {
-        self.verdicts.get_or_create(&vec![("state", format!("{state:?}")), ("reason", reason.to_string())]).inc();
+    pub fn verdict(&self, state: impl Debug, reason: Reason, seconds: f64) {
+        self.verdicts(state, reason).inc();
         self.verdict_seconds.observe(seconds);
     }
 

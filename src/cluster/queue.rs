@@ -123,7 +123,7 @@ impl Queue {
                     // A conflict only means that the view was stale.
                     if let Some(error) = outcome.as_ref().err().filter(|error| !error.is(409)) {
                         tracing::warn!(controller = C::NAME, key, %error, "pass failed");
-                        metrics.pass_failed(C::NAME);
+                        metrics.pass_errors(C::NAME).inc();
                     }
                     queue.finish(key, outcome.ok());
                 }

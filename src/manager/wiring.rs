@@ -86,6 +86,7 @@ impl Wiring {
     /// Runs while this replica leads.
     pub fn controller<C: Controller + 'static>(&mut self, controller: C) {
         let (controller, common) = (Rc::new(controller), self.common.clone());
+        common.metrics.pass_errors(C::NAME);
         let watched = controller.clone();
         self.unhealthy.push(Box::new(move || {
             (watched.queue().longest_pass() > STUCK).then(|| format!("the {} controller is stuck", C::NAME))

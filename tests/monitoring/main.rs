@@ -19,10 +19,8 @@ fn series_in(text: &str) -> BTreeSet<String> {
 
 fn exported() -> BTreeSet<String> {
     let metrics = Metrics::default();
-    let end = Some(JobEnd { phase: Phase::Failed, seconds: 1.0, succeeded: 0, failed: 1 });
     metrics.leader.set(1);
-    metrics.pass_failed("imagejob");
-    metrics.job_advanced(&JobNews { failures: vec![Reason::Timeout], end, ..JobNews::default() });
+    metrics.pass_errors("imagejob").inc();
     metrics.verdict("Ready", Reason::ImagesPulled, 1.0);
     let page = metrics.render(&[("gpu".to_owned(), Rc::default())].into());
     page.lines().filter(|line| !line.starts_with('#')).flat_map(series_in).collect()
@@ -46,4 +44,19 @@ fn the_page_lists_every_metric_and_alert() {
     for rule in rules["groups"][0]["rules"].as_array().unwrap() {
         assert!(PAGE.contains(rule["alert"].as_str().unwrap()), "{rule}");
     }
+}
+
+/// A job may fail on all its nodes between two scrapes, and the alert looks for an increase.
+#[test]
+fn the_first_failures_are_an_increase() {
+    let metrics = Metrics::default();
+    let values = || {
+        let page = metrics.render(&Default::default());
+        [r#"stowage_failures_total{reason="ImageNotFound"} "#, r#"stowage_jobs_total{phase="Failed"} "#]
+            .map(|series| page.lines().find_map(|line| line.strip_prefix(series)?.parse::<u32>().ok()))
+    };
+    assert_eq!(values(), [Some(0), Some(0)]);
+    let end = Some(JobEnd { phase: Phase::Failed, seconds: 1.0, succeeded: 0, failed: 3 });
+    metrics.job_advanced(&JobNews { failures: vec![Reason::ImageNotFound; 3], end, ..JobNews::default() });
+    assert_eq!(values(), [Some(3), Some(1)]);
 }

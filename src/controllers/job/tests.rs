@@ -43,6 +43,7 @@ impl Bench {
         let Self { job, nodes, pods, notes, refusals, room, now } = self;
         let out =
             plan(&View { job, nodes, pods, notes, refusals, room: *room, settings: &Settings::default() }, at(*now));
+        assert!(out.news.failures.iter().all(|reason| reason.fails_a_node()), "{:?} has no series", out.news.failures);
         job.status = out.plan.status.clone().or(job.status.take());
         for action in &out.plan.actions {
             if let Action::Delete(target) = action {
@@ -140,6 +141,17 @@ fn serves_the_nodes_that_matched_at_the_start_within_the_managers_limit() {
     assert_eq!(bench.end_all(&Summary::default(), None).starts[0].node, "n2");
     bench.end_all(&Summary::default(), None);
     assert_eq!(bench.counts(), (Phase::Completed, 2, 0, 1));
+}
+
+#[test]
+fn a_pool_in_a_large_cluster_is_served_whole_and_no_other_node_is_counted() {
+    let mut bench = Bench::new(json!({"pull": ["app"], "nodeSelector": {"pool": "0"}, "parallelism": 250}), 0);
+    bench.nodes = nodes((0..5000).map(|n| node(&format!("n{n}"), &[("pool", &(n % 2).to_string())])));
+    bench.pass();
+    while bench.status().phase == Phase::Running {
+        bench.end_all(&Summary::default(), None);
+    }
+    assert_eq!(bench.counts(), (Phase::Completed, 2500, 0, 0));
 }
 
 #[test]

@@ -68,6 +68,9 @@ pub struct Workloads {
 impl Workloads {
     pub fn new(common: Rc<Common>, kueue: Rc<Kueue>) -> Self {
         let (queue, recent) = (Rc::new(Queue::default()), Rc::new(RefCell::new(Recent::default())));
+        for (state, reason) in round::final_answers() {
+            common.metrics.verdicts(state, reason);
+        }
         // Thousands may be queued, and only these have anything to plan.
         let open = Rc::new(RefCell::new(BTreeSet::from([WARMING.to_owned()])));
         let (tracked, woken) = (open.clone(), queue.clone());

@@ -7,7 +7,7 @@ use super::memo::{Gang, Memo};
 use super::placeholders;
 use super::plan::WorkloadPlan;
 use super::report::{Requeue, Status, tell};
-use super::targets::{Scope, Targets, excess};
+use super::targets::{Scope, Targets, Unservable};
 use super::verdict::{Finding, by_helpers};
 use crate::api::{
     AdmissionCheck, CheckSettings, Duration, Meta, OnBadImage, OnTimeout, Placement, Reason, Truth, whole_seconds,
@@ -19,6 +19,16 @@ const FIRST_PAUSE: Duration = Duration::seconds(10);
 const LONGEST_HOLD: Duration = Duration::seconds(25);
 /// A booking of nodes expires, so pulls to provisioned nodes are brief.
 const PROVISIONED_TIMEOUT: Duration = Duration::seconds(60);
+
+/// Every final answer, with its reason.
+pub fn final_answers() -> impl Iterator<Item = (CheckState, Reason)> {
+    use Reason::*;
+    let served = [ImagesPresent, ImagesPulled, NothingToPull];
+    let let_pass = [NoCandidates, TooManyCandidates, TooManyImages, NodeLeftCold, MalformedImage, BadImage, Timeout];
+    let ready = served.into_iter().chain(let_pass).map(|reason| (CheckState::Ready, reason));
+    let retry = [BadImage, Timeout].map(|reason| (CheckState::Retry, reason));
+    ready.chain(retry).chain([MalformedImage, Rejected].map(|reason| (CheckState::Rejected, reason)))
+}
 
 pub struct Round<'a> {
     pub crew: Crew<'a>,
@@ -94,11 +104,11 @@ impl Round<'_> {
         }
         let scopes = match Scope::reserved(view, workload) {
             Ok(scopes) => scopes,
-            Err(error) => return finding(Finding::Malformed(error.to_string())),
+            Err(Unservable::Malformed(error)) => return finding(Finding::Malformed(error.to_string())),
+            Err(excess @ Unservable::TooManyImages(_)) => {
+                return finding(Finding::Done(Reason::TooManyImages, format!("Not pulled: {excess}")));
+            }
         };
-        if let Some(cause) = excess(&scopes) {
-            return finding(Finding::Done(Reason::TooManyImages, format!("Not pulled: {cause}")));
-        }
         if view.kueue.entries(workload, PROVISIONING).any(|entry| entry.state != CheckState::Ready) {
             return finding(Finding::Waiting(
                 Reason::WaitingForNodes,

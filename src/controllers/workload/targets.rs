@@ -13,6 +13,15 @@ use crate::nodes::{Node, Toleration, has_labels, meets_a_term};
 /// A helper has a container for each image, and must remain a pod that the API server stores and a kubelet can run.
 const MAX_IMAGES: usize = 100;
 
+/// Why none of a workload's images can be pulled.
+#[derive(Debug, thiserror::Error)]
+pub enum Unservable {
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("it names {0} different images, and the limit is {MAX_IMAGES}")]
+    TooManyImages(usize),
+}
+
 /// One pod set, with all that bears on where it goes.
 pub struct Scope<'a> {
     pub pod_set: &'a PodSet,
@@ -39,7 +48,7 @@ impl<'a> Scope<'a> {
     }
 
     /// For a workload that holds quota.
-    pub fn reserved(view: &View<'a>, workload: &'a Workload) -> Result<Vec<Self>, Malformed> {
+    pub fn reserved(view: &View<'a>, workload: &'a Workload) -> Result<Vec<Self>, Unservable> {
         let mut scopes = Vec::new();
         for pod_set in workload.pod_sets.iter().filter(|pod_set| !pod_set.opted_out) {
             let assignment =
@@ -62,11 +71,11 @@ impl<'a> Scope<'a> {
             }
             scopes.push(scope);
         }
-        Ok(scopes)
+        Self::within_limit(scopes)
     }
 
     /// For a waiting workload: every flavor that it could get, or if that is too many nodes, the first.
-    pub fn queued(view: &View<'a>, head: &Head<'a>) -> Result<Vec<Self>, Malformed> {
+    pub fn queued(view: &View<'a>, head: &Head<'a>) -> Result<Vec<Self>, Unservable> {
         let mut scopes = Vec::new();
         for pod_set in head.workload.pod_sets.iter().filter(|pod_set| !pod_set.opted_out && pod_set.count > 0) {
             let Some(choices) = head.flavors(view.kueue, pod_set) else { continue };
@@ -79,7 +88,12 @@ impl<'a> Scope<'a> {
             }
             scopes.push(scope);
         }
-        Ok(scopes)
+        Self::within_limit(scopes)
+    }
+
+    fn within_limit(scopes: Vec<Self>) -> Result<Vec<Self>, Unservable> {
+        let count = scopes.iter().flat_map(|scope| &scope.images).collect::<BTreeSet<_>>().len();
+        if count > MAX_IMAGES { Err(Unservable::TooManyImages(count)) } else { Ok(scopes) }
     }
 
     fn has_hosts(&self) -> bool {
@@ -110,12 +124,6 @@ impl<'a> Scope<'a> {
         };
         view.nodes.values().map(|node| &**node).filter(suits).filter(|node| node.unfit().is_none()).collect()
     }
-}
-
-/// Why none of a workload's images are pulled, if it names too many.
-pub fn excess(scopes: &[Scope<'_>]) -> Option<String> {
-    let count = scopes.iter().flat_map(|scope| &scope.images).collect::<BTreeSet<_>>().len();
-    (count > MAX_IMAGES).then(|| format!("it names {count} different images, and the limit is {MAX_IMAGES}"))
 }
 
 /// One helper pod's worth of work.

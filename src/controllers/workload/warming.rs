@@ -11,7 +11,7 @@ use super::helpers::{Crew, Progress, WARMER, evict};
 use super::memo::Memo;
 use super::plan::WorkloadPlan;
 use super::report::{Status, tell};
-use super::targets::{Scope, Targets, excess};
+use super::targets::{Scope, Targets};
 use crate::api::{CheckSettings, Reason, Truth};
 use crate::kueue::{Head, Standing};
 use crate::pods::{Pod, PullState, pull_states};
@@ -80,9 +80,6 @@ fn progress(
         Ok(scopes) => scopes,
         Err(error) => return failed(error.to_string()),
     };
-    if let Some(cause) = excess(&scopes) {
-        return failed(cause);
-    }
     let targets = Targets::of(crew.view, crew.workload, &scopes, &head.settings, false, crew.now);
     let (mut open, mut trouble) = (0, None);
     for errand in targets.errands.iter().filter(|errand| !errand.node.disk_pressure) {

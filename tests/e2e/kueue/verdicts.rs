@@ -49,7 +49,8 @@ pub fn waits_and_warms(name: &str) {
             .count(),
         0
     );
-    assert!(manager_page("metrics").contains(r#"stowage_verdicts_total{state="Ready",reason="ImagesPresent"}"#));
+    let is_counted = |line: &str| line.contains(r#"{state="Ready",reason="ImagesPresent"}"#) && !line.ends_with(" 0");
+    eventually("the answer to be counted", || manager_page("metrics").lines().any(is_counted));
 }
 
 #[test]

@@ -47,4 +47,12 @@ fn the_chart_renders_monitoring_only_on_request() {
     let page = format!("{}/stowage-metrics:http/proxy/metrics", collection("v1", "Service", NAMESPACE));
     let metrics = until("the Service to answer", || request("GET", &page, "", &Value::Null).map_err(|error| error.1));
     assert!(metrics.text().contains("stowage_leader 1"));
+    // Whether or not anything has been counted in them.
+    for series in [
+        r#"stowage_reconcile_errors_total{controller="schedule"}"#,
+        r#"stowage_failures_total{reason="OrderExpired"}"#,
+        r#"stowage_verdicts_total{state="Ready",reason="TooManyImages"}"#,
+    ] {
+        assert!(metrics.text().contains(series), "{series}");
+    }
 }

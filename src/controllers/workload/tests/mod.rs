@@ -130,7 +130,9 @@ impl Bench {
             settings,
         });
         let mut created = Vec::new();
-        for WorkloadPlan { target, plan, pulled, .. } in plans {
+        for WorkloadPlan { target, plan, pulled, answer } in plans {
+            let has_series = |(state, reason, _)| super::round::final_answers().any(|it| it == (state, reason));
+            assert!(answer.is_none_or(has_series), "{answer:?} has no series");
             self.recent.note_pulls("team", pulled, at(self.now));
             if let Some(new) = plan.status {
                 let status = &mut self
