@@ -70,6 +70,12 @@ pub struct Object {
     pub uid: String,
 }
 
+/// An empty namespace is the whole cluster.
+pub fn manifest_of(api_version: &str, kind: &str, namespace: &str, name: &str, spec: Value) -> Value {
+    let metadata = json!({"name": name, "namespace": namespace});
+    json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
+}
+
 pub fn try_create(manifest: &Value) -> Result<Object, String> {
     let (api_version, kind, metadata) = (manifest["apiVersion"].text(), manifest["kind"].text(), &manifest["metadata"]);
     let path = format!("{}?fieldValidation=Strict", collection(api_version, kind, metadata["namespace"].text()));

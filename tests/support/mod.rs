@@ -133,7 +133,7 @@ impl Json for Value {
 /// Creates an ImageJob.
 #[track_caller]
 pub fn start_job(name: &str, spec: Value) -> Object {
-    create(json!({"apiVersion": "eraser.sh/v1", "kind": "ImageJob", "metadata": {"name": name}, "spec": spec}))
+    create(manifest_of("eraser.sh/v1", "ImageJob", "", name, spec))
 }
 
 /// Waits for an ImageJob to finish in `phase`, and returns its status.
@@ -167,9 +167,7 @@ pub fn images_with(status: &Value, outcome: &str) -> Vec<String> {
 pub fn run_pod(name: &str, node: &str, image: &str, pull_policy: &str) -> Object {
     let containers = json!([{"name": "main", "image": image, "imagePullPolicy": pull_policy}]);
     let spec = json!({"nodeName": node, "terminationGracePeriodSeconds": 1, "containers": containers});
-    let pod = create(
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "default"}, "spec": spec}),
-    );
+    let pod = create(manifest_of("v1", "Pod", "default", name, spec));
     pod.until("the pod to run", |pod| pod["status"]["phase"] == "Running");
     pod
 }

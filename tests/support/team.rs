@@ -32,23 +32,17 @@ pub struct Team {
 
 pub fn check(name: &str, controller: &str, config: Option<&str>) -> Value {
     let parameters = config.map(|name| json!({"apiGroup": "stowage.dev", "kind": "ImageCheckConfig", "name": name}));
-    json!({"apiVersion": version(), "kind": "AdmissionCheck", "metadata": {"name": name}, "spec": {"controllerName": controller, "parameters": parameters}})
+    manifest_of(version(), "AdmissionCheck", "", name, json!({"controllerName": controller, "parameters": parameters}))
 }
 
 pub fn config(name: &str, spec: Value) -> Object {
-    create(
-        json!({"apiVersion": "stowage.dev/v1alpha1", "kind": "ImageCheckConfig", "metadata": {"name": name}, "spec": spec}),
-    )
+    create(manifest_of("stowage.dev/v1alpha1", "ImageCheckConfig", "", name, spec))
 }
 
 impl Team {
     pub fn new(name: &str, setup: Setup) -> Self {
         let kueue = |kind: &str, namespace: &str, name: &str, spec: Value| {
-            until(kind, || {
-                try_create(
-                    &json!({"apiVersion": version(), "kind": kind, "metadata": {"name": name, "namespace": namespace}, "spec": spec}),
-                )
-            })
+            until(kind, || try_create(&manifest_of(version(), kind, namespace, name, spec.clone())))
         };
         let labels = setup.nodes.iter().map(|number| label(node(*number), name, "yes")).collect();
         let mut objects = vec![

@@ -58,7 +58,7 @@ fn exclude(namespace: &str, name: &str, entry: &str) -> Object {
 
 fn image_list(name: &str, images: Value) -> Object {
     let spec = json!({"images": images});
-    create(json!({"apiVersion": "eraser.sh/v1alpha1", "kind": "ImageList", "metadata": {"name": name}, "spec": spec}))
+    create(manifest_of("eraser.sh/v1alpha1", "ImageList", "", name, spec))
 }
 
 /// Waits for the run of a list's current generation, and returns its `success`, `failed` and `skipped`.

@@ -48,9 +48,7 @@ fn workload(name: &str) -> Value {
 
 fn image_list(name: &str) -> Value {
     let old = preload(name, &[1, 3]);
-    let list = create(
-        json!({"apiVersion": "eraser.sh/v1", "kind": "ImageList", "metadata": {"name": "imagelist"}, "spec": {"images": [old]}}),
-    );
+    let list = create(manifest_of("eraser.sh/v1", "ImageList", "", "imagelist", json!({"images": [old]})));
     let status = list.until("the run", |list| {
         list["status"]["observedGeneration"] == 1 && list.condition("Complete")["status"] == "True"
     })["status"]
@@ -62,9 +60,7 @@ fn image_list(name: &str) -> Value {
 fn policy(name: &str) -> Value {
     let image = sample(&format!("{name}/app:1"));
     let spec = json!({"pull": [image], "nodeNames": [node(1), node(2)]});
-    let policy = create(
-        json!({"apiVersion": "stowage.dev/v1alpha1", "kind": "NodeImagePolicy", "metadata": {"name": name}, "spec": spec}),
-    );
+    let policy = create(manifest_of("stowage.dev/v1alpha1", "NodeImagePolicy", "", name, spec));
     policy.until("readiness", |policy| policy.condition("Ready")["status"] == "True");
     eventually("its jobs to end", || jobs_of(&policy).iter().all(|job| job["status"]["phase"] == "Completed"));
     let status = policy.get()["status"].take();

@@ -168,9 +168,7 @@ fn spares_what_a_running_job_pulls_and_a_pending_pod_needs() {
     let containers =
         json!([{"name": "main", "image": pending, "volumeMounts": [{"name": "absent", "mountPath": "/absent"}]}]);
     let spec = json!({"nodeName": node(2), "volumes": volumes, "containers": containers});
-    let _pod = create(
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "spare", "namespace": "default"}, "spec": spec}),
-    );
+    let _pod = create(manifest_of("v1", "Pod", "default", "spare", spec));
 
     let status = complete("spare", json!({"remove": [reference("spare/*")], "nodeNames": [node(2)]}));
     assert_eq!(

@@ -3,7 +3,7 @@
 use crate::support::*;
 
 fn manifest(version: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": format!("eraser.sh/{version}"), "kind": "ImageJob", "metadata": {"name": name}, "spec": spec})
+    manifest_of(&format!("eraser.sh/{version}"), "ImageJob", "", name, spec)
 }
 
 #[test]

@@ -46,11 +46,7 @@ fn a_hostile_image_is_warmed_in_a_restricted_namespace_and_never_runs() {
         &["/wget", "-O", "-", &address],
     );
     let team = Team::new("strict", Setup { held: true, quota: 2, ..Setup::default() });
-    let object = |kind: &str, spec: Value| {
-        create(
-            json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "strict", "namespace": "strict"}, "spec": spec}),
-        )
-    };
+    let object = |kind: &str, spec: Value| create(manifest_of("v1", kind, "strict", "strict", spec));
     Object::named("v1", "Namespace", "", "strict")
         .patch(json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}));
     let quota = object(
@@ -76,8 +72,6 @@ fn a_hostile_image_is_warmed_in_a_restricted_namespace_and_never_runs() {
 
     // The entrypoint would have been noticed.
     let spec = json!({"nodeName": node(2), "restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "containers": [{"name": "main", "image": image}]});
-    let _control = create(
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "hostile", "namespace": NAMESPACE}, "spec": spec}),
-    );
+    let _control = create(manifest_of("v1", "Pod", NAMESPACE, "hostile", spec));
     until("the entrypoint to call", || listener.accept());
 }

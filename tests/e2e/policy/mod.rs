@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::support::*;
 
 fn manifest(name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "stowage.dev/v1alpha1", "kind": "NodeImagePolicy", "metadata": {"name": name}, "spec": spec})
+    manifest_of("stowage.dev/v1alpha1", "NodeImagePolicy", "", name, spec)
 }
 
 #[track_caller]

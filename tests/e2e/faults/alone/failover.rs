@@ -27,9 +27,7 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     let gate = Gate::shut();
     let image = gate.sample("failover/app:1");
     let job = start_job("failover", json!({"pull": [image], "parallelism": 1}));
-    let object = |version: &str, kind: &str, spec: Value| {
-        create(json!({"apiVersion": version, "kind": kind, "metadata": {"name": "failover"}, "spec": spec}))
-    };
+    let object = |version: &str, kind: &str, spec: Value| create(manifest_of(version, kind, "", "failover", spec));
     let stored = [
         object("eraser.sh/v1alpha1", "ImageList", json!({"images": ["app"]})),
         object("stowage.dev/v1alpha1", "ImageCheckConfig", json!({"maxNodes": 3})),
