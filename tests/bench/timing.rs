@@ -65,6 +65,10 @@ pub fn has_exited(pod: &Value) -> bool {
     pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
 }
 
+fn has_succeeded(pod: &Value) -> bool {
+    pod["status"]["phase"] == "Succeeded"
+}
+
 impl Drop for Watch {
     fn drop(&mut self) {
         self.reader.abort();
@@ -111,8 +115,23 @@ pub fn brief_pod(node: &str, image: &str) -> Value {
     json!({"nodeName": node, "restartPolicy": "Never", "automountServiceAccountToken": false, "containers": containers})
 }
 
-/// A pod on every node at once, from creation to its exit, of an image that the nodes have.
-pub fn pod_start(image: &str) -> f64 {
-    let pods = |labels| nodes().iter().map(|node| in_default("v1", "Pod", &labels, brief_pod(node, image))).collect();
-    time_pods(nodes().len(), has_exited, pods)
+/// How a pod start is timed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    /// The least that any pod takes.
+    ToExit,
+    /// As a worker, which has to mount the runtime's socket. Any volume costs a wait in the kubelet.
+    ToExitWithVolume,
+    ToSucceeded,
+}
+
+/// A pod on every node at once, of an image that the nodes have.
+pub fn pod_start(image: &str, start: Start) -> f64 {
+    let pod = |labels: &Value, node| {
+        let mut spec = brief_pod(node, image);
+        spec["automountServiceAccountToken"] = json!(start == Start::ToExitWithVolume);
+        in_default("v1", "Pod", labels, spec)
+    };
+    let is_over = if start == Start::ToSucceeded { has_succeeded } else { has_exited };
+    time_pods(nodes().len(), is_over, |labels| nodes().iter().map(|node| pod(&labels, node)).collect())
 }

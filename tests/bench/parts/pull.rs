@@ -8,7 +8,7 @@ use crate::figures::{FOLDER, Page, Series, alternate, rounds};
 use crate::meters::{MEBIBYTE, Writes, worker_peak};
 use crate::runtime::Runtimes;
 use crate::support::*;
-use crate::timing::{brief_pod, has_exited, in_default, pod_start, runs, seconds, time_job, time_pods};
+use crate::timing::{Start, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_job, time_pods};
 
 /// One set of images, and each way to pull it. Every run starts from cold nodes.
 struct Race<'a> {
@@ -30,9 +30,9 @@ impl<'a> Race<'a> {
         time
     }
 
-    fn pod_start(&self) -> f64 {
+    fn pod_start(&self, start: Start) -> f64 {
         self.runtimes.wipe(&self.images);
-        pod_start(&self.runtimes.resident)
+        pod_start(&self.runtimes.resident, start)
     }
 
     fn stowage(&self) -> f64 {
@@ -103,7 +103,7 @@ fn small() {
             &|| race.stowage(),
             &|| race.cri(4),
             &|| race.cri(20),
-            &|| race.pod_start(),
+            &|| race.pod_start(Start::ToExit),
             &|| race.ctr(),
             &|| race.daemon_set(),
             &|| race.jobs(),
@@ -141,7 +141,8 @@ fn small() {
 fn large() {
     let (mut page, runtimes) = (Page::new("pull-large"), Runtimes::connect());
     let race = Race::new(&runtimes, "large", 2, 300);
-    let [stowage, cri, start] = alternate(rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start()]);
+    let [stowage, cri, start] =
+        alternate(rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start(Start::ToExit)]);
     let floor = cri.plus(&start);
     page.table(&["2 images of 300 MiB", "seconds"]);
     page.row("Stowage", &stowage);
@@ -153,9 +154,24 @@ fn large() {
 fn one() {
     let (mut page, runtimes) = (Page::new("pull-one"), Runtimes::connect());
     let race = Race::new(&runtimes, "one", 1, 5);
-    let [stowage, start] = alternate(3 * rounds(), [&|| race.stowage(), &|| race.pod_start()]);
+    let [stowage, cri, to_succeeded, to_exit, with_volume] = alternate(
+        3 * rounds(),
+        [
+            &|| race.stowage(),
+            &|| race.cri(1),
+            &|| race.pod_start(Start::ToSucceeded),
+            &|| race.pod_start(Start::ToExit),
+            &|| race.pod_start(Start::ToExitWithVolume),
+        ],
+    );
     page.table(&["1 image of 5 MiB", "seconds"]);
     page.row("Stowage", &stowage);
-    page.row("a pod start", &start);
-    page.goals(&[("Stowage less a pod start, seconds", stowage.median() - start.median(), AtMost(0.5))]);
+    page.row("CRI alone", &cri);
+    page.row("a pod start, to `Succeeded`", &to_succeeded);
+    page.row("a pod start, to its exit", &to_exit);
+    page.row("the same, with a volume", &with_volume);
+    page.goals(&[
+        ("Stowage less a pod start to `Succeeded`, seconds", stowage.median() - to_succeeded.median(), AtMost(0.5)),
+        ("Stowage less a pod start to its exit, seconds", stowage.median() - to_exit.median(), AtMost(0.5)),
+    ]);
 }

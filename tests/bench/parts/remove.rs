@@ -5,7 +5,7 @@ use crate::figures::{Page, alternate, rounds};
 use crate::meters::worker_peak;
 use crate::runtime::Runtimes;
 use crate::support::*;
-use crate::timing::{pod_start, seconds, time_job};
+use crate::timing::{Start, pod_start, seconds, time_job};
 
 #[test]
 fn hundred() {
@@ -26,7 +26,7 @@ fn hundred() {
     let by_cri = || from_full(&|| seconds(|| runtimes.remove(&images, images.len())));
     let start = || {
         runtimes.wipe(&[]);
-        pod_start(&runtimes.resident)
+        pod_start(&runtimes.resident, Start::ToExit)
     };
     let [stowage, cri, start] = alternate(2 * rounds(), [&by_job, &by_cri, &start]);
     let floor = cri.plus(&start);

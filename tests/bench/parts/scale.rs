@@ -32,6 +32,10 @@ fn job(page: &mut Page, what: &str, mut spec: Value, nodes: usize) -> Cost {
     cost
 }
 
+fn delete_inventories() {
+    kubectl(&["delete", "--raw", &collection("stowage.dev/v1alpha1", "ImageInventory", "")]);
+}
+
 #[test]
 fn thousands() {
     let mut page = Page::new("scale");
@@ -47,13 +51,17 @@ fn thousands() {
 
     page.table(&["job", "seconds", "manager's CPU seconds", "API writes a node", "peak RSS so far, MiB"]);
     objects::create_nodes(0..500);
-    let first_500 = job(&mut page, "first pull", pull(), 500);
-    let later_500 = Series((0..rounds()).map(|_| job(&mut page, "removal", remove(), 500).cpu_seconds).collect());
+    let (mut first_500, mut later_500) = (Series::default(), Series::default());
+    for _ in 0..rounds() {
+        delete_inventories();
+        first_500.0.push(job(&mut page, "first pull", pull(), 500).cpu_seconds);
+        later_500.0.push(job(&mut page, "removal", remove(), 500).cpu_seconds);
+    }
     objects::create_nodes(500..1000);
     job(&mut page, "removal", remove(), 1000);
     let on_1000 = Process::manager().peak();
 
-    kubectl(&["delete", "--raw", &collection("stowage.dev/v1alpha1", "ImageInventory", "")]);
+    delete_inventories();
     objects::create_nodes(1000..5000);
     let first = job(&mut page, "first pull", pull(), 5000);
     let later = job(&mut page, "removal", remove(), 5000);
@@ -63,7 +71,7 @@ fn thousands() {
     barrier();
     let (manager, writes) = (Process::manager(), Writes::from_now());
     let before = manager.cpu_seconds();
-    std::thread::sleep(REST);
+    objects::send_heartbeats(5000, REST);
     let (at_rest, cpu_at_rest, grown) = (writes.count(), manager.cpu_seconds() - before, manager.peak());
     kill_manager();
     // A removal waits for every cache, Kueue's too.
@@ -79,7 +87,7 @@ fn thousands() {
         ("peak RSS with jobs on 1,000 nodes, MiB", on_1000, AtMost(30.0)),
         ("peak RSS with 5,000 nodes and 10,000 Workloads, MiB", grown, AtMost(64.0)),
         ("the same after a restart, MiB", restarted.peak(), AtMost(64.0)),
-        ("CPU for 5,000 nodes over 500: first pull", first.cpu_seconds / first_500.cpu_seconds, AtMost(11.0)),
+        ("CPU for 5,000 nodes over 500: first pull", first.cpu_seconds / first_500.median(), AtMost(11.0)),
         ("CPU for 5,000 nodes over 500: removal", later.cpu_seconds / later_500.median(), AtMost(11.0)),
         ("API writes a node, creating its inventory", first.writes_a_node, AtMost(4.2)),
         ("API writes a node after that", later.writes_a_node, AtMost(3.2)),

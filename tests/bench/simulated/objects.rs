@@ -1,6 +1,7 @@
 //! The objects of a large cluster, at the sizes that real ones have.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use stowage::api::text::digest;
@@ -71,6 +72,18 @@ pub fn create_nodes(numbers: Range<usize>) {
     }));
 }
 
+/// For this long, nodes report an unchanged status as often as a kubelet does.
+pub fn send_heartbeats(nodes: u32, length: Duration) {
+    let (started, gap) = (Instant::now(), Duration::from_secs(300) / nodes);
+    for number in (0..nodes).take_while(|number| gap * *number < length) {
+        std::thread::sleep((started + gap * number).saturating_duration_since(Instant::now()));
+        let ready = json!({"type": "Ready", "lastHeartbeatTime": format!("{:.0}", jiff::Timestamp::now())});
+        let path = format!("{}/status", node_object(&node_name(number as usize)).path);
+        let patch = json!({"status": {"conditions": [ready]}});
+        request("PATCH", &path, "application/strategic-merge-patch+json", &patch).unwrap();
+    }
+}
+
 fn containers(number: usize) -> Value {
     let variables = (0..5).map(|n| json!({"name": format!("SETTING_{n}"), "value": format!("value-{number}")}));
     json!([{
@@ -93,7 +106,6 @@ pub fn create_pods(count: usize, nodes: usize) {
 
 /// A queue for each team, all of which use the check. No Kueue runs, so nothing is ever admitted.
 pub fn create_queues() -> Object {
-    let object = |kind: &str, namespace: &str, name: &str, spec: Value| json!({"apiVersion": version(), "kind": kind, "metadata": {"name": name, "namespace": namespace}, "spec": spec});
     let check = create(check("images", "stowage.dev/images", None));
     check.until("the probe to have run, or to have no node", |it| it.condition("HelperReady").is_object());
     // With no controller manager, new nodes keep their not-ready taint.
@@ -104,10 +116,10 @@ pub fn create_queues() -> Object {
         "admissionChecksStrategy": {"admissionChecks": [{"name": "images"}]},
     });
     let queues = (0..TEAMS).map(team).flat_map(|team| {
-        let local = object("LocalQueue", &team, "default", json!({"clusterQueue": team}));
-        [object("ClusterQueue", "", &team, queue.clone()), local]
+        let local = manifest_of(version(), "LocalQueue", &team, "default", json!({"clusterQueue": team}));
+        [manifest_of(version(), "ClusterQueue", "", &team, queue.clone()), local]
     });
-    create_all(queues.chain([object("ResourceFlavor", "", POOL, flavor)]));
+    create_all(queues.chain([manifest_of(version(), "ResourceFlavor", "", POOL, flavor)]));
     check
 }
 
