@@ -1,4 +1,4 @@
-# PROFILE=dev builds the image faster, for work on the tests. TESTS filters the cluster tests by name.
+# PROFILE=dev builds the image faster, for the demo and for work on the tests. TESTS filters the cluster tests by name.
 PROFILE ?= release
 TESTS ?=
 
@@ -61,5 +61,6 @@ test-faults: image
 bench: image
 	tests/bench/run $(PARTS)
 
+demo: PROFILE = dev
 demo: image
 	tests/cluster/demo
