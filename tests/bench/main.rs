@@ -17,6 +17,7 @@ mod simulated {
     pub mod kubelets;
     pub mod objects;
 }
+mod stages;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod timing;

@@ -7,20 +7,22 @@ use crate::figures::Goal::{AtLeast, AtMost};
 use crate::figures::{FOLDER, Page, Series, alternate, rounds};
 use crate::meters::{MEBIBYTE, Writes, worker_peak};
 use crate::runtime::Runtimes;
+use crate::stages::Stages;
 use crate::support::*;
-use crate::timing::{Start, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_job, time_pods};
+use crate::timing::{Start, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_pods};
 
 /// One set of images, and each way to pull it. Every run starts from cold nodes.
 struct Race<'a> {
     runtimes: &'a Runtimes,
     images: Vec<String>,
     writes: RefCell<Series>,
+    stages: Stages,
 }
 
 impl<'a> Race<'a> {
     fn new(runtimes: &'a Runtimes, name: &str, count: usize, mebibytes: u32) -> Self {
         let images = (0..count).map(|n| sample_at(&reference(&format!("{name}/app{n}:1")), mebibytes)).collect();
-        Self { runtimes, images, writes: RefCell::default() }
+        Self { runtimes, images, writes: RefCell::default(), stages: Stages::default() }
     }
 
     fn cold(&self, pull: impl FnOnce() -> f64) -> f64 {
@@ -37,7 +39,7 @@ impl<'a> Race<'a> {
 
     fn stowage(&self) -> f64 {
         self.cold(|| {
-            let (writes, (time, job)) = (Writes::from_now(), time_job(json!({"pull": self.images}), nodes().len()));
+            let (writes, (time, job)) = (Writes::from_now(), self.stages.time(json!({"pull": self.images})));
             job.until_event(&["Completed"]);
             self.writes.borrow_mut().0.push(writes.count());
             time
@@ -98,7 +100,7 @@ fn small() {
     let (mut page, runtimes) = (Page::new("pull-small"), Runtimes::connect());
     let race = Race::new(&runtimes, "small", 20, 5);
     let [stowage, few, all, start, ctr, daemon_set, jobs] = alternate(
-        rounds(),
+        2 * rounds(),
         [
             &|| race.stowage(),
             &|| race.cri(4),
@@ -122,6 +124,7 @@ fn small() {
     page.table(&["20 images of 5 MiB", "seconds"]);
     let parts = [("CRI, 4 at a time", &few), ("CRI, all at once", &all), ("a pod start", &start)];
     rows.into_iter().chain(parts).for_each(|(what, series)| page.row(what, series));
+    race.stages.rows(&mut page);
 
     let writes = race.writes.borrow().range().1;
     let peak = worker_peak(|| _ = race.stowage());
@@ -142,11 +145,14 @@ fn large() {
     let (mut page, runtimes) = (Page::new("pull-large"), Runtimes::connect());
     let race = Race::new(&runtimes, "large", 2, 300);
     let [stowage, cri, start] =
-        alternate(rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start(Start::ToExit)]);
+        alternate(2 * rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start(Start::ToExit)]);
     let floor = cri.plus(&start);
     page.table(&["2 images of 300 MiB", "seconds"]);
     page.row("Stowage", &stowage);
     page.row("the floor: CRI, plus a pod start", &floor);
+    page.row("CRI alone", &cri);
+    page.row("a pod start", &start);
+    race.stages.rows(&mut page);
     page.goals(&[("Stowage over the floor", stowage.median() / floor.median(), AtMost(1.15))]);
 }
 
@@ -170,6 +176,7 @@ fn one() {
     page.row("a pod start, to `Succeeded`", &to_succeeded);
     page.row("a pod start, to its exit", &to_exit);
     page.row("the same, with a volume", &with_volume);
+    race.stages.rows(&mut page);
     page.goals(&[
         ("Stowage less a pod start to `Succeeded`, seconds", stowage.median() - to_succeeded.median(), AtMost(0.5)),
         ("Stowage less a pod start to its exit, seconds", stowage.median() - to_exit.median(), AtMost(0.5)),

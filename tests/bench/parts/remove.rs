@@ -4,8 +4,9 @@ use crate::figures::Goal::AtMost;
 use crate::figures::{Page, alternate, rounds};
 use crate::meters::worker_peak;
 use crate::runtime::Runtimes;
+use crate::stages::Stages;
 use crate::support::*;
-use crate::timing::{Start, pod_start, seconds, time_job};
+use crate::timing::{Start, pod_start, seconds};
 
 #[test]
 fn hundred() {
@@ -22,7 +23,8 @@ fn hundred() {
         assert_eq!(runtimes.count(&images), 0);
         time
     };
-    let by_job = || from_full(&|| time_job(json!({"remove": [reference("old/app:*")]}), nodes().len()).0);
+    let stages = Stages::default();
+    let by_job = || from_full(&|| stages.time(json!({"remove": [reference("old/app:*")]})).0);
     let by_cri = || from_full(&|| seconds(|| runtimes.remove(&images, images.len())));
     let start = || {
         runtimes.wipe(&[]);
@@ -34,6 +36,8 @@ fn hundred() {
     page.row("Stowage", &stowage);
     page.row("the floor: CRI, all at once, plus a pod start", &floor);
     page.row("CRI alone", &cri);
+    page.row("a pod start", &start);
+    stages.rows(&mut page);
     page.goals(&[
         ("Stowage over the floor", stowage.median() / floor.median(), AtMost(1.15)),
         ("a worker's peak RSS, MiB", worker_peak(|| _ = by_job()), AtMost(10.0)),

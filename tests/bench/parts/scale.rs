@@ -1,4 +1,4 @@
-//! One manager, in its pod, as the cluster around it grows to 5,000 simulated nodes.
+//! One manager, in its pod, as the cluster around it grows to 5,000 simulated nodes and shrinks again.
 
 use std::time::Duration;
 
@@ -12,28 +12,53 @@ use crate::timing::time_job;
 /// Nothing marks the end of nothing happening, so rest is watched for a set time: longer than a watch lasts.
 const REST: Duration = Duration::from_secs(70);
 
-struct Cost {
-    cpu_seconds: f64,
-    writes_a_node: f64,
+/// Of one job on one size of cluster, round by round.
+#[derive(Default)]
+struct Costs {
+    seconds: Series,
+    cpu_seconds: Series,
+    writes_a_node: Series,
 }
 
-fn job(page: &mut Page, what: &str, mut spec: Value, nodes: usize) -> Cost {
-    spec["nodeSelector"] = json!({"pool": objects::POOL});
-    let (manager, writes) = (Process::manager(), Writes::from_now());
-    let before = manager.cpu_seconds();
-    let (seconds, job) = time_job(spec, nodes);
-    job.until_event(&["Completed"]);
-    eventually("the spare pods to go", || pods_of(&job.uid).len() <= 50);
-    let cost = Cost { cpu_seconds: manager.cpu_seconds() - before, writes_a_node: writes.count() / nodes as f64 };
-    let figures = format!("{seconds:.0} | {:.2} | {:.2} | {:.1}", cost.cpu_seconds, cost.writes_a_node, manager.peak());
-    page.row(&format!("{what} on {nodes} nodes"), figures);
-    // There is no garbage collector.
-    kubectl(&["delete", "--raw", &format!("{}?labelSelector=stowage.dev/job", collection("v1", "Pod", NAMESPACE))]);
-    cost
+impl Costs {
+    fn measure(&mut self, mut spec: Value, nodes: usize) {
+        spec["nodeSelector"] = json!({"pool": objects::POOL});
+        barrier();
+        let (manager, writes) = (Process::manager(), Writes::from_now());
+        let before = manager.cpu_seconds();
+        let (seconds, job) = time_job(spec, nodes);
+        job.until_event(&["Completed"]);
+        eventually("the spare pods to go", || pods_of(&job.uid).len() <= 50);
+        let cpu_seconds = manager.cpu_seconds() - before;
+        report(&format!("a job on {nodes} nodes: {seconds:.0} s, and {cpu_seconds:.2} s of the manager's CPU"));
+        self.seconds.0.push(seconds);
+        self.cpu_seconds.0.push(cpu_seconds);
+        self.writes_a_node.0.push(writes.count() / nodes as f64);
+        // There is no garbage collector.
+        kubectl(&["delete", "--raw", &format!("{}?labelSelector=stowage.dev/job", collection("v1", "Pod", NAMESPACE))]);
+    }
 }
 
-fn delete_inventories() {
-    kubectl(&["delete", "--raw", &collection("stowage.dev/v1alpha1", "ImageInventory", "")]);
+#[derive(Default)]
+struct Size {
+    nodes: usize,
+    first_pull: Costs,
+    removal: Costs,
+}
+
+impl Size {
+    fn round(&mut self, pool: &mut objects::Pool) {
+        pool.reset(self.nodes);
+        self.first_pull.measure(json!({"pull": [objects::image_name(0)]}), self.nodes);
+        self.removal.measure(json!({"remove": ["*"]}), self.nodes);
+    }
+
+    fn rows(&self, page: &mut Page) {
+        for (what, costs) in [("first pull", &self.first_pull), ("removal", &self.removal)] {
+            let figures = format!("{:.0} | {} | {}", costs.seconds, costs.cpu_seconds, costs.writes_a_node);
+            page.row(&format!("{what} on {} nodes", self.nodes), figures);
+        }
+    }
 }
 
 #[test]
@@ -47,24 +72,19 @@ fn thousands() {
     cluster(&["crash", "scheduler"]);
     let _kubelets = kubelets::start();
     objects::create_pods(20_000, 5000);
-    let (pull, remove) = (|| json!({"pull": [objects::image_name(0)]}), || json!({"remove": ["*"]}));
 
-    page.table(&["job", "seconds", "manager's CPU seconds", "API writes a node", "peak RSS so far, MiB"]);
-    objects::create_nodes(0..500);
-    let (mut first_500, mut later_500) = (Series::default(), Series::default());
-    for _ in 0..rounds() {
-        delete_inventories();
-        first_500.0.push(job(&mut page, "first pull", pull(), 500).cpu_seconds);
-        later_500.0.push(job(&mut page, "removal", remove(), 500).cpu_seconds);
-    }
-    objects::create_nodes(500..1000);
-    job(&mut page, "removal", remove(), 1000);
+    let mut pool = objects::Pool::default();
+    let [mut small, mut middle, mut large] = [500, 1000, 5000].map(|nodes| Size { nodes, ..Size::default() });
+    // A peak cannot be taken back, so this comes before the cluster has ever been larger.
+    middle.round(&mut pool);
     let on_1000 = Process::manager().peak();
-
-    delete_inventories();
-    objects::create_nodes(1000..5000);
-    let first = job(&mut page, "first pull", pull(), 5000);
-    let later = job(&mut page, "removal", remove(), 5000);
+    for _ in 0..rounds() {
+        small.round(&mut pool);
+        large.round(&mut pool);
+    }
+    page.table(&["job", "seconds", "manager's CPU seconds", "API writes a node"]);
+    [&small, &large].into_iter().for_each(|size| size.rows(&mut page));
+    let growth = |small: &Costs, large: &Costs| large.cpu_seconds.median() / small.cpu_seconds.median();
 
     let _queues = objects::create_queues();
     objects::create_workloads(10_000);
@@ -87,10 +107,10 @@ fn thousands() {
         ("peak RSS with jobs on 1,000 nodes, MiB", on_1000, AtMost(30.0)),
         ("peak RSS with 5,000 nodes and 10,000 Workloads, MiB", grown, AtMost(64.0)),
         ("the same after a restart, MiB", restarted.peak(), AtMost(64.0)),
-        ("CPU for 5,000 nodes over 500: first pull", first.cpu_seconds / first_500.median(), AtMost(11.0)),
-        ("CPU for 5,000 nodes over 500: removal", later.cpu_seconds / later_500.median(), AtMost(11.0)),
-        ("API writes a node, creating its inventory", first.writes_a_node, AtMost(4.2)),
-        ("API writes a node after that", later.writes_a_node, AtMost(3.2)),
+        ("CPU for 5,000 nodes over 500: first pull", growth(&small.first_pull, &large.first_pull), AtMost(11.0)),
+        ("CPU for 5,000 nodes over 500: removal", growth(&small.removal, &large.removal), AtMost(11.0)),
+        ("API writes a node, creating its inventory", large.first_pull.writes_a_node.range().1, AtMost(4.2)),
+        ("API writes a node after that", large.removal.writes_a_node.range().1, AtMost(3.2)),
         ("API writes at rest", at_rest, AtMost(0.0)),
     ]);
 }

@@ -37,14 +37,37 @@ pub fn images() -> Vec<Stored> {
     (0..50).map(image).collect()
 }
 
-fn create_all(manifests: impl Iterator<Item = Value>) {
+fn send_all(requests: impl Iterator<Item = http::Request<Vec<u8>>>) {
     let (runtime, client) = connection();
-    let post = async |it: Value| {
+    let send = async |request| drop(client.request_text(request).await.unwrap());
+    runtime.block_on(futures::stream::iter(requests).for_each_concurrent(8, send));
+}
+
+fn create_all(manifests: impl Iterator<Item = Value>) {
+    send_all(manifests.map(|it| {
         let path = collection(it["apiVersion"].text(), it["kind"].text(), it["metadata"]["namespace"].text());
-        let request = http::Request::post(path).header("content-type", "application/json").body(it.to_string().into());
-        client.request_text(request.unwrap()).await.unwrap();
-    };
-    runtime.block_on(futures::stream::iter(manifests).for_each_concurrent(8, post));
+        http::Request::post(path).header("content-type", "application/json").body(it.to_string().into()).unwrap()
+    }));
+}
+
+/// Deletes the object of this kind that is named after each node. One request for them all could time out.
+fn delete_all(api_version: &str, kind: &str, nodes: Range<usize>) {
+    let path = |number| format!("{}/{}", collection(api_version, kind, ""), node_name(number));
+    send_all(nodes.map(|number| http::Request::delete(path(number)).body(Vec::new()).unwrap()));
+}
+
+/// The simulated nodes.
+#[derive(Default)]
+pub struct Pool(usize);
+
+impl Pool {
+    /// To this many nodes with no inventory. Those that it has must each have one.
+    pub fn reset(&mut self, size: usize) {
+        delete_all("stowage.dev/v1alpha1", "ImageInventory", 0..self.0);
+        delete_all("v1", "Node", size..self.0);
+        create_nodes(self.0..size);
+        self.0 = size;
+    }
 }
 
 pub fn create_namespaces() {
@@ -55,7 +78,7 @@ pub fn create_namespaces() {
 }
 
 /// As a real node of this cluster reports itself, with a cloud's labels and 50 images.
-pub fn create_nodes(numbers: Range<usize>) {
+fn create_nodes(numbers: Range<usize>) {
     let mut status = node_object(node(1)).get()["status"].take();
     let listed = |image: &Stored| json!({"names": image.names().collect::<Value>(), "sizeBytes": image.bytes});
     status["images"] = images().iter().map(listed).collect();
