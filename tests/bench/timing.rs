@@ -115,23 +115,23 @@ pub fn brief_pod(node: &str, image: &str) -> Value {
     json!({"nodeName": node, "restartPolicy": "Never", "automountServiceAccountToken": false, "containers": containers})
 }
 
-/// How a pod start is timed.
+/// Where the timing of a pod start ends.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Start {
+pub enum Until {
     /// The least that any pod takes.
-    ToExit,
+    Exit,
     /// As a worker, which has to mount the runtime's socket. Any volume costs a wait in the kubelet.
-    ToExitWithVolume,
-    ToSucceeded,
+    ExitWithVolume,
+    Succeeded,
 }
 
 /// A pod on every node at once, of an image that the nodes have.
-pub fn pod_start(image: &str, start: Start) -> f64 {
+pub fn pod_start(image: &str, end: Until) -> f64 {
     let pod = |labels: &Value, node| {
         let mut spec = brief_pod(node, image);
-        spec["automountServiceAccountToken"] = json!(start == Start::ToExitWithVolume);
+        spec["automountServiceAccountToken"] = json!(end == Until::ExitWithVolume);
         in_default("v1", "Pod", labels, spec)
     };
-    let is_over = if start == Start::ToSucceeded { has_succeeded } else { has_exited };
+    let is_over = if end == Until::Succeeded { has_succeeded } else { has_exited };
     time_pods(nodes().len(), is_over, |labels| nodes().iter().map(|node| pod(&labels, node)).collect())
 }

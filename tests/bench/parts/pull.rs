@@ -9,7 +9,7 @@ use crate::meters::{MEBIBYTE, Writes, worker_peak};
 use crate::runtime::Runtimes;
 use crate::stages::Stages;
 use crate::support::*;
-use crate::timing::{Start, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_pods};
+use crate::timing::{Until, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_pods};
 
 /// One set of images, and each way to pull it. Every run starts from cold nodes.
 struct Race<'a> {
@@ -32,9 +32,9 @@ impl<'a> Race<'a> {
         time
     }
 
-    fn pod_start(&self, start: Start) -> f64 {
+    fn pod_start(&self, end: Until) -> f64 {
         self.runtimes.wipe(&self.images);
-        pod_start(&self.runtimes.resident, start)
+        pod_start(&self.runtimes.resident, end)
     }
 
     fn stowage(&self) -> f64 {
@@ -105,7 +105,7 @@ fn small() {
             &|| race.stowage(),
             &|| race.cri(4),
             &|| race.cri(20),
-            &|| race.pod_start(Start::ToExit),
+            &|| race.pod_start(Until::Exit),
             &|| race.ctr(),
             &|| race.daemon_set(),
             &|| race.jobs(),
@@ -145,7 +145,7 @@ fn large() {
     let (mut page, runtimes) = (Page::new("pull-large"), Runtimes::connect());
     let race = Race::new(&runtimes, "large", 2, 300);
     let [stowage, cri, start] =
-        alternate(2 * rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start(Start::ToExit)]);
+        alternate(2 * rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start(Until::Exit)]);
     let floor = cri.plus(&start);
     page.table(&["2 images of 300 MiB", "seconds"]);
     page.row("Stowage", &stowage);
@@ -165,9 +165,9 @@ fn one() {
         [
             &|| race.stowage(),
             &|| race.cri(1),
-            &|| race.pod_start(Start::ToSucceeded),
-            &|| race.pod_start(Start::ToExit),
-            &|| race.pod_start(Start::ToExitWithVolume),
+            &|| race.pod_start(Until::Succeeded),
+            &|| race.pod_start(Until::Exit),
+            &|| race.pod_start(Until::ExitWithVolume),
         ],
     );
     page.table(&["1 image of 5 MiB", "seconds"]);

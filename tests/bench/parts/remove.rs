@@ -6,7 +6,7 @@ use crate::meters::worker_peak;
 use crate::runtime::Runtimes;
 use crate::stages::Stages;
 use crate::support::*;
-use crate::timing::{Start, pod_start, seconds};
+use crate::timing::{Until, pod_start, seconds};
 
 #[test]
 fn hundred() {
@@ -28,7 +28,7 @@ fn hundred() {
     let by_cri = || from_full(&|| seconds(|| runtimes.remove(&images, images.len())));
     let start = || {
         runtimes.wipe(&[]);
-        pod_start(&runtimes.resident, Start::ToExit)
+        pod_start(&runtimes.resident, Until::Exit)
     };
     let [stowage, cri, start] = alternate(2 * rounds(), [&by_job, &by_cri, &start]);
     let floor = cri.plus(&start);
