@@ -34,16 +34,17 @@ reasons! {
     // A node that failed.
     ImageNotFound PullDenied NoPlatformMatch PullFailed DiskFull SecretNotFound SecretInvalid RuntimeUnreachable
     RemoveFailed ProtectionUnknown OrderExpired PodRefused NodeFull PodCannotStart WorkerFailed Timeout TemplateGone
-    ScannerFailed DiskTargetNotMet
+    CannotScan ScannerFailed DiskTargetNotMet
     // A node that was skipped.
     NotLinux VirtualNode NodeNotReady NodeGone Filtered DiskPressure
     // An AdmissionCheck.
-    Active ConfigNotFound InvalidParameters Probing ProbeSucceeded
+    Active ConfigNotFound InvalidParameters Probing ProbeSucceeded CachesCurrent CacheStale
     // A Workload.
     Pulling ImagesPresent ImagesPulled NothingToPull NoCandidates TooManyCandidates WaitingForNodes Placing
     WaitingForRoom NodeLeftCold BadImage MalformedImage Rejected Warming Warmed WarmingFailed Requeued TooManyImages
+    Unreadable
     // Eraser's resources.
-    Ignored InvalidEntry ConfigLoaded InvalidConfig UnusedFields
+    Ignored InvalidEntry ConfigLoaded InvalidConfig UnusedFields ConfigIncomplete
     // A NodeImagePolicy.
     NodesReady NodesPending BackingOff Suspended Scheduled InvalidSchedule JobCreated ImagesEvicted
     TaintLifted StartupTimeout Permitted PermissionMissing
@@ -66,6 +67,7 @@ impl Reason {
                 | SecretNotFound
                 | SecretInvalid
                 | TemplateGone
+                | CannotScan
                 | ScannerFailed
         )
     }
@@ -78,7 +80,7 @@ impl From<PullFailure> for Reason {
             PullFailure::Denied => Self::PullDenied,
             PullFailure::NoPlatform => Self::NoPlatformMatch,
             PullFailure::NoSpace => Self::DiskFull,
-            PullFailure::Other => Self::PullFailed,
+            PullFailure::Throttled | PullFailure::Other => Self::PullFailed,
         }
     }
 }

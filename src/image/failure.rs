@@ -6,7 +6,9 @@ pub enum PullFailure {
     Denied,
     NoPlatform,
     NoSpace,
-    /// An outage, a rate limit, or anything else that may pass.
+    /// The registry itself, and not a mirror of it, answered 429.
+    Throttled,
+    /// An outage, or anything else that may pass.
     Other,
 }
 
