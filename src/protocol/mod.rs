@@ -2,9 +2,11 @@
 
 mod order;
 mod record;
+mod rule;
 
 pub use order::*;
 pub use record::*;
+pub use rule::*;
 
 pub use crate::api::text::{clip, size, some_of};
 pub use crate::api::{Bits, Disk, Outcome, Reason, Scan, short_id};

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Outcome, Scan, VERSION};
+use super::{Rule, Scan, VERSION};
 use crate::api::Duration;
-use crate::image::{Pattern, Reference, Stored};
+use crate::image::{Pattern, Reference};
 
 /// What is protected changes, so an order to remove is good for this long.
 pub const ORDER_LIFE: Duration = Duration::seconds(60);
@@ -133,48 +133,6 @@ impl Default for TrivyOptions {
             package_types: Vec::new(),
             ignored_statuses: Vec::new(),
             image_timeout: Duration::seconds(600),
-        }
-    }
-}
-
-/// Images that must stay, and why.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
-    pub reason: String,
-    /// `InUse` or `Kept`.
-    pub outcome: Outcome,
-    pub matchers: Vec<Matcher>,
-}
-
-impl Rule {
-    pub fn keep(reason: impl Into<String>, patterns: impl IntoIterator<Item = Pattern>) -> Self {
-        let mut matchers: Vec<_> = patterns.into_iter().map(Matcher::Pattern).collect();
-        matchers.sort();
-        matchers.dedup();
-        Self { reason: reason.into(), outcome: Outcome::Kept, matchers }
-    }
-
-    pub fn covers(&self, image: &Stored) -> bool {
-        self.matchers.iter().any(|matcher| matcher.matches(image))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Matcher {
-    Pattern(Pattern),
-    /// The ID, a name or a bare digest is exactly this text.
-    Equals(String),
-    /// The ID, a name or a bare digest starts with this text.
-    Prefix(String),
-}
-
-impl Matcher {
-    fn matches(&self, image: &Stored) -> bool {
-        let mut texts = image.names().chain(image.bare_digests()).chain([image.id.as_str()]);
-        match self {
-            Self::Pattern(pattern) => pattern.matches(image),
-            Self::Equals(wanted) => texts.any(|text| text == wanted),
-            Self::Prefix(prefix) => texts.any(|text| text.starts_with(prefix)),
         }
     }
 }
