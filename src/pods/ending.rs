@@ -30,18 +30,41 @@ pub fn rejection(pod: &Pod) -> Option<Fault> {
     Some(Fault::new(reason, format!("the kubelet refused the pod ({}): {}", pod.reason, pod.message)))
 }
 
-fn is_pull_error(reason: &str) -> bool {
-    matches!(
-        reason,
-        "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" | "ImageInspectError" | "SignatureValidationFailed"
-    )
+const BACK_OFF: &str = "ImagePullBackOff";
+
+/// The kubelet's words on a pull that has failed.
+#[derive(Clone, Copy)]
+struct PullError<'a> {
+    reason: &'a str,
+    message: &'a str,
+}
+
+impl<'a> PullError<'a> {
+    fn of(container: &'a Container) -> Option<Self> {
+        let State::Waiting { reason, message } = &container.state else { return None };
+        let reasons =
+            ["ErrImagePull", BACK_OFF, "RegistryUnavailable", "ImageInspectError", "SignatureValidationFailed"];
+        reasons.contains(&reason.as_str()).then_some(Self { reason, message })
+    }
+
+    /// Before 1.32 a back-off says only `Back-off pulling image "NAME"`. Later kubelets add `: REASON: MESSAGE`.
+    fn has_cause(&self) -> bool {
+        self.reason != BACK_OFF || self.message.contains(": ")
+    }
+
+    /// The kubelet waits out its own rate limit. A back-off without a cause may stand for that or for anything else,
+    /// and the kubelet's next try will show which.
+    fn is_failure(&self) -> bool {
+        self.has_cause() && !self.message.contains("pull QPS exceeded")
+    }
 }
 
 fn cannot_start(container: &Container) -> Option<Fault> {
     let State::Waiting { reason, message } = &container.state else { return None };
-    let stuck = is_pull_error(reason)
-        || reason.ends_with("Error")
-        || matches!(reason.as_str(), "InvalidImageName" | "ErrImageNeverPull");
+    let stuck = match PullError::of(container) {
+        Some(error) => error.is_failure(),
+        None => reason.ends_with("Error") || matches!(reason.as_str(), "InvalidImageName" | "ErrImageNeverPull"),
+    };
     stuck.then(|| Fault::new(Reason::PodCannotStart, format!("{} cannot start ({reason}): {message}", container.image)))
 }
 
@@ -118,9 +141,7 @@ pub fn pull_states(pod: &Pod) -> Result<Vec<(&str, PullState)>, Fault> {
     let state = |container: &Container| match &container.state {
         _ if container.has_image => PullState::Pulled,
         State::Running => PullState::Pulled,
-        // The kubelet's own limit, which it waits out.
-        State::Waiting { message, .. } if message.contains("pull QPS exceeded") => PullState::Pulling,
-        State::Waiting { reason, message } if is_pull_error(reason) => {
+        State::Waiting { message, .. } if PullError::of(container).is_some_and(|error| error.is_failure()) => {
             PullState::Failed(Fault::new(PullFailure::classify(message).into(), message))
         }
         State::Waiting { reason, message } if reason == "InvalidImageName" => {
@@ -154,6 +175,31 @@ pub fn holdup(pod: &Pod) -> Option<String> {
 }
 
 impl Pod {
+    /// Gives each back-off without a cause the cause that `previous`, the last version seen of this pod, showed.
+    ///
+    /// A kubelet shows `ErrImagePull` for one sync of the pod, which may be under a second, and then backs off for up
+    /// to five minutes. With this, a back-off reads on every kubelet as it does from 1.32 on.
+    #[must_use]
+    pub fn with_pull_errors_of(mut self, previous: &Self) -> Self {
+        if self.metadata.uid != previous.metadata.uid {
+            return self;
+        }
+        for at in 0..self.containers.len() {
+            let container = &self.containers[at];
+            let Some(back_off) = PullError::of(container).filter(|error| !error.has_cause()) else { continue };
+            // Containers of one image share a back-off, and only the first of them is shown the error.
+            let same_image =
+                self.containers.iter().chain(&previous.containers).filter(|it| it.image == container.image);
+            let message = match same_image.filter_map(PullError::of).find(PullError::has_cause) {
+                Some(PullError { reason: BACK_OFF, message }) => message.to_owned(),
+                Some(PullError { reason, message }) => format!("{}: {reason}: {message}", back_off.message),
+                None => continue,
+            };
+            self.containers[at].state = State::Waiting { reason: BACK_OFF.to_owned(), message };
+        }
+        self
+    }
+
     /// Whether Stowage's own image is what holds a kubelet-pull pod up.
     pub fn lacks_launcher(&self) -> bool {
         rejection(self).is_none() && installer_fault(self).is_some()
@@ -199,6 +245,58 @@ mod tests {
         }
         let silent = pod_of([(WORKER, State::Running), (SCANNER, exited(0, ""))]);
         assert_eq!(reason(worker_ending(&silent, at(15))), Err(Reason::ScannerFailed));
+    }
+
+    const BARE_BACK_OFF: &str = r#"Back-off pulling image "a.io/b:1""#;
+
+    fn puller(reason: &str, message: &str) -> Pod {
+        pod_of([("stowage-pull-0", waiting(reason, message))])
+    }
+
+    fn failure(pod: &Pod) -> Option<Reason> {
+        match pull_states(pod).unwrap().pop().unwrap() {
+            (_, PullState::Failed(fault)) => Some(fault.reason),
+            _ => None,
+        }
+    }
+
+    #[test]
+    fn a_back_off_has_the_same_reason_on_every_kubelet() {
+        for (reason, message, expected) in [
+            ("ErrImagePull", "a.io/b:1: not found", Some(Reason::ImageNotFound)),
+            ("ErrImagePull", "401 Unauthorized", Some(Reason::PullDenied)),
+            ("ErrImagePull", "no match for platform in manifest: not found", Some(Reason::NoPlatformMatch)),
+            ("RegistryUnavailable", "pull failed for b because the registry is unavailable", Some(Reason::PullFailed)),
+            ("ErrImagePull", "pull QPS exceeded", None),
+        ] {
+            let error = puller(reason, message);
+            let from_new_kubelet = puller(BACK_OFF, &format!("{BARE_BACK_OFF}: {reason}: {message}"));
+            let from_old_kubelet = puller(BACK_OFF, BARE_BACK_OFF).with_pull_errors_of(&error);
+            assert_eq!(from_old_kubelet, from_new_kubelet);
+            assert_eq!(puller(BACK_OFF, BARE_BACK_OFF).with_pull_errors_of(&from_old_kubelet), from_new_kubelet);
+            assert_eq!([failure(&error), failure(&from_new_kubelet)], [expected; 2], "{message}");
+        }
+    }
+
+    #[test]
+    fn a_back_off_whose_cause_was_never_seen_is_waited_out() {
+        let mut namesake = puller("ErrImagePull", "not found");
+        namesake.metadata.uid = "another".into();
+        assert_eq!(failure(&puller(BACK_OFF, BARE_BACK_OFF).with_pull_errors_of(&namesake)), None);
+        for state in [waiting(BACK_OFF, BARE_BACK_OFF), waiting("ErrImagePull", "pull QPS exceeded")] {
+            assert_eq!(reason(worker_ending(&pod_of([(WORKER, state)]), at(1))), Ok("open"));
+        }
+    }
+
+    #[test]
+    fn a_second_container_of_an_image_shares_the_error_of_the_first() {
+        let mut pod = pod_of([
+            ("stowage-pull-0", waiting("ErrImagePull", "not found")),
+            ("stowage-pull-1", waiting(BACK_OFF, BARE_BACK_OFF)),
+        ]);
+        assert_eq!(failure(&pod.clone().with_pull_errors_of(&Pod::default())), None);
+        pod.containers[1].image = pod.containers[0].image.clone();
+        assert_eq!(failure(&pod.with_pull_errors_of(&Pod::default())), Some(Reason::ImageNotFound));
     }
 
     #[test]
