@@ -1,12 +1,15 @@
-//! Image references, patterns over them, and what a runtime's pull errors mean. Pure.
+//! Image references, patterns over them, and the text that others write about images, such as pull errors. Pure.
 
 mod failure;
+pub mod go_json;
 mod pattern;
 mod reference;
 
 pub use failure::PullFailure;
 pub use pattern::{PATTERN_SYNTAX, Pattern, glob};
-pub use reference::{Fingerprint, ID_SYNTAX, Name, REFERENCE_SYNTAX, Reference};
+pub use reference::{
+    Fingerprint, ID_SYNTAX, LONG_OFFICIAL_SYNTAX, Name, PATH_FITS_SYNTAX, REFERENCE_SYNTAX, Reference,
+};
 
 use serde::{Deserialize, Serialize};
 

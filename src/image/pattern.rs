@@ -74,7 +74,7 @@ impl Pattern {
             (None, None) if name.path.ends_with('*') => Version::Any,
             (None, None) => Version::Tag("latest".to_owned()),
         };
-        Self(Form::Named { host: name.host.to_ascii_lowercase(), path: name.path, version })
+        Self(Form::Named { host: canonical_host(&name), path: name.path, version })
     }
 
     pub fn matches(&self, image: &Stored) -> bool {
@@ -92,10 +92,24 @@ impl Pattern {
                     Version::Tag(tag) => name.tag.is_some_and(|text| glob(tag, text)),
                     Version::Digest(digest) => name.digest == Some(digest),
                 };
-                version_fits && glob(path, &name.path) && glob(host, &name.host.to_ascii_lowercase())
+                version_fits
+                    && glob(path, &name.path)
+                    && glob(&host.to_ascii_lowercase(), &name.host.to_ascii_lowercase())
             }),
         }
     }
+}
+
+/// The host in lower case, unless that would name another repository: `Registry/app` and `DOCKER.IO/app` are neither
+/// `docker.io/registry/app` nor `docker.io/library/app`.
+fn canonical_host(name: &Name<'_>) -> String {
+    let lower = name.host.to_ascii_lowercase();
+    if lower == name.host {
+        return lower;
+    }
+    let repository = format!("{lower}/{}", name.path);
+    let is_same = Name::split(&repository).repository() == repository && !ID.accepts(&repository);
+    if is_same { lower } else { name.host.to_owned() }
 }
 
 /// Whether `text` fits `pattern`, where `*` is any run of characters. Never backtracks.
@@ -151,6 +165,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::image::MAX_LENGTH;
     use crate::testing::{hash, seeded, stored};
 
     #[test]
@@ -174,6 +189,11 @@ mod tests {
             ("*/app:1", "a.io/team/app:1", false),
             ("*/*:dev", "a.io:5000/team/app:dev", true),
             ("docker.io/*", "docker.io/acme/app:1", true),
+            ("GHCR.io/app", "ghcr.io/app:latest", true),
+            ("DOCKER.IO/x", "DOCKER.IO/x:latest", true),
+            ("DOCKER.IO/x", "docker.io/library/x:latest", false),
+            ("Registry/x", "Registry/x:latest", true),
+            ("Registry/x", "docker.io/registry/x:latest", false),
             ("host:5000/a:*", "host:5000/b:1", false),
             (&hash(7), &by_digest, true),
             (&hash(1), "a.io/app:1", true),
@@ -204,6 +224,45 @@ mod tests {
     fn a_tenants_star_is_not_a_pattern() {
         assert_eq!(Pattern::exactly("*"), None);
         assert_eq!(Pattern::exactly("acme/app:*"), None);
+    }
+
+    fn read_back<T: Serialize + serde::de::DeserializeOwned>(value: &T) -> Result<T, String> {
+        serde_json::from_value(serde_json::to_value(value).unwrap()).map_err(|error| error.to_string())
+    }
+
+    /// Names at the edges of the syntax: odd hosts, and lengths around the limit.
+    fn awkward_name() -> impl Strategy<Value = String> {
+        let host = concat!(
+            r"|((index\.|INDEX\.)?(docker|DOCKER)\.io|localhost|LOCALHOST|SHA256:5|\[[aA:1]{1,3}\](:5)?",
+            r"|[aA*]{1,2}([._:-][aA1*])?)/",
+        );
+        let version = r"(:latest|:[1A*]{1,2})?(@sha256:a{64}|@sha512:a{128})?";
+        let length = prop::option::of(MAX_LENGTH - 20..MAX_LENGTH + 28);
+        (host, r"(library/|a/|docker\.io/)?", r"[a*]|sha256|a{64}", version, length).prop_map(
+            |(host, folder, last, version, length)| {
+                let used = host.len() + folder.len() + last.len() + version.len();
+                let padding = "g".repeat(length.map_or(0, |length| length - used));
+                format!("{host}{folder}{padding}{last}{version}")
+            },
+        )
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 1000, ..seeded() })]
+
+        #[test]
+        fn whatever_is_accepted_is_read_back_as_the_same(text in awkward_name()) {
+            let mut patterns: Vec<_> = text.parse().ok().into_iter().chain(Pattern::exactly(&text)).collect();
+            if let Ok(reference) = text.parse::<Reference>() {
+                prop_assert_eq!(read_back(&reference), Ok(reference.clone()));
+                prop_assert_eq!(reference.as_written(), &text);
+                prop_assert!(Pattern::literal(&reference).matches(&stored(1, &[reference.as_str()])));
+                patterns.push(Pattern::repository(&reference));
+            }
+            for pattern in patterns {
+                prop_assert_eq!(read_back(&pattern), Ok(pattern));
+            }
+        }
     }
 
     proptest! {

@@ -1,12 +1,13 @@
 //! References, completed the way the kubelet completes them.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{DefaultHasher, Hasher};
 use std::str::FromStr;
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{MAX_LENGTH, Malformed};
 
@@ -20,6 +21,11 @@ pub const REFERENCE_SYNTAX: &str = concat!(
 
 /// Text that was meant as an image ID, which no registry can serve.
 pub const ID_SYNTAX: &str = "^(sha256:|[a-f0-9]{64}$)";
+
+/// A reference whose repository path has at most 255 characters, which is as many as any runtime takes.
+pub const PATH_FITS_SYNTAX: &str = r"^(([^/]*[.:A-Z\[][^/]*|localhost)/)?[^:@]{0,255}([:@][^/]*)?$";
+/// A Docker Hub name that passes that limit only once `library/` is put before it.
+pub const LONG_OFFICIAL_SYNTAX: &str = r"^((index\.)?docker\.io/)?[^/:@]{248,}([:@][^/]*)?$";
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
@@ -61,8 +67,9 @@ impl<'a> Name<'a> {
             Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
             _ => (text, None),
         };
+        // A bracket cannot be part of a path, so `[a]` is a host, although no runtime will find it.
         let is_host = |first: &str| {
-            first.contains(['.', ':']) || matches!(first, "localhost" | "*") || first.contains(char::is_uppercase)
+            first.contains(['.', ':', '[']) || matches!(first, "localhost" | "*") || first.contains(char::is_uppercase)
         };
         let (host, path) = match name.split_once('/') {
             Some(("index.docker.io", path)) => (DOCKER_HUB, path),
@@ -100,22 +107,42 @@ impl Fingerprint {
     }
 }
 
-/// A well-formed reference in its complete form.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A well-formed reference. It is compared, shown and serialized in its complete form.
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Reference(Box<str>);
+pub struct Reference {
+    complete: Box<str>,
+    /// `None` if it was written in its complete form.
+    written: Option<Box<str>>,
+}
 
 impl Reference {
+    /// The complete form, with a registry and a tag or digest.
     pub fn as_str(&self) -> &str {
-        &self.0
+        &self.complete
+    }
+
+    /// The name to give a runtime or a kubelet: CRI-O looks a short name up in registries of its own choice.
+    pub fn as_written(&self) -> &str {
+        self.written.as_deref().unwrap_or(&self.complete)
+    }
+
+    /// For `#[serde(serialize_with)]` on a field that passes the name on to a node.
+    pub fn serialize_as_written<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_written())
+    }
+
+    /// [`Self::serialize_as_written`] for a list.
+    pub fn serialize_all_as_written<S: Serializer>(references: &[Self], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(references.iter().map(Self::as_written))
     }
 
     pub fn name(&self) -> Name<'_> {
-        Name::split(&self.0)
+        Name::split(&self.complete)
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint::of(&self.0)
+        Fingerprint::of(&self.complete)
     }
 
     /// Whether a pod would ask the registry every time, given no `imagePullPolicy`.
@@ -137,7 +164,8 @@ impl FromStr for Reference {
             (Some(tag), Some(digest)) => format!("{}:{tag}@{digest}", name.repository()),
             _ => name.listed(),
         };
-        Ok(Self(complete.into()))
+        let written = (complete != text).then(|| text.into());
+        Ok(Self { complete: complete.into(), written })
     }
 }
 
@@ -151,7 +179,40 @@ impl TryFrom<String> for Reference {
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.complete)
+    }
+}
+
+/// Names of stored objects are hashed from this text, so it must never change.
+impl fmt::Debug for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Reference").field(&self.complete).finish()
+    }
+}
+
+impl Serialize for Reference {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.complete)
+    }
+}
+
+impl PartialEq for Reference {
+    fn eq(&self, other: &Self) -> bool {
+        self.complete == other.complete
+    }
+}
+
+impl Eq for Reference {}
+
+impl Ord for Reference {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.complete.cmp(&other.complete)
+    }
+}
+
+impl PartialOrd for Reference {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -168,6 +229,9 @@ mod tests {
             ("acme/app", "docker.io/acme/app:latest"),
             ("docker.io/nginx", "docker.io/library/nginx:latest"),
             ("index.docker.io/acme/app:1", "docker.io/acme/app:1"),
+            // Only the lower-case spelling is Docker Hub, and a capital letter makes a host of any first part.
+            ("DOCKER.IO/x", "DOCKER.IO/x:latest"),
+            ("Registry/x", "Registry/x:latest"),
             ("localhost/app", "localhost/app:latest"),
             ("localhost:5000", "docker.io/library/localhost:5000"),
             ("registry:5000/a/b__c/d--e:V_1", "registry:5000/a/b__c/d--e:V_1"),
@@ -196,6 +260,34 @@ mod tests {
         let reference: Reference = "g".repeat(MAX_LENGTH).parse().unwrap();
         let json = serde_json::to_string(&reference).unwrap();
         assert_eq!(serde_json::from_str::<Reference>(&json).unwrap(), reference);
+    }
+
+    #[test]
+    fn the_written_name_shows_only_where_it_is_asked_for() {
+        let [short, complete] =
+            ["nginx", "docker.io/library/nginx:latest"].map(|text| text.parse::<Reference>().unwrap());
+        assert_eq!((short.as_written(), complete.as_written()), ("nginx", complete.as_str()));
+        assert_eq!((&short, short.cmp(&complete)), (&complete, Ordering::Equal));
+        assert_eq!(format!("{short:?}"), r#"Reference("docker.io/library/nginx:latest")"#);
+        assert_eq!(serde_json::to_value(&short).unwrap(), complete.to_string());
+
+        let one = Reference::serialize_as_written(&short, serde_json::value::Serializer).unwrap();
+        let all = Reference::serialize_all_as_written(&[short], serde_json::value::Serializer).unwrap();
+        assert_eq!(all, serde_json::json!([one]));
+        assert_eq!(serde_json::from_value::<Reference>(one).unwrap().as_written(), "nginx");
+    }
+
+    #[test]
+    fn the_length_rule_measures_the_completed_path() {
+        let (fits, long_official) = (Syntax::new(PATH_FITS_SYNTAX), Syntax::new(LONG_OFFICIAL_SYNTAX));
+        let digest = format!(":1@sha256:{}", "a".repeat(64));
+        for start in ["", "acme/", "docker.io/", "index.docker.io/", "a.io/", "a:5/b/", "localhost/", "A/", "[::1]/"] {
+            for (length, end) in (246..258).flat_map(|length| ["", ":1", &digest].map(|end| (length, end))) {
+                let text = format!("{start}{}{end}", "g".repeat(length));
+                let path = text.parse::<Reference>().unwrap().name().path;
+                assert_eq!(fits.accepts(&text) && !long_official.accepts(&text), path.len() <= 255, "{text}");
+            }
+        }
     }
 
     #[test]
