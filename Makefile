@@ -15,7 +15,7 @@ export CARGO_BUILD_TARGET := $(TARGET)
 export CARGO_TARGET_$(shell echo $(TARGET) | tr a-z- A-Z_)_RUSTFLAGS := -C target-feature=+crt-static
 
 .NOTPARALLEL:
-.PHONY: image dist crds tools lint unit simulation e2e test test-kueue test-faults bench demo
+.PHONY: image dist crds tools lint unit simulation e2e test test-kueue test-faults test-matrix bench demo
 
 image:
 	cargo build --locked --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--bins --test e2e)
@@ -56,6 +56,10 @@ test-kueue: image
 
 test-faults: image
 	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),faults::)
+
+# CELLS picks some of the cells, by their Kubernetes versions: see docs/testing.md.
+test-matrix: image
+	CELLS='$(CELLS)' tests/cluster/run-matrix $(TESTS)
 
 # PARTS and ROUNDS, and KUEUE_BINARY and KUEUE_COMPONENTS: see docs/benchmarks.md.
 bench: image

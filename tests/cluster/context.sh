@@ -9,6 +9,7 @@
 }
 
 driver_tools() { :; }
+nodes_have_own_disks() { false; }
 inside() { "$@"; }
 
 on_node() {

@@ -6,6 +6,8 @@
 #   private.test       wants the password below
 #   cloud.test         the same registry; the kubelets have its password, as with a cloud's credential provider
 #   gate0.test ... gate7.test   ports 5010 to 5017, where a test may listen (local driver)
+#   mirrored.test      as cloud.test, behind a mirror on gate6.test's port, which is dead unless a test listens (local driver)
+#   dead-mirror.test   as cloud.test, behind a mirror on gate7.test's port, which is always dead (local driver)
 
 declare -r LOGIN=tester:open-sesame
 # shellcheck disable=SC2016 # a bcrypt hash
@@ -17,6 +19,12 @@ mirror() {
   printf 'server = "http://%s"\n[host."http://%s"]\n' "$3" "$3" >"$1/$2/hosts.toml"
 }
 
+# mirror_with_upstream FOLDER NAME MIRROR UPSTREAM: containerd tries the mirror first.
+mirror_with_upstream() {
+  mkdir -p "$1/$2"
+  printf 'server = "http://%s"\n[host."http://%s"]\ncapabilities = ["pull", "resolve"]\n' "$4" "$3" >"$1/$2/hosts.toml"
+}
+
 # mirrors FOLDER OPEN PRIVATE
 mirrors() {
   local name
@@ -25,14 +33,19 @@ mirrors() {
 }
 
 write_htpasswd() { echo "$HTPASSWD" >"$1"; }
-kubelet_credentials() { printf '{"auths":{"cloud.test":{"auth":"%s"}}}\n' "$(printf %s "$LOGIN" | base64)"; }
+
+kubelet_credentials() {
+  jq -n --arg login "$LOGIN" \
+    '{auth: ($login | @base64)} | {auths: {"cloud.test": ., "mirrored.test": ., "dead-mirror.test": .}}'
+}
 
 # copy_image SOURCE REFERENCE: a reference with no registry goes to the open one.
 copy_image() {
   local -a options=("${PUSH_OPTIONS[@]}")
   local target=$PUSH_OPEN/${2#"$REGISTRY"/}
   case $2 in
-    private.test/* | cloud.test/*) target=$PUSH_PRIVATE/${2#*/}; options+=(--dest-creds "$LOGIN") ;;
+    private.test/* | cloud.test/* | mirrored.test/* | dead-mirror.test/*)
+      target=$PUSH_PRIVATE/${2#*/}; options+=(--dest-creds "$LOGIN") ;;
     gate?.test/* | docker.io/* | ghcr.io/*) target=$PUSH_OPEN/${2#*/} ;;
   esac
   inside skopeo --insecure-policy copy -q "${options[@]}" "$1" "docker://$target"

@@ -8,6 +8,7 @@
 }
 
 driver_tools() { :; }
+nodes_have_own_disks() { false; }
 inside() { "$@"; }
 on_node() { docker exec -i "$@"; }
 

@@ -21,8 +21,63 @@ role_node() {
   exec unshare --cgroup "$SELF" role_node_inner "$1"
 }
 
+nodes_have_own_disks() { [ "${CLUSTER_NODE_DISK:-}" != host ]; }
+
+# mount_disk FILE: gives the node the storage that CLUSTER_NODE_DISK asks for. The kernel frees a loop device when the
+# node's mount namespace ends.
+mount_disk() {
+  case ${CLUSTER_NODE_DISK:-} in
+    '')
+      # An image filesystem of its own, in a sparse file that shrinks again. Nothing on it has to survive a power cut.
+      truncate -s 20G "$1"; mkfs.ext4 -q -m 0 -O ^has_journal -E lazy_itable_init=1,nodiscard "$1"
+      mkdir -p /var/lib/containerd; mount -o loop,discard,nobarrier,noinit_itable "$1" /var/lib/containerd ;;
+    host) ;;
+    memory) mount -t tmpfs tmpfs /var/lib ;;
+    *) truncate -s "$CLUSTER_NODE_DISK" "$1"; mkfs.ext4 -q "$1"; mount -o loop "$1" /var/lib ;;
+  esac
+}
+
+# A node with a disk of a given size keeps the kubelet's default thresholds. The others' kubelets see the host's disk or
+# memory, so they neither evict pods nor collect images.
+disk_thresholds() {
+  [[ ${CLUSTER_NODE_DISK:-} =~ ^(|host|memory)$ ]] || return 0
+  echo 'imageGCHighThresholdPercent: 100'
+  echo 'evictionHard: {nodefs.available: 0%, imagefs.available: 0%, nodefs.inodesFree: 0%}'
+}
+
+# containerd_config FOLDER: prints the configuration of the node whose files are there, in its containerd's own format.
+containerd_config() {
+  local sandbox=registry.k8s.io/pause:3.10 cni=$TOOLS/debian/usr/lib/cni
+  if [ "$CLUSTER_CONTAINERD" = 2.x ]; then
+    cat <<E
+version = 3
+[plugins."io.containerd.cri.v1.images"]
+pinned_images = { sandbox = "$sandbox" }
+registry = { config_path = "$1/hosts" }
+discard_unpacked_layers = $CLUSTER_DISCARD_LAYERS
+[plugins."io.containerd.cri.v1.runtime"]
+cni = { bin_dirs = ["$cni"], conf_dir = "$1/cni" }
+E
+  else
+    cat <<E
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "$sandbox"
+registry = { config_path = "$1/hosts" }
+containerd = { discard_unpacked_layers = $CLUSTER_DISCARD_LAYERS }
+cni = { bin_dir = "$cni", conf_dir = "$1/cni" }
+E
+  fi
+  cat <<E
+restrict_oom_score_adj = true
+disable_hugetlb_controller = true
+[plugins."io.containerd.internal.v1.opt"]
+path = "/var/lib/containerd-opt"
+E
+}
+
 role_node_inner() {
-  local i=$1 node=node$1 root=$DIR/node$1 reserve=0% hierarchies h setting
+  local i=$1 node=node$1 root=$DIR/node$1 hierarchies h setting
   hierarchies=$(find /sys/fs/cgroup -mindepth 1 -maxdepth 1 ! -name unified -printf '%f\n')
   hostname "$node"
   mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /sys/fs/cgroup
@@ -31,12 +86,9 @@ role_node_inner() {
     mount -t cgroup -o "$([ "$h" = systemd ] && echo none,name=systemd || echo "$h")" cgroup "/sys/fs/cgroup/$h"
   done
   mkdir -p "$root"/{lib,log,cni,sysctl}
+  ln -s "$CONTAINERD_TOOLS/usr/bin" "$root/bin"
   mount -t tmpfs tmpfs /run; mount --bind "$root/lib" /var/lib; mount --bind "$root/log" /var/log
-  if [ "${CLUSTER_NODE_DISK:-}" = memory ]; then
-    mount -t tmpfs tmpfs /var/lib
-  elif [ -n "${CLUSTER_NODE_DISK:-}" ]; then
-    truncate -s "$CLUSTER_NODE_DISK" "$root/disk"; mkfs.ext4 -q "$root/disk"; mount -o loop "$root/disk" /var/lib; reserve=10%
-  fi
+  mount_disk "$root/disk"
   # The kubelet rewrites these host-wide settings; give it private copies.
   for setting in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
     cat "/proc/sys/$setting" >"$root/sysctl/${setting//\//.}"; mount --bind "$root/sysctl/${setting//\//.}" "/proc/sys/$setting"
@@ -44,23 +96,19 @@ role_node_inner() {
   mount --make-rshared /
   mirrors "$root/hosts" "$PUSH_OPEN" "$PUSH_PRIVATE"
   for h in {0..7}; do mirror "$root/hosts" "gate$h.test" "$CP_IP:501$h"; done
+  mirror_with_upstream "$root/hosts" mirrored.test "$CP_IP:5016" "$PUSH_PRIVATE"
+  mirror_with_upstream "$root/hosts" dead-mirror.test "$CP_IP:5017" "$PUSH_PRIVATE"
   mkdir -p /var/lib/kubelet; kubelet_credentials >/var/lib/kubelet/config.json
   echo "nameserver 127.0.0.1" >"$root/resolv.conf"; mount --bind "$root/resolv.conf" /etc/resolv.conf
   cat >"$root/cni/10-pods.conflist" <<E
 {"cniVersion":"1.0.0","name":"pods","plugins":[{"type":"ptp",
  "ipam":{"type":"host-local","subnet":"10.89.$i.0/24","routes":[{"dst":"0.0.0.0/0"}]}}]}
 E
-  cat >"$root/containerd.toml" <<E
-version = 2
-[plugins."io.containerd.internal.v1.opt"]
-path = "/var/lib/containerd-opt"
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "registry.k8s.io/pause:3.10"
-restrict_oom_score_adj = true
-disable_hugetlb_controller = true
-cni = { bin_dir = "$TOOLS/debian/usr/lib/cni", conf_dir = "$root/cni" }
-registry = { config_path = "$root/hosts" }
-E
+  containerd_config "$root" >"$root/containerd.toml"
+  # containerd drops a setting in silence if it stands in the wrong table.
+  containerd --config "$root/containerd.toml" config dump >"$root/containerd-dump.toml"
+  grep -q "discard_unpacked_layers = $CLUSTER_DISCARD_LAYERS" "$root/containerd-dump.toml" ||
+    die "containerd $CLUSTER_CONTAINERD ignores discard_unpacked_layers"
   cat >"$root/kubelet.yaml" <<E
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -73,14 +121,13 @@ oomScoreAdj: 0
 maxPods: ${CLUSTER_NODE_PODS:-110}
 serializeImagePulls: $([ "$i" = 1 ] && echo true || echo false)
 evictionPressureTransitionPeriod: 5s
-imageGCHighThresholdPercent: 100
-evictionHard: {nodefs.available: $reserve, imagefs.available: $reserve, nodefs.inodesFree: 0%}
+$(disk_thresholds)
 E
   supervise "$node-containerd" containerd --config "$root/containerd.toml" &
   wait_for containerd test -S /run/containerd/containerd.sock
   kubelet --config "$root/kubelet.yaml" --kubeconfig "$KUBECONFIG" --node-ip "10.88.0.$((10 + i))" \
     --hostname-override "${CLUSTER_NODE_NAME:-$node}" --node-labels "kubernetes.io/hostname=$node" \
-    >"$DIR/log/$node-kubelet.log" 2>&1 &
+    ${CLUSTER_NODE_TAINT:+--register-with-taints "$CLUSTER_NODE_TAINT"} >"$DIR/log/$node-kubelet.log" 2>&1 &
   wait
 }
 
@@ -97,9 +144,11 @@ start_node() {
   spawn "$ns" "node$i" role_node "$i"
 }
 
-# add_node N: CLUSTER_NODE_DISK gives it a disk of that size (or `memory`), CLUSTER_NODE_PODS a pod limit, and
-# CLUSTER_NODE_NAME a name.
+# add_node N: starts nodeN. docs/testing.md lists the variables that set its versions, disk, pod limit, name and taint.
 add_node() {
+  # Tests call this from inside the cluster's network, where nothing can be downloaded.
+  [[ -x $KUBERNETES_TOOLS/bin/kubelet && -x $CONTAINERD_TOOLS/usr/bin/containerd ]] ||
+    die "first run: CLUSTER_KUBERNETES=$CLUSTER_KUBERNETES CLUSTER_CONTAINERD=$CLUSTER_CONTAINERD make tools"
   start_node "$1"
   wait_for "node$1" node_ready "$1"
 }
@@ -123,6 +172,8 @@ stop_node() {
 
 # on_node NODE COMMAND..., such as: on_node node1 ctr -n k8s.io images ls
 on_node() {
-  local init; init=$(pgrep -P "$(cat "$DIR/pid/$1")"); shift
-  nsenter --target "$init" --all "$@"
+  local node=$1 init; shift
+  init=$(pgrep -P "$(cat "$DIR/pid/$node")")
+  # The node's own ctr comes first, since nodes may differ in their containerd.
+  PATH=$DIR/$node/bin:$PATH nsenter --target "$init" --all "$@"
 }

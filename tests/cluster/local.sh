@@ -12,10 +12,12 @@ declare -r CP_IP=10.88.0.1 API_IP=10.96.0.1
 
 # shellcheck source=local-node.sh
 . "$HERE/local-node.sh"
+choose_containerd
 
 driver_tools() {
   debian_programs ip=iproute2 iptables=iptables pgrep=procps mkfs.ext4=e2fsprogs
-  debian_unpacked containerd runc containernetworking-plugins etcd-server docker-registry
+  debian_unpacked runc containernetworking-plugins etcd-server docker-registry
+  install_containerds
 }
 
 inside() { env -u HTTPS_PROXY -u https_proxy -u HTTP_PROXY -u http_proxy nsenter --net="/run/netns/$NAME-cp" "$@"; }
@@ -118,6 +120,7 @@ up() {
   install_tools
   down
   mkdir -p "$DIR"/{log,pid}
+  record_versions
   make_credentials
   ip netns add "$NAME-cp"
   inside sh -ec "ip link set lo up; ip addr add $API_IP/32 dev lo; ip link add lan type bridge

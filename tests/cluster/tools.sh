@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # Finds or installs what a cluster needs. Daemons are only unpacked into $TOOLS, so no system service is set up.
 
-declare -r K8S_VERSION=1.34.3
-
 has() { command -v "$1" >/dev/null; }
 
 apt_ready() {
@@ -35,31 +33,42 @@ debian_unpacked() {
   done
 }
 
-# Prints the path of an etcd that lets the API server answer lists from its cache: 3.5.13 or later, from Debian 13.
-recent_etcd() {
-  local work=$TOOLS/etcd mirror
+# debian_release_unpacked RELEASE PACKAGE FOLDER: unpacks a package of any Debian release, and leaves apt's own state alone.
+debian_release_unpacked() {
+  local release=$1 package=$2 folder=$3 work mirror
+  local -i status=0
+  has apt-get || return
+  apt_ready "$package"
+  # shellcheck disable=SC2016 # apt's own notation
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+  [ -n "$mirror" ] || return
+  work=$(mktemp -d); chmod 777 "$work"
   local -a apt=(apt-get -q -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
     -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
-  if [ ! -x "$work/usr/bin/etcd" ]; then
-    apt_ready "etcd 3.5.13 or later, and name it in CLUSTER_ETCD"
-    # shellcheck disable=SC2016 # apt's own notation
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-    [ -n "$mirror" ] || die "please install etcd 3.5.13 or later, and name it in CLUSTER_ETCD"
-    mkdir -p "$work/lists/partial"; echo "deb $mirror trixie main" >"$work/sources.list"
-    (cd "$work" && "${apt[@]}" update && "${apt[@]}" download etcd-server && dpkg-deb -x ./*.deb .)
-  fi >&2
-  echo "$work/usr/bin/etcd"
+  mkdir -p "$work/lists/partial"; echo "deb $mirror $release main" >"$work/sources.list"
+  (cd "$work" && "${apt[@]}" update && "${apt[@]}" download "$package" && dpkg-deb -x ./*.deb files &&
+    rm -rf "$folder" && mv files "$folder") || status=1
+  rm -rf "$work"
+  return "$status"
+} >&2
+
+# Prints the path of an etcd that lets the API server answer lists from its cache: 3.5.13 or later, from Debian 13.
+recent_etcd() {
+  mkdir -p "$TOOLS"
+  [ -x "$TOOLS/etcd/usr/bin/etcd" ] || debian_release_unpacked trixie etcd-server "$TOOLS/etcd" ||
+    die "please install etcd 3.5.13 or later, and name it in CLUSTER_ETCD"
+  echo "$TOOLS/etcd/usr/bin/etcd"
 }
 
-# conda_forge PACKAGE...
+# conda_forge FOLDER PACKAGE...
 conda_forge() {
-  local manager
-  [ "$(cat "$TOOLS/conda/.packages" 2>/dev/null)" != "$*" ] || return 0
+  local folder=$1 manager; shift
+  [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ] || return 0
   manager=$(command -v micromamba mamba conda | head -n 1) || true
   [ -n "$manager" ] || die "install micromamba, mamba or conda: Kubernetes, Helm and Trivy come from conda-forge"
-  rm -rf "$TOOLS/conda"
-  "$manager" create -y -q -p "$TOOLS/conda" --override-channels -c conda-forge "$@"
-  echo "$*" >"$TOOLS/conda/.packages"
+  rm -rf "$folder"
+  "$manager" create -y -q -p "$folder" --override-channels -c conda-forge "$@"
+  echo "$*" >"$folder/.packages"
 }
 
 install_tools() {
@@ -67,5 +76,6 @@ install_tools() {
   debian_programs skopeo=skopeo jq=jq curl=curl openssl=openssl shellcheck=shellcheck
   debian_unpacked busybox-static prometheus
   driver_tools
-  conda_forge "kubernetes-client=$K8S_VERSION" kubernetes-helm trivy=0.70 "${DRIVER_PACKAGES[@]}"
+  conda_forge "$TOOLS/clients" kubernetes-helm trivy=0.70
+  conda_forge "$KUBERNETES_TOOLS" "kubernetes-client=$K8S_VERSION" "${DRIVER_PACKAGES[@]}"
 }

@@ -20,14 +20,30 @@ use std::time::{Duration, Instant};
 pub const NAMESPACE: &str = "stowage-system";
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Leaves a test that needs what only the local driver has: gates, new nodes, the audit log.
+/// Leaves a test that cannot run on this cluster, and has it counted as skipped.
+#[macro_export]
+macro_rules! skip_unless {
+    ($condition:expr, $why:expr) => {
+        if !$condition {
+            return $crate::support::record_skip($why);
+        }
+    };
+}
+
+/// Skips a test that needs what only the local driver has: gates, new nodes, the audit log.
 #[macro_export]
 macro_rules! local_only {
     () => {
-        if $crate::support::env("CLUSTER_DRIVER") != "local" {
-            return eprintln!("skipped: this test needs the local driver");
-        }
+        $crate::skip_unless!($crate::support::env("CLUSTER_DRIVER") == "local", "it needs the local driver")
     };
+}
+
+/// The test runner takes a test that returns early for a pass, so `tests/cluster/run-tests` reads skips from a file.
+pub fn record_skip(why: &str) {
+    // The test runner names each thread after its test.
+    let line = format!("{}: {why}\n", std::thread::current().name().unwrap());
+    let file = std::fs::File::options().create(true).append(true).open(format!("{}/skipped", env("CLUSTER_DIR")));
+    file.unwrap().write_all(line.as_bytes()).unwrap();
 }
 
 pub fn env(name: &str) -> String {
