@@ -1,9 +1,18 @@
 //! What may not be removed from a node. One source that cannot be read makes the whole answer unknown.
 
-use crate::api::{ImageJob, NodeImagePolicy, Outcome, Store};
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::api::{ImageJob, NodeImagePolicy, Outcome, Store, text};
 use crate::image::Pattern;
 use crate::nodes::Node;
-use crate::protocol::Rule;
+use crate::protocol::{ImageHash, Rule};
+
+/// The most images that one namespace protects through its workloads, and again through its pods on one node.
+pub const MAX_IMAGES_PER_NAMESPACE: usize = 1000;
+/// The same for all namespaces together. That many take 190 kB of an Order, which must fit a ConfigMap's 1 MiB.
+pub const MAX_TENANT_IMAGES: usize = 10_000;
+
+const BOUND_POD: &str = "a pod on this node needs it";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Protection {
@@ -29,9 +38,78 @@ impl From<Result<Vec<Rule>, String>> for Protection {
     }
 }
 
-/// The images of pods that are bound to the node and have not finished. The runtime cannot know of pending ones.
+/// Collects the images that tenants need, within limits, so that a namespace which names too many loses only its own
+/// protection.
+#[derive(Debug, Default)]
+pub struct TenantImages {
+    by_namespace: BTreeMap<String, Claim>,
+}
+
+/// What one namespace asks to have protected.
+#[derive(Debug, Default)]
+struct Claim {
+    /// Each image, with its position in the order of arrival.
+    positions: BTreeMap<ImageHash, usize>,
+    is_over_limit: bool,
+}
+
+impl TenantImages {
+    /// Past a limit, a namespace keeps the images that were added first.
+    pub fn add<'a>(&mut self, namespace: &str, images: impl IntoIterator<Item = &'a str>) {
+        let claim = self.by_namespace.entry(namespace.to_owned()).or_default();
+        for image in images {
+            if claim.is_over_limit {
+                return;
+            }
+            let (hash, position) = (ImageHash::of_reference(image), claim.positions.len());
+            if position < MAX_IMAGES_PER_NAMESPACE {
+                claim.positions.entry(hash).or_insert(position);
+            } else {
+                claim.is_over_limit = !claim.positions.contains_key(&hash);
+            }
+        }
+    }
+
+    /// The rule for pods that are bound to a node and have not finished. The runtime cannot know of pending ones.
+    pub fn into_bound_pods_rule(self) -> Rule {
+        self.into_rule(BOUND_POD, Outcome::InUse)
+    }
+
+    /// Logs the namespaces that have lost some of their protection.
+    pub fn into_rule(self, reason: &str, outcome: Outcome) -> Rule {
+        let mut all = Vec::new();
+        let mut curtailed = BTreeSet::new();
+        for (namespace, claim) in &self.by_namespace {
+            all.extend(claim.positions.iter().map(|(hash, position)| (*position, namespace, *hash)));
+            if claim.is_over_limit {
+                curtailed.insert(namespace);
+            }
+        }
+        // Every namespace gets its first image before any gets its second, so only the largest claims are cut.
+        all.sort_unstable();
+        let mut hashes = BTreeSet::new();
+        for (_, namespace, hash) in all {
+            if hashes.len() < MAX_TENANT_IMAGES {
+                hashes.insert(hash);
+            } else if !hashes.contains(&hash) {
+                curtailed.insert(namespace);
+            }
+        }
+        if !curtailed.is_empty() {
+            tracing::warn!(
+                namespaces = text::some_of(curtailed),
+                rule = reason,
+                "some images are not protected from removal: the limits are {MAX_IMAGES_PER_NAMESPACE} for a namespace \
+                 and {MAX_TENANT_IMAGES} in all"
+            );
+        }
+        Rule::hashed(reason, outcome, hashes)
+    }
+}
+
+/// The rule for all of these bound pods' images. It has no limit, so tenants' pods go through [`TenantImages`].
 pub fn bound_pods<'a>(images: impl Iterator<Item = &'a str>) -> Rule {
-    Rule { outcome: Outcome::InUse, ..Rule::keep("a pod on this node needs it", images.filter_map(Pattern::exactly)) }
+    Rule::hashed(BOUND_POD, Outcome::InUse, images.map(ImageHash::of_reference).collect())
 }
 
 pub fn running_jobs(jobs: &Store<ImageJob>, node: &Node) -> Vec<Rule> {
