@@ -38,6 +38,7 @@ pub struct Metrics {
     registry: Registry,
     pub leader: Gauge,
     pass_errors: Labelled<Counter>,
+    cache_stale: Labelled<Gauge>,
     jobs: Labelled<Counter>,
     job_seconds: Histogram,
     pulled: Counter,
@@ -69,6 +70,12 @@ impl Default for Metrics {
         let metrics = Self {
             leader: add(all, "leader", "1 on the replica that runs the controllers", Gauge::default()),
             pass_errors: add(all, "reconcile_errors", "Passes that failed, by controller", Family::default()),
+            cache_stale: add(
+                all,
+                "cache_stale",
+                "1 while a cache of the Kueue check is out of date",
+                Family::default(),
+            ),
             jobs: add(all, "jobs", "ImageJobs that finished, by phase", Family::default()),
             job_seconds: add(all, "job_duration_seconds", "How long ImageJobs took", seconds()),
             pulled: add(all, "pulled_bytes", "Sizes of the images that ImageJobs pulled", Counter::default()),
@@ -99,6 +106,10 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    pub fn cache_stale(&self, resource: &str) -> Gauge {
+        self.cache_stale.get_or_create_owned(&vec![("resource", resource.to_owned())])
+    }
+
     /// Like the next three, this makes the series if it is not there.
     pub fn pass_errors(&self, controller: &str) -> Counter {
         self.pass_errors.get_or_create_owned(&vec![("controller", controller.to_owned())])

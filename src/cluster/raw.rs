@@ -1,5 +1,7 @@
 //! Any object, not yet decoded, in the form that kube's watcher takes.
 
+mod items;
+
 use std::borrow::Cow;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

@@ -12,6 +12,8 @@ use crate::protocol::Fault;
 const MEMORY: Duration = Duration::seconds(90);
 /// Between a no and the next try.
 const PAUSE: Duration = Duration::seconds(30);
+/// Twice the nodes of the largest cluster. Tenants decide how many of their helpers are refused.
+const MAX_REFUSALS: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
@@ -43,10 +45,32 @@ impl Refusals {
     pub fn note(&mut self, name: &str, fault: Fault, definite: bool, now: Timestamp) {
         self.0.retain(|_, refusal| MEMORY.after(refusal.last) > now);
         let first = self.get(name).map_or(now, |refusal| refusal.first);
+        if self.0.len() >= MAX_REFUSALS
+            && let Some((oldest, _)) = self.0.iter().min_by_key(|(_, refusal)| refusal.last)
+        {
+            self.0.remove(&oldest.clone());
+        }
         self.0.insert(name.to_owned(), Refusal { fault, definite, first, last: now });
     }
 
     pub fn forget(&mut self, name: &str) {
         self.0.remove(name);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Reason;
+    use crate::testing::at;
+
+    #[test]
+    fn the_oldest_refusal_makes_room_for_a_new_one() {
+        let fault = Fault::new(Reason::PodRefused, "no");
+        let refusal = |time| Refusal { fault: fault.clone(), definite: true, first: at(time), last: at(time) };
+        let mut refusals = Refusals((1..MAX_REFUSALS).map(|n| (n.to_string(), refusal(1))).collect());
+        refusals.0.insert("oldest".to_owned(), refusal(0));
+        refusals.note("new", fault.clone(), true, at(2));
+        assert!(refusals.0.len() == MAX_REFUSALS && refusals.get("oldest").is_none() && refusals.get("new").is_some());
     }
 }
