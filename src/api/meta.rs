@@ -55,6 +55,13 @@ impl Meta {
     pub fn owner_of_kind(&self, kind: &str) -> Option<&Owner> {
         self.owner_references.iter().find(|owner| owner.kind == kind)
     }
+
+    /// Roughly how many bytes it holds on the heap.
+    pub fn heap_bytes(&self) -> usize {
+        let names = self.name.len() + self.namespace.len() + self.uid.len() + self.resource_version.len();
+        let owners: usize = self.owner_references.iter().map(|owner| size_of::<Owner>() + owner.heap_bytes()).sum();
+        names + owners + self.labels.heap_bytes() + self.annotations.heap_bytes()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -70,6 +77,17 @@ pub struct Owner {
     pub block_owner_deletion: bool,
 }
 
+impl Owner {
+    /// The API server does not check a reference's length, and no real object has names as long as this.
+    pub fn is_plausible(&self) -> bool {
+        self.heap_bytes() <= 1024
+    }
+
+    fn heap_bytes(&self) -> usize {
+        self.api_version.len() + self.kind.len() + self.name.len() + self.uid.len()
+    }
+}
+
 /// A read-only string map in one allocation: thousands of nodes carry dozens of labels each.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Labels(Box<str>);
@@ -81,6 +99,10 @@ impl Labels {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.split_terminator('\0').filter_map(|entry| entry.split_once('='))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.0.len()
     }
 }
 

@@ -69,6 +69,11 @@ impl Resources {
         merged.into()
     }
 
+    /// Roughly how many bytes it holds on the heap.
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.0) + self.iter().map(|(name, _)| name.len()).sum::<usize>()
+    }
+
     pub fn fit_in(&self, room: &Self) -> bool {
         self.iter().all(|(name, needed)| needed <= room.get(name).unwrap_or_default())
     }
@@ -107,6 +112,8 @@ mod tests {
             ("1e3", 1_000_000),
             ("1.5k", 1_500_000),
             ("10u", 1),
+            ("1e999", u64::MAX),
+            ("99999999999Ei", u64::MAX),
         ] {
             assert_eq!(Quantity::parse(text), Some(Quantity(milli)), "{text}");
         }

@@ -1,9 +1,18 @@
 //! A pod, cut down to what planners read.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use crate::api::{Meta, Object};
+use crate::api::{Labels, Meta, Object, text};
+
+// Any tenant can put Stowage's label on a pod of its own. These limits are far above what a real pod needs.
+const MAX_CONTAINERS: usize = 1000;
+const MAX_OWNERS: usize = 8;
+const MAX_LABEL_BYTES: usize = 8 << 10;
+const MAX_IMAGE_BYTES: usize = 1024;
+const MAX_MESSAGE_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, Status>")]
@@ -83,6 +92,23 @@ impl Pod {
 
     pub fn role(&self) -> &str {
         self.metadata.labels.get(super::ROLE_LABEL).unwrap_or_default()
+    }
+
+    /// Roughly how many bytes it takes in a cache.
+    pub fn footprint(&self) -> usize {
+        let container_bytes = |container: &Container| {
+            let words = match &container.state {
+                State::Waiting { reason, message } | State::Exited { reason, message, .. } => {
+                    reason.len() + message.len()
+                }
+                State::Unreported | State::Running => 0,
+            };
+            size_of::<Container>() + container.name.len() + container.image.len() + words
+        };
+        let containers: usize = self.containers.iter().map(container_bytes).sum();
+        let volumes: usize = self.volume_images.iter().map(|image| size_of::<String>() + image.len()).sum();
+        let words = self.node.len() + self.reason.len() + self.message.len();
+        size_of::<Self>() + self.metadata.heap_bytes() + containers + volumes + words
     }
 
     /// Whether the kubelet has got as far as a container.
@@ -166,10 +192,13 @@ impl From<States> for State {
     fn from(states: States) -> Self {
         match states {
             States { terminated: Some(Detail { reason, message, exit_code, finished_at }), .. } => {
+                let message = shortened(message, MAX_MESSAGE_BYTES);
                 Self::Exited { code: exit_code, reason, message, at: finished_at.unwrap_or_default() }
             }
             States { running: Some(_), .. } => Self::Running,
-            States { waiting: Some(Detail { reason, message, .. }), .. } => Self::Waiting { reason, message },
+            States { waiting: Some(Detail { reason, message, .. }), .. } => {
+                Self::Waiting { reason, message: shortened(message, MAX_MESSAGE_BYTES) }
+            }
             _ => Self::Unreported,
         }
     }
@@ -177,23 +206,69 @@ impl From<States> for State {
 
 impl From<Object<Spec, Status>> for Pod {
     fn from(Object { metadata, spec, status }: Object<Spec, Status>) -> Self {
-        let mut reports: Vec<_> = status.init_container_statuses.into_iter().chain(status.container_statuses).collect();
+        let reports = status.init_container_statuses.into_iter().chain(status.container_statuses);
+        let mut reports: BTreeMap<_, _> = reports.map(|report| (report.name.clone(), report)).collect();
         let declared = spec.init_containers.into_iter().chain(spec.containers).chain(spec.ephemeral_containers);
-        let containers = declared.map(|Declared { name, image }| {
-            let report = reports.iter_mut().find(|report| report.name == name).map(std::mem::take).unwrap_or_default();
+        let containers = declared.take(MAX_CONTAINERS).map(|Declared { name, image }| {
+            let report = reports.remove(&name).unwrap_or_default();
+            let image = shortened(image, MAX_IMAGE_BYTES);
             Container { name, image, has_image: !report.image_id.is_empty(), state: report.state.into() }
         });
         let unscheduled =
             status.conditions.into_iter().find(|each| each.r#type == "PodScheduled" && spec.node_name.is_empty());
+        let volume_images = spec.volumes.into_iter().filter_map(|volume| volume.image?.reference);
         Self {
-            metadata,
+            metadata: trimmed(metadata),
             containers: containers.collect(),
             node: spec.node_name,
             phase: status.phase,
             reason: status.reason,
-            message: unscheduled.map_or(status.message, |condition| condition.message),
+            message: shortened(unscheduled.map_or(status.message, |condition| condition.message), MAX_MESSAGE_BYTES),
             gated: !spec.scheduling_gates.is_empty(),
-            volume_images: spec.volumes.into_iter().filter_map(|volume| volume.image?.reference).collect(),
+            volume_images: volume_images.take(MAX_CONTAINERS).map(|image| shortened(image, MAX_IMAGE_BYTES)).collect(),
         }
+    }
+}
+
+/// Text within the limit is left exactly as it is.
+fn shortened(words: String, limit: usize) -> String {
+    if words.len() <= limit { words } else { text::clip(&words, limit) }
+}
+
+fn trimmed(mut metadata: Meta) -> Meta {
+    metadata.owner_references.retain(|owner| owner.is_plausible());
+    metadata.owner_references.truncate(MAX_OWNERS);
+    metadata.owner_references.shrink_to_fit();
+    if metadata.labels.heap_bytes() > MAX_LABEL_BYTES {
+        let read_by_planners = [super::ROLE_LABEL, super::JOB_LABEL, super::JOB_UID_LABEL];
+        metadata.labels = metadata.labels.iter().filter(|(key, _)| read_by_planners.contains(key)).collect();
+    }
+    if metadata.annotations.heap_bytes() > MAX_LABEL_BYTES {
+        metadata.annotations = Labels::default();
+    }
+    metadata
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::from_json;
+
+    #[test]
+    fn little_is_kept_of_a_huge_pod() {
+        let many = |item: fn(usize) -> Value| (0..20_000).map(item).collect::<Value>();
+        let mut labels: Value = (0..20_000).map(|n| (format!("stowage.dev/{n}"), "x")).collect();
+        labels[crate::pods::ROLE_LABEL] = json!("helper");
+        let mut containers = many(|n| json!({"name": n.to_string(), "image": "a"}));
+        containers[0]["image"] = json!("g".repeat(1 << 20));
+        let pod: Pod = from_json(json!({
+            "metadata": {"labels": labels, "annotations": labels, "ownerReferences": many(|_| json!({"name": "a"}))},
+            "spec": {"containers": containers},
+            "status": {"message": "g".repeat(1 << 20), "containerStatuses": many(|n| json!({"name": n.to_string()}))},
+        }));
+        assert_eq!((pod.role(), pod.containers.len()), ("helper", MAX_CONTAINERS));
+        assert!(pod.footprint() < 256 << 10 && format!("{pod:?}").len() < 256 << 10);
     }
 }
