@@ -5,15 +5,20 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::{ClusterQueue, Flavor, LimitRange, LocalQueue, Namespace, Workload};
+use super::{ClusterQueue, Flavor, LimitRange, LocalQueue, Namespace, Staleness, Workload, limits};
 use crate::api::{AdmissionCheck, ImageCheckConfig, Kind, Store};
 use crate::cluster::{Api, Cache, Error, Query};
 
 const POLL: Duration = Duration::from_secs(3);
+// The most that one namespace may keep in each cache of objects that tenants create.
+const WORKLOAD_BYTES: usize = 24 << 20;
+const LOCAL_QUEUE_BYTES: usize = 1 << 20;
+const LIMIT_RANGE_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Version {
@@ -68,6 +73,16 @@ pub struct World {
     pub flavors: Rc<Store<Flavor>>,
     pub namespaces: Rc<Store<Namespace>>,
     pub limits: Rc<Store<LimitRange>>,
+    /// Set while any of them is out of date.
+    pub stale: Option<Staleness>,
+}
+
+/// Whether one cache is current.
+pub struct CacheHealth {
+    pub resource: &'static str,
+    /// `None` while it is current.
+    pub stale_reason: Option<String>,
+    stale_since: Timestamp,
 }
 
 impl Kueue {
@@ -76,12 +91,14 @@ impl Kueue {
             version: Cell::default(),
             checks: Cache::written_through(api, "admissionchecks"),
             configs: Cache::new(Kind::CHECK_CONFIG.plural),
-            workloads: Cache::written_through(api, "workloads"),
+            workloads: Cache::written_through(api, "workloads")
+                .with_budget(WORKLOAD_BYTES, limits::workload_bytes)
+                .reducing_excess(Workload::reduced),
             cluster_queues: Cache::new("clusterqueues"),
-            local_queues: Cache::new("localqueues"),
+            local_queues: Cache::new("localqueues").with_budget(LOCAL_QUEUE_BYTES, LocalQueue::footprint),
             flavors: Cache::new("resourceflavors"),
             namespaces: Cache::new(Kind::NAMESPACE.plural),
-            limits: Cache::new(Kind::LIMIT_RANGE.plural),
+            limits: Cache::new(Kind::LIMIT_RANGE.plural).with_budget(LIMIT_RANGE_BYTES, LimitRange::footprint),
         })
     }
 
@@ -89,22 +106,50 @@ impl Kueue {
         self.version.get()
     }
 
+    pub fn health(&self) -> [CacheHealth; 8] {
+        fn of<T: DeserializeOwned + PartialEq + 'static>(resource: &'static str, cache: &Cache<T>) -> CacheHealth {
+            CacheHealth { resource, stale_reason: cache.trouble(), stale_since: cache.stale_since() }
+        }
+        [
+            of("admissionchecks", &self.checks),
+            of(Kind::CHECK_CONFIG.plural, &self.configs),
+            of("workloads", &self.workloads),
+            of("clusterqueues", &self.cluster_queues),
+            of("localqueues", &self.local_queues),
+            of("resourceflavors", &self.flavors),
+            of(Kind::NAMESPACE.plural, &self.namespaces),
+            of(Kind::LIMIT_RANGE.plural, &self.limits),
+        ]
+    }
+
+    /// Describes the cache that has been out of date for longest, if any is.
+    pub fn staleness(&self) -> Option<Staleness> {
+        let includes_workloads = self.workloads.trouble().is_some();
+        let stale = self.health().into_iter().filter_map(|cache| {
+            Some(Staleness { cause: cache.stale_reason?, since: cache.stale_since, includes_workloads })
+        });
+        stale.min_by_key(|stale| stale.since)
+    }
+
     /// Fails, with the cause, while any cache may be out of date.
     pub fn world(&self) -> Result<World, String> {
-        fn current<T: DeserializeOwned + PartialEq + 'static>(cache: &Cache<T>) -> Result<Rc<Store<T>>, String> {
-            cache.trouble().map_or_else(|| Ok(cache.all()), Err)
-        }
-        Ok(World {
+        self.staleness().map_or_else(|| Ok(self.last_known()), |stale| Err(stale.cause))
+    }
+
+    /// What the caches hold, even if that is out of date.
+    pub fn last_known(&self) -> World {
+        World {
             version: self.version(),
-            checks: current(&self.checks)?,
-            configs: current(&self.configs)?,
-            workloads: current(&self.workloads)?,
-            cluster_queues: current(&self.cluster_queues)?,
-            local_queues: current(&self.local_queues)?,
-            flavors: current(&self.flavors)?,
-            namespaces: current(&self.namespaces)?,
-            limits: current(&self.limits)?,
-        })
+            checks: self.checks.all(),
+            configs: self.configs.all(),
+            workloads: self.workloads.all(),
+            cluster_queues: self.cluster_queues.all(),
+            local_queues: self.local_queues.all(),
+            flavors: self.flavors.all(),
+            namespaces: self.namespaces.all(),
+            limits: self.limits.all(),
+            stale: self.staleness(),
+        }
     }
 
     /// Calls `listener` when anything but a single workload changes.

@@ -1,19 +1,25 @@
 //! Kueue's resources, in either of its API versions, turned into our types.
 
 mod caches;
+mod lenient;
+mod limit_range;
+mod limits;
 mod pod_set;
 mod queues;
+mod staleness;
 mod topology;
 mod workload;
 
-pub use caches::{Kueue, Version, World};
+pub use caches::{CacheHealth, Kueue, Version, World};
+pub use limit_range::LimitRange;
 pub use pod_set::{Access, Member, PodSet, Requirements, Stage};
-pub use queues::{ClusterQueue, Flavor, Head, LimitRange, LocalQueue, Namespace};
+pub use queues::{ClusterQueue, Flavor, Head, LocalQueue, Namespace};
+pub use staleness::Staleness;
 pub use topology::Topology;
 pub use workload::{Assignment, CheckEntry, CheckState, IMAGES_READY, Reservation, Standing, Workload};
 
-use crate::api::{AdmissionCheck, CheckSettings, ImageCheckConfig, Kind, Reason, Store};
-use crate::image::Pattern;
+use crate::api::{AdmissionCheck, CheckSettings, ImageCheckConfig, Kind, Outcome, Reason, Store};
+use crate::protect::TenantImages;
 use crate::protocol::{Fault, Rule};
 
 pub const CONTROLLER_NAME: &str = "stowage.dev/images";
@@ -63,14 +69,19 @@ impl World {
             Standing::Leaving | Standing::Idle => false,
         };
         let heads = self.heads();
-        let workloads = self
-            .workloads
-            .values()
-            .map(|workload| &**workload)
-            .filter(is_needed)
-            .chain(heads.iter().map(|head| head.workload));
-        let members = workloads.flat_map(|workload| &workload.pod_sets).flat_map(|pod_set| &pod_set.members);
-        let images: std::collections::BTreeSet<_> = members.map(|member| &*member.image).collect();
-        Rule::keep("a Kueue workload needs it", images.into_iter().filter_map(Pattern::exactly))
+        let mut workloads: Vec<_> = self.workloads.values().map(|workload| &**workload).filter(is_needed).collect();
+        workloads.extend(heads.iter().map(|head| head.workload));
+        // A namespace that is over its limit keeps what comes first. An admitted workload's pods protect their own.
+        workloads.sort_by_key(|workload| match workload.standing {
+            Standing::Reserved => 0,
+            Standing::Queued => 1,
+            _ => 2,
+        });
+        let mut images = TenantImages::default();
+        for workload in workloads {
+            let members = workload.pod_sets.iter().flat_map(|pod_set| &pod_set.members);
+            images.add(&workload.metadata.namespace, members.map(|member| &*member.image));
+        }
+        images.into_rule("a Kueue workload needs it", Outcome::Kept)
     }
 }

@@ -3,9 +3,13 @@
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use super::lenient::at_most;
+use super::limits::{self, MAX_CONTAINERS, MAX_NODE_CONSTRAINTS, MAX_SECRETS, MAX_TOLERATIONS};
 use crate::api::{Labels, Term};
 use crate::nodes::{Resources, Toleration};
 use crate::pods::ROLE_LABEL;
+
+const MAX_VOLUMES: usize = 2000;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Encoded")]
@@ -77,6 +81,11 @@ impl PodSet {
         self.pod_resources.iter().fold(most, |most, pod| most.merge(&pod.requests, |_, pod| pod))
     }
 
+    /// Roughly how many bytes it takes in memory.
+    pub fn footprint(&self) -> usize {
+        limits::pod_set_bytes(self)
+    }
+
     pub fn images(&self) -> impl Iterator<Item = &str> {
         self.members.iter().filter(|member| !member.preloaded).map(|member| &*member.image)
     }
@@ -113,16 +122,21 @@ struct TemplateMeta {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
+    #[serde(deserialize_with = "at_most::<MAX_CONTAINERS, _, _>")]
     init_containers: Vec<Container>,
+    #[serde(deserialize_with = "at_most::<MAX_CONTAINERS, _, _>")]
     containers: Vec<Container>,
+    #[serde(deserialize_with = "at_most::<MAX_VOLUMES, _, _>")]
     volumes: Vec<Volume>,
     service_account_name: Option<Box<str>>,
     service_account: Box<str>,
-    image_pull_secrets: Vec<OptionalName>,
+    #[serde(deserialize_with = "at_most::<MAX_SECRETS, _, _>")]
+    image_pull_secrets: Vec<SecretName>,
     node_name: Box<str>,
     node_selector: Labels,
     affinity: Affinity,
-    tolerations: Box<[Toleration]>,
+    #[serde(deserialize_with = "at_most::<MAX_TOLERATIONS, _, _>")]
+    tolerations: Vec<Toleration>,
     priority_class_name: Option<Box<str>>,
     runtime_class_name: Option<Box<str>>,
     resources: Option<Requirements>,
@@ -132,7 +146,10 @@ struct Spec {
     host_network: bool,
 }
 
-type OptionalName = std::collections::BTreeMap<String, String>;
+#[derive(Deserialize)]
+struct SecretName {
+    name: Option<String>,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -177,7 +194,8 @@ struct NodeAffinity {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Required {
-    node_selector_terms: Box<[Term]>,
+    #[serde(deserialize_with = "at_most::<MAX_NODE_CONSTRAINTS, _, _>")]
+    node_selector_terms: Vec<Term>,
 }
 
 impl Spec {
@@ -224,7 +242,7 @@ impl From<Encoded> for PodSet {
             .map(|it| member(Stage::Main, it))
             .chain(spec.init_containers.into_iter().map(|it| member(Stage::Init, it)));
         let secrets: std::collections::BTreeSet<_> =
-            spec.image_pull_secrets.into_iter().filter_map(|mut it| it.remove("name")).collect();
+            spec.image_pull_secrets.into_iter().filter_map(|secret| secret.name).collect();
         Self {
             name,
             count,
@@ -239,8 +257,13 @@ impl From<Encoded> for PodSet {
             },
             node_name: spec.node_name,
             selector: spec.node_selector,
-            terms: spec.affinity.node_affinity.required_during_scheduling_ignored_during_execution.node_selector_terms,
-            tolerations: spec.tolerations,
+            terms: spec
+                .affinity
+                .node_affinity
+                .required_during_scheduling_ignored_during_execution
+                .node_selector_terms
+                .into(),
+            tolerations: spec.tolerations.into(),
             priority_class: spec.priority_class_name,
             runtime_class: spec.runtime_class_name,
             pod_resources: spec.resources,

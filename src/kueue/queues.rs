@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::{CONTROLLER_NAME, MULTI_KUEUE, PodSet, Standing, Workload, World};
-use crate::api::{CheckSettings, Conditions, Labels, Meta, Object, Reason, Requirement, Truth};
-use crate::nodes::{Resources, Taint, Toleration, has_labels};
+use crate::api::{CheckSettings, Conditions, Labels, Object, Reason, Requirement, Truth};
+use crate::nodes::{Taint, Toleration, has_labels};
+
+const MAX_NAMESPACE_LABEL_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Flavor {
@@ -112,29 +114,27 @@ struct LocalQueueSpec {
     stop_policy: String,
 }
 
+impl LocalQueue {
+    /// Roughly how many bytes it takes in a cache.
+    pub(super) fn footprint(&self) -> usize {
+        size_of::<Self>() + self.spec.cluster_queue.len() + self.spec.stop_policy.len()
+    }
+}
+
+/// A namespace, cut down to what a ClusterQueue selects it by.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Object<Unread, Unread>")]
 pub struct Namespace {
-    metadata: Meta,
+    /// `None` if they are too large to keep. Its workloads are then checked, but not warmed ahead.
+    labels: Option<Labels>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct LimitRange {
-    #[serde(default)]
-    pub spec: LimitRangeSpec,
-}
+type Unread = serde::de::IgnoredAny;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct LimitRangeSpec {
-    pub limits: Option<Vec<Limit>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Limit {
-    pub r#type: String,
-    pub min: Resources,
-    pub max: Resources,
-    pub max_limit_request_ratio: Resources,
+impl From<Object<Unread, Unread>> for Namespace {
+    fn from(object: Object<Unread, Unread>) -> Self {
+        Self { labels: Some(object.metadata.labels).filter(|labels| labels.heap_bytes() <= MAX_NAMESPACE_LABEL_BYTES) }
+    }
 }
 
 /// A waiting workload that is near the front of a queue which uses a check of ours.
@@ -174,7 +174,8 @@ impl World {
     /// The first `warmAhead` waiting workloads of each queue.
     pub fn heads(&self) -> Vec<Head<'_>> {
         let mut lines = BTreeMap::<&str, Vec<&Workload>>::new();
-        for workload in self.workloads.values().filter(|workload| workload.standing == Standing::Queued) {
+        let readable = self.workloads.values().filter(|workload| workload.unreadable.is_none());
+        for workload in readable.filter(|workload| workload.standing == Standing::Queued) {
             let local = self.local_queues.get(&format!("{}/{}", workload.metadata.namespace, workload.queue));
             // One that was sent back for a bad image would only keep the next from being warmed.
             let is_bad = workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::BadImage));
@@ -199,7 +200,7 @@ impl World {
         // With no selector at all, the queue serves no namespace.
         let selector = queue.spec.namespace_selector.as_ref()?;
         let is_served = |workload: &&Workload| {
-            self.namespaces.get(&workload.metadata.namespace).map(|it| &it.metadata.labels).is_some_and(|labels| {
+            self.namespaces.get(&workload.metadata.namespace).and_then(|it| it.labels.as_ref()).is_some_and(|labels| {
                 has_labels(labels, selector.match_labels.iter())
                     && selector.match_expressions.iter().all(|it| it.accepts(labels.get(&it.key)))
             })
@@ -208,5 +209,23 @@ impl World {
         let settings = self.settings(object);
         let first = line.into_iter().filter(is_served).take(settings.warm_ahead as usize);
         Some(first.map(|workload| Head { workload, settings: settings.clone(), queue, check }).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::from_json;
+
+    #[test]
+    fn a_namespaces_labels_are_kept_unless_they_are_huge() {
+        let labels_of = |count: usize| {
+            let labels: Value = (0..count).map(|n| (format!("label{n}"), "value")).collect();
+            from_json::<Namespace>(json!({"metadata": {"labels": labels}})).labels
+        };
+        assert_eq!(labels_of(100).unwrap().get("label99"), Some("value"));
+        assert_eq!(labels_of(10_000), None);
     }
 }

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
+use super::limits::strings_bytes;
 use crate::api::Labels;
 
-/// The most nodes that Kubernetes supports, with room to spare.
-const MAX_DOMAINS: usize = 100_000;
+/// Room for 20,000 hosts. A short encoding can stand for far more, since a prefix is repeated for each domain.
+const MAX_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(from = "Encoded")]
+#[serde(try_from = "Encoded")]
 pub struct Topology {
     /// Node label keys.
     levels: Vec<String>,
@@ -21,6 +22,11 @@ pub struct Topology {
 impl Topology {
     pub fn names_hosts(&self) -> bool {
         self.levels.iter().any(|level| level == "kubernetes.io/hostname")
+    }
+
+    /// Roughly how many bytes it holds on the heap.
+    pub(super) fn heap_bytes(&self) -> usize {
+        strings_bytes(&self.levels) + self.domains.iter().map(|values| domain_bytes(values)).sum::<usize>()
     }
 
     pub fn contains(&self, labels: &Labels) -> bool {
@@ -73,15 +79,27 @@ impl Values {
     }
 }
 
-impl From<Encoded> for Topology {
-    fn from(Encoded { levels, domains, slices }: Encoded) -> Self {
+fn domain_bytes(values: &[String]) -> usize {
+    size_of::<Vec<String>>() + strings_bytes(values)
+}
+
+impl TryFrom<Encoded> for Topology {
+    type Error = String;
+
+    fn try_from(Encoded { levels, domains, slices }: Encoded) -> Result<Self, String> {
         let sliced = slices.iter().flat_map(|slice| {
             (0..slice.domain_count).map_while(|at| slice.values_per_level.iter().map(|values| values.at(at)).collect())
         });
-        Self {
-            levels,
-            domains: domains.into_iter().map(|domain| domain.values).chain(sliced).take(MAX_DOMAINS).collect(),
+        let mut topology = Self { levels, domains: BTreeSet::new() };
+        let mut bytes = 0;
+        for values in domains.into_iter().map(|domain| domain.values).chain(sliced) {
+            bytes += domain_bytes(&values);
+            if bytes > MAX_BYTES {
+                return Err(format!("its domains are too large, and the limit is {MAX_BYTES} bytes"));
+            }
+            topology.domains.insert(values);
         }
+        Ok(topology)
     }
 }
 
@@ -109,5 +127,13 @@ mod tests {
                 && topology.contains(&node("r1", "gpu-2.x"))
                 && !topology.contains(&node("r2", "gpu-2.x"))
         );
+    }
+
+    #[test]
+    fn a_count_of_domains_at_the_integer_limit_is_refused() {
+        for values in [json!([]), json!([{"universal": "a"}])] {
+            let slices = json!([{"domainCount": u64::MAX, "valuesPerLevel": values}]);
+            assert!(Topology::deserialize(json!({"slices": slices})).unwrap_err().to_string().contains("the limit is"));
+        }
     }
 }

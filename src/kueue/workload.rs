@@ -6,16 +6,27 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::lenient::{Lenient, at_most, truncated};
+use super::limits::{self, MAX_POD_SETS};
 use super::{PodSet, Topology};
-use crate::api::{Condition, Conditions, Labels, Meta, Object, Truth, text};
+use crate::api::{Condition, Labels, Meta, Object, Truth, text};
 use crate::nodes::Toleration;
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
 
+/// Kueue allows 8.
+const MAX_CHECKS: usize = 32;
+/// Longer than any object's name, or any condition's reason of ours.
+const MAX_NAME_BYTES: usize = 320;
+/// No message of ours is longer, so those are read back as they were written.
+const MAX_MESSAGE_BYTES: usize = 2048;
+/// A workload of this size is still checked when its namespace has used up its share of the cache.
+const SMALL_BYTES: usize = 8 << 10;
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(try_from = "Object<Spec, Status>")]
+#[serde(from = "Object<Spec, Status>")]
 pub struct Workload {
-    /// With no labels or annotations.
+    /// With no labels or annotations, and only the owner that it stands for.
     pub metadata: Meta,
     pub standing: Standing,
     pub queue: Box<str>,
@@ -29,6 +40,38 @@ pub struct Workload {
     pub checks: Box<[CheckEntry]>,
     pub ours: Option<Box<Condition>>,
     pub requeue_at: Option<Timestamp>,
+    /// Why it has no pod sets here: a field cannot be decoded, or it is too large. The check lets it through.
+    pub unreadable: Option<Box<str>>,
+}
+
+impl Workload {
+    /// Whether it waits for a check's answer, or holds one that is left over from an earlier reservation.
+    pub fn concerns_checks(&self) -> bool {
+        let has_leftover =
+            self.standing == Standing::Queued && self.checks.iter().any(|entry| entry.state != CheckState::Pending);
+        self.standing == Standing::Reserved && !self.checks.is_empty() || has_leftover
+    }
+
+    /// What is kept of a workload whose namespace has used up its share of the cache: enough to answer Kueue.
+    pub(super) fn reduced(self) -> Option<Self> {
+        if !self.concerns_checks() {
+            return None;
+        }
+        if limits::workload_bytes(&self) <= SMALL_BYTES {
+            return Some(self);
+        }
+        Some(self.into_unreadable("its namespace has more workloads than Stowage keeps in memory".to_owned()))
+    }
+
+    fn into_unreadable(mut self, cause: String) -> Self {
+        for entry in &mut self.checks {
+            entry.pod_set_updates = Vec::new();
+        }
+        if let Some(reservation) = &mut self.reservation {
+            reservation.assignments = Vec::new();
+        }
+        Self { pod_sets: Box::default(), unreadable: Some(cause.into()), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,6 +111,17 @@ impl Assignment {
     pub fn flavors(&self) -> BTreeSet<&str> {
         self.flavors.values().map(String::as_str).collect()
     }
+
+    /// Roughly how many bytes it takes in memory.
+    pub(super) fn footprint(&self) -> usize {
+        let flavors =
+            self.flavors.iter().map(|(resource, flavor)| 2 * size_of::<String>() + resource.len() + flavor.len());
+        size_of::<Self>()
+            + self.name.len()
+            + flavors.sum::<usize>()
+            + self.topology_assignment.as_ref().map_or(0, Topology::heap_bytes)
+            + self.delayed_topology_request.as_ref().map_or(0, String::len)
+    }
 }
 
 /// Serializes as exactly the fields that we apply.
@@ -99,23 +153,76 @@ pub struct PodSetUpdate {
     pub tolerations: Vec<Toleration>,
 }
 
+// A workload holds quota until it has an answer. So each field is decoded on its own, and one that fails leaves the
+// metadata, the reservation and the checks' entries known.
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
-    active: Option<bool>,
-    queue_name: Box<str>,
-    priority: i32,
-    pod_sets: Box<[PodSet]>,
+    active: Lenient<Option<bool>>,
+    queue_name: Lenient<String>,
+    priority: Lenient<i32>,
+    pod_sets: Lenient<PodSets>,
 }
+
+#[derive(Default, Deserialize)]
+#[serde(transparent)]
+struct PodSets(#[serde(deserialize_with = "at_most::<MAX_POD_SETS, _, _>")] Vec<PodSet>);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
-    conditions: Conditions,
-    admission: Value,
-    admission_checks: Box<[CheckEntry]>,
-    requeue_state: RequeueState,
-    scheduling_stats: Statistics,
+    conditions: Vec<EncodedCondition>,
+    admission: Lenient<Value>,
+    admission_checks: Vec<EncodedEntry>,
+    requeue_state: Lenient<RequeueState>,
+    scheduling_stats: Lenient<Statistics>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct EncodedCondition {
+    r#type: String,
+    status: Lenient<Truth>,
+    reason: Lenient<String>,
+    message: Lenient<String>,
+    last_transition_time: Lenient<Timestamp>,
+    observed_generation: Lenient<Option<i64>>,
+}
+
+impl From<EncodedCondition> for Condition {
+    fn from(encoded: EncodedCondition) -> Self {
+        Self {
+            kind: encoded.r#type,
+            status: encoded.status.or_default(),
+            reason: truncated(encoded.reason.or_default(), MAX_NAME_BYTES),
+            message: truncated(encoded.message.or_default(), MAX_MESSAGE_BYTES),
+            last_transition_time: encoded.last_transition_time.or_default(),
+            observed_generation: encoded.observed_generation.or_default(),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct EncodedEntry {
+    name: String,
+    state: Lenient<CheckState>,
+    message: Lenient<String>,
+    last_transition_time: Lenient<Timestamp>,
+    pod_set_updates: Lenient<Vec<PodSetUpdate>>,
+}
+
+impl EncodedEntry {
+    fn decode(self, problem: &mut Option<String>) -> CheckEntry {
+        CheckEntry {
+            name: truncated(self.name, MAX_NAME_BYTES),
+            state: self.state.or_default(),
+            message: truncated(self.message.or_default(), MAX_MESSAGE_BYTES),
+            last_transition_time: self.last_transition_time.or_default(),
+            pod_set_updates: self.pod_set_updates.or_note("status.admissionChecks[].podSetUpdates", problem),
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -136,12 +243,31 @@ struct Evictions {
     count: i32,
 }
 
-impl TryFrom<Object<Spec, Status>> for Workload {
-    type Error = serde_json::Error;
+#[derive(Default, Deserialize)]
+#[serde(transparent)]
+struct Assignments(#[serde(deserialize_with = "at_most::<MAX_POD_SETS, _, _>")] Vec<Assignment>);
 
-    fn try_from(Object { metadata, spec, status }: Object<Spec, Status>) -> Result<Self, Self::Error> {
-        let held = |kind| status.conditions.get(kind).filter(|condition| condition.status == Truth::True);
-        let is_stopping = spec.active == Some(false) || held("DeactivationTarget").is_some() || metadata.is_deleting();
+fn assignments_of(admission: &Value, problem: &mut Option<String>) -> Vec<Assignment> {
+    let decoded = Lenient::<Option<Assignments>>::decode(&admission["podSetAssignments"]);
+    let Assignments(assignments) = decoded.or_note("status.admission.podSetAssignments", problem).unwrap_or_default();
+    assignments
+}
+
+/// Drops what no planner reads, all of which a tenant can make large.
+fn trimmed(metadata: Meta) -> Meta {
+    let owner = metadata.controller().or(metadata.owner_references.first()).filter(|owner| owner.is_plausible());
+    let owner_references = owner.into_iter().cloned().collect();
+    Meta { labels: Labels::default(), annotations: Labels::default(), owner_references, ..metadata }
+}
+
+impl From<Object<Spec, Status>> for Workload {
+    fn from(Object { metadata, spec, status }: Object<Spec, Status>) -> Self {
+        let mut problem = None;
+        let conditions: Vec<_> = status.conditions.into_iter().map(Condition::from).collect();
+        let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
+        let held = |kind| condition(kind).filter(|condition| condition.status == Truth::True);
+        let is_inactive = spec.active.or_note("spec.active", &mut problem) == Some(false);
+        let is_stopping = is_inactive || held("DeactivationTarget").is_some() || metadata.is_deleting();
         let standing = match held("QuotaReserved") {
             _ if held("Finished").is_some() => Standing::Idle,
             None if is_stopping => Standing::Idle,
@@ -150,31 +276,63 @@ impl TryFrom<Object<Spec, Status>> for Workload {
             Some(_) if held("Admitted").is_some() => Standing::Admitted,
             Some(_) => Standing::Reserved,
         };
-        let reservation = |quota: &Condition| {
-            let evictions: i64 = status.scheduling_stats.evictions.iter().map(|each| i64::from(each.count)).sum();
+        let PodSets(pod_sets) = spec.pod_sets.or_note("spec.podSets", &mut problem);
+        let admission = status.admission.or_note("status.admission", &mut problem);
+        let statistics = status.scheduling_stats.or_note("status.schedulingStats", &mut problem);
+        let reservation = held("QuotaReserved").map(|quota| {
+            let evictions: i64 = statistics.evictions.iter().map(|each| i64::from(each.count)).sum();
             let since = quota.last_transition_time;
-            let key = text::digest(
-                &[&metadata.uid, &since.to_string(), &evictions.to_string(), &status.admission.to_string()],
-                10,
-            );
-            let assignments = Option::deserialize(&status.admission["podSetAssignments"])?.unwrap_or_default();
+            let key =
+                text::digest(&[&metadata.uid, &since.to_string(), &evictions.to_string(), &admission.to_string()], 10);
             let admitted = held("Admitted").map(|admitted| admitted.last_transition_time);
-            Ok(Box::new(Reservation { key, since, admitted, assignments }))
-        };
+            Box::new(Reservation { key, since, admitted, assignments: assignments_of(&admission, &mut problem) })
+        });
         let sent_back =
             held("Evicted").filter(|evicted| matches!(evicted.reason.as_str(), "AdmissionCheck" | "PodsReadyTimeout"));
-        Ok(Self {
+        let entries = status.admission_checks.into_iter().take(MAX_CHECKS);
+        let workload = Self {
             standing,
-            queue: spec.queue_name,
-            priority: spec.priority,
+            queue: truncated(spec.queue_name.or_note("spec.queueName", &mut problem), MAX_NAME_BYTES).into(),
+            priority: spec.priority.or_note("spec.priority", &mut problem),
             queued_since: sent_back.map_or(metadata.creation_timestamp, |evicted| evicted.last_transition_time),
             is_slice: metadata.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for").is_some(),
-            pod_sets: if standing == Standing::Idle { Box::default() } else { spec.pod_sets },
-            reservation: held("QuotaReserved").map(reservation).transpose()?,
-            ours: status.conditions.get(IMAGES_READY).cloned().map(Box::new),
-            requeue_at: status.requeue_state.requeue_at,
-            checks: status.admission_checks,
-            metadata: Meta { labels: Labels::default(), annotations: Labels::default(), ..metadata },
-        })
+            pod_sets: if standing == Standing::Idle { Box::default() } else { pod_sets.into() },
+            reservation,
+            ours: condition(IMAGES_READY).cloned().map(Box::new),
+            requeue_at: status.requeue_state.or_note("status.requeueState", &mut problem).requeue_at,
+            checks: entries.map(|entry| entry.decode(&mut problem)).collect(),
+            metadata: trimmed(metadata),
+            unreadable: None,
+        };
+        match problem.or_else(|| limits::exceeded(&workload)) {
+            Some(cause) => workload.into_unreadable(cause),
+            None => workload,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::from_json;
+
+    #[test]
+    fn past_its_namespaces_share_a_workload_is_kept_only_to_be_answered() {
+        let reduced = |conditions: &[&str], image: &str| {
+            let conditions: Value = conditions.iter().map(|kind| json!({"type": kind, "status": "True"})).collect();
+            let workload: Workload = from_json(json!({
+                "metadata": {},
+                "spec": {"podSets": [{"template": {"spec": {"containers": [{"image": image}]}}}]},
+                "status": {"conditions": conditions, "admissionChecks": [{"name": "images"}]},
+            }));
+            workload.reduced()
+        };
+        assert_eq!(reduced(&[], "a"), None);
+        assert_eq!(reduced(&["QuotaReserved", "Admitted"], "a"), None);
+        assert_eq!(reduced(&["QuotaReserved"], "a").unwrap().pod_sets.len(), 1);
+        let large = reduced(&["QuotaReserved"], &"g".repeat(SMALL_BYTES)).unwrap();
+        assert!(large.unreadable.is_some() && large.concerns_checks() && limits::workload_bytes(&large) < 1024);
     }
 }

@@ -15,6 +15,16 @@ pub fn wire(wiring: &mut Wiring) {
     wiring.controller(Checks::new(common.clone(), kueue.clone()));
     wiring.controller(Workloads::new(common.clone(), kueue.clone()));
 
+    // The listener lives in the caches, so a strong reference would be a cycle.
+    let (watched, shared) = (Rc::downgrade(&kueue), common.clone());
+    let export_health = move || {
+        for cache in watched.upgrade().iter().flat_map(|kueue| kueue.health()) {
+            shared.metrics.cache_stale(cache.resource).set(cache.stale_reason.is_some().into());
+        }
+    };
+    export_health();
+    kueue.on_change(export_health);
+
     // The same for every node, and costly with long queues, so it is kept until something changes.
     let known = Rc::new(RefCell::new(None));
     let stale = known.clone();

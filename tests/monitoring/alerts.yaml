@@ -7,6 +7,8 @@ tests:
       - {series: 'stowage_leader{pod="b"}', values: 0x120}
       - {series: 'stowage_reconcile_errors_total{controller="bad"}', values: 0+1x120}
       - {series: 'stowage_reconcile_errors_total{controller="good"}', values: 0x60 1x60}
+      - {series: 'stowage_cache_stale{resource="bad"}', values: 0x60 1x60}
+      - {series: 'stowage_cache_stale{resource="good"}', values: 0x115 1x5}
       - {series: 'stowage_failures_total{reason="bad"}', values: 0x30 1x30 2x60}
       - {series: 'stowage_failures_total{reason="good"}', values: 0x60 1x60}
       - {series: 'stowage_policy_nodes_desired{policy="bad"}', values: 3x120}
@@ -25,6 +27,7 @@ tests:
         exp_samples:
           - {value: 1, labels: '{alertname="StowageDown"}'}
           - {value: 1, labels: '{alertname="StowageReconcileErrors", controller="bad"}'}
+          - {value: 1, labels: '{alertname="StowageCacheStale", resource="bad"}'}
           - {value: 1, labels: '{alertname="StowageJobsFailing", reason="bad"}'}
           - {value: 1, labels: '{alertname="StowagePolicyNotReady", policy="bad"}'}
           - {value: 1, labels: '{alertname="StowagePolicyStalled", policy="bad"}'}

@@ -21,6 +21,7 @@ fn exported() -> BTreeSet<String> {
     let metrics = Metrics::default();
     metrics.leader.set(1);
     metrics.pass_errors("imagejob").inc();
+    metrics.cache_stale("workloads").set(0);
     metrics.verdict("Ready", Reason::ImagesPulled, 1.0);
     let page = metrics.render(&[("gpu".to_owned(), Rc::default())].into());
     page.lines().filter(|line| !line.starts_with('#')).flat_map(series_in).collect()

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use jiff::Timestamp;
 
-use crate::cluster::{Common, Controller, Error, Next, Queue, in_namespace};
+use crate::cluster::{Common, Controller, Error, Next, Plan, Queue, in_namespace};
 use crate::kueue::Kueue;
 
 pub struct Checks {
@@ -21,7 +21,8 @@ impl Checks {
         queue.wake_for(&kueue.checks, |check| [check.metadata.name.clone()]);
         queue
             .wake_for(&common.pods, |pod| pod.metadata.owner_of_kind("AdmissionCheck").map(|check| check.name.clone()));
-        queue.wake_on(&kueue.configs, move || checks.all().keys().cloned().collect());
+        let woken = queue.clone();
+        kueue.on_change(move || checks.all().keys().for_each(|name| woken.wake(name)));
         Self { common, kueue, queue }
     }
 }
@@ -34,10 +35,7 @@ impl Controller for Checks {
     }
 
     async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        // An inactive check stops whole queues, so "no such config" needs a cache that is current.
-        let (Some(check), None) = (self.kueue.checks.get(name), self.kueue.configs.trouble()) else {
-            return Ok(Next::default());
-        };
+        let Some(check) = self.kueue.checks.get(name) else { return Ok(Next::default()) };
         let (api, settings, kind) = (&self.common.api, self.common.settings(), self.kueue.version().check());
         let plan = {
             let all = self.common.pods.all();
@@ -45,10 +43,13 @@ impl Controller for Checks {
                 .filter(|pod| pod.metadata.is_owned_by(&check.metadata))
                 .collect();
             let (configs, refusals) = (&self.kueue.configs.all(), &api.refusals.borrow());
-            plan::plan(
-                &plan::View { check: &check, kind, configs, pods: &pods, refusals, settings: &settings },
-                Timestamp::now(),
-            )
+            let view = plan::View { check: &check, kind, configs, pods: &pods, refusals, settings: &settings };
+            let now = Timestamp::now();
+            // An inactive check stops whole queues, so "no such config" needs a cache that is current.
+            let has_configs = self.kueue.configs.trouble().is_none();
+            let mut plan = if has_configs { plan::plan(&view, now) } else { Plan::default() };
+            plan::report_caches(&view, self.kueue.staleness().as_ref(), &mut plan, now);
+            plan
         };
         api.carry_out(&kind.target(&check.metadata), plan).await
     }

@@ -1,11 +1,11 @@
-//! `Active` follows the check's parameters, and `HelperReady` its probe pod. Pure.
+//! `Active` follows the check's parameters, `HelperReady` its probe pod, and `CachesSynced` the manager's caches. Pure.
 
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::api::{AdmissionCheck, AdmissionCheckStatus, Duration, ImageCheckConfig, Kind, Reason, Store, Truth, text};
 use crate::cluster::{Action, Plan, Refusals};
-use crate::kueue::{CONTROLLER_NAME, config_of};
+use crate::kueue::{CONTROLLER_NAME, Staleness, config_of};
 use crate::pods::{Ending, Identity, KubeletPod, Launcher, Pod, Puller, template_ending};
 use crate::protocol::Fault;
 use crate::settings::Settings;
@@ -15,6 +15,8 @@ const PROBE_TIMEOUT: Duration = Duration::seconds(120);
 const PROBE_PERIOD: Duration = Duration::seconds(30);
 const ACTIVE: &str = "Active";
 const HELPER_READY: &str = "HelperReady";
+const CACHES_SYNCED: &str = "CachesSynced";
+const OUR_CONDITIONS: [&str; 3] = [ACTIVE, HELPER_READY, CACHES_SYNCED];
 
 pub struct View<'a> {
     pub check: &'a AdmissionCheck,
@@ -39,7 +41,7 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<AdmissionCheckStatus> {
         }
         Err(fault) => (Truth::False, fault.reason, fault.message.clone()),
     };
-    let old = view.check.status.conditions.only(&[ACTIVE, HELPER_READY]);
+    let old = view.check.status.conditions.only(&OUR_CONDITIONS);
     let helper = match probe(view, config.ok().flatten(), &mut plan, now) {
         Some(Ok(node)) => Some((Truth::True, Reason::ProbeSucceeded, format!("A helper pod ran on {node}"))),
         Some(Err(fault)) => Some((Truth::False, fault.reason, fault.message)),
@@ -64,6 +66,38 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<AdmissionCheckStatus> {
     }
     plan.status = (conditions != old).then_some(AdmissionCheckStatus { conditions });
     plan
+}
+
+/// Adds `CachesSynced` to a plan. A stale cache never makes the check inactive, which would stop its queues.
+pub fn report_caches(
+    view: &View<'_>,
+    stale: Option<&Staleness>,
+    plan: &mut Plan<AdmissionCheckStatus>,
+    now: Timestamp,
+) {
+    let meta = &view.check.metadata;
+    if view.check.spec.controller_name != CONTROLLER_NAME {
+        return;
+    }
+    let (status, reason, message) = match stale {
+        None => (Truth::True, Reason::CachesCurrent, "Stowage can read all that the check needs".to_owned()),
+        Some(stale) if now < stale.grace_end() => return plan.wake.by(stale.grace_end()),
+        Some(stale) => {
+            let message = format!("Workloads wait for the timeout and then pass unchecked: Stowage {}", stale.cause);
+            (Truth::False, Reason::CacheStale, message)
+        }
+    };
+    let old = view.check.status.conditions.only(&OUR_CONDITIONS);
+    let mut conditions = plan.status.take().map_or_else(|| old.clone(), |status| status.conditions);
+    if conditions.set(CACHES_SYNCED, (status, reason, &message), meta.generation, now) {
+        let target = view.kind.target(meta);
+        if status == Truth::False {
+            plan.actions.push(Action::warning(&target, reason, message));
+        } else if old.get(CACHES_SYNCED).is_some() {
+            plan.actions.push(Action::notice(&target, reason, message));
+        }
+    }
+    plan.status = (conditions != old).then_some(AdmissionCheckStatus { conditions });
 }
 
 /// The node that the probe ran on, or its fault, once there is either.
@@ -142,6 +176,15 @@ mod tests {
     }
 
     fn pass(check: &mut AdmissionCheck, pods: &[&Pod], now: i64) -> Plan<AdmissionCheckStatus> {
+        pass_with(check, pods, None, now)
+    }
+
+    fn pass_with(
+        check: &mut AdmissionCheck,
+        pods: &[&Pod],
+        stale: Option<&Staleness>,
+        now: i64,
+    ) -> Plan<AdmissionCheckStatus> {
         let configs = &store([json!({"metadata": {"name": "gpu"}})]);
         let view = View {
             check,
@@ -151,7 +194,8 @@ mod tests {
             refusals: &Refusals::default(),
             settings: &Settings::default(),
         };
-        let plan = plan(&view, at(now));
+        let mut plan = plan(&view, at(now));
+        report_caches(&view, stale, &mut plan, at(now));
         check.status = plan.status.clone().unwrap_or(check.status.clone());
         plan
     }
@@ -198,5 +242,23 @@ mod tests {
         let done = Pod { phase: PodPhase::Succeeded, ..probe };
         pass(&mut check, &[&done], 35);
         assert!(check.status.conditions.is_true(HELPER_READY) && pass(&mut check, &[&done], 999).writes_nothing());
+    }
+
+    #[test]
+    fn a_cache_that_stays_stale_is_reported_once_and_leaves_the_check_active() {
+        let mut check = check(json!({"controllerName": CONTROLLER_NAME}));
+        let probe = Pod { phase: PodPhase::Succeeded, ..created(&pass(&mut check, &[], 0)).unwrap() };
+        pass(&mut check, &[&probe], 1);
+        let stale = Staleness { cause: "cannot read limitranges".to_owned(), since: at(10), includes_workloads: false };
+        let brief = pass_with(&mut check, &[&probe], Some(&stale), 11);
+        assert!(brief.writes_nothing() && brief.wake.0 == Some(at(25)));
+
+        let lasting = pass_with(&mut check, &[&probe], Some(&stale), 25);
+        assert!(matches!(lasting.actions[..], [Action::Event { warning: true, reason: Reason::CacheStale, .. }]));
+        assert_eq!(OUR_CONDITIONS.map(|kind| check.status.conditions.is_true(kind)), [true, true, false]);
+        assert!(pass_with(&mut check, &[&probe], Some(&stale), 26).writes_nothing());
+
+        pass(&mut check, &[&probe], 27);
+        assert!(check.status.conditions.get(CACHES_SYNCED).unwrap().because(Reason::CachesCurrent));
     }
 }

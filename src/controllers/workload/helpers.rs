@@ -20,6 +20,8 @@ pub const WARMER: &str = "warmer";
 const WORKLOAD_LABEL: &str = "stowage.dev/workload";
 /// Kueue's webhook refuses a pod whose owner it has not seen yet, so a refusal must last this long to count.
 const REFUSAL_PATIENCE: Duration = Duration::seconds(3);
+/// The JSON of the pods that one pass asks for: about 300 ordinary ones. Their creation wakes the next pass.
+const MAX_BYTES_PER_PASS: usize = 512 << 10;
 
 /// Where one pod's pulls stand.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,6 +48,8 @@ pub struct Crew<'a> {
     pub creations: Vec<Action>,
     pub pulled: Vec<(String, Fingerprint)>,
     pub wake: Wake,
+    /// The size of the pods that this pass has asked for.
+    created_bytes: usize,
 }
 
 /// What is known of a pod that should exist.
@@ -68,6 +72,7 @@ impl<'a> Crew<'a> {
             creations: Vec::new(),
             pulled: Vec::new(),
             wake: Wake::default(),
+            created_bytes: 0,
         }
     }
 
@@ -76,6 +81,11 @@ impl<'a> Crew<'a> {
             &[&self.workload.metadata.name, role],
             &[&[&self.workload.metadata.uid, self.round, role], parts].concat(),
         )
+    }
+
+    /// Whether this pass may ask for another pod.
+    pub fn may_create(&self) -> bool {
+        self.created_bytes < MAX_BYTES_PER_PASS
     }
 
     pub fn find(&mut self, name: &str) -> Found<'a> {
@@ -120,10 +130,10 @@ impl<'a> Crew<'a> {
         match found {
             Found::Pod(pod) => return (self.judge(pod, errand.images.iter()), Some(pod)),
             Found::Refused(fault) => return (Progress::Cold(fault), None),
-            Found::Absent if may_start => {
+            Found::Absent if may_start && self.may_create() => {
                 let resources = json!(least_resources(self.view, namespace));
                 let puller = |image: &Reference| Puller {
-                    image: image.to_string(),
+                    image: image.as_written().to_owned(),
                     resources: resources.clone(),
                     ..Puller::default()
                 };
@@ -195,6 +205,7 @@ impl<'a> Crew<'a> {
         placement["serviceAccountName"] = json!(access.account);
         let pod =
             KubeletPod { identity, pullers, launcher, secrets: &access.secrets, placement }.build(self.view.settings);
+        self.created_bytes += pod.to_string().len();
         self.creations.push(Action::Create(Kind::POD, pod));
     }
 
@@ -227,8 +238,7 @@ pub fn owner_of<'a>(view: &View<'a>, workload: &'a Workload) -> Option<&'a Owner
 
 /// Zero, which a ResourceQuota accepts as stated, unless a LimitRange asks for more.
 pub fn least_resources(view: &View<'_>, namespace: &str) -> Requirements {
-    let ranges = in_namespace(&view.kueue.limits, namespace).flat_map(|range| range.spec.limits.iter().flatten());
-    let limits: Vec<_> = ranges.filter(|limit| limit.r#type != "PersistentVolumeClaim").collect();
+    let limits: Vec<_> = in_namespace(&view.kueue.limits, namespace).collect();
     let (mut requests, mut ceilings) = (Vec::new(), Vec::new());
     // With what a container needs to get going, where a limit must be set.
     for (resource, enough) in [("cpu", 100), ("memory", 32_000 << 20), ("ephemeral-storage", 64_000 << 20)] {

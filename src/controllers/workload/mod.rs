@@ -23,14 +23,15 @@ use jiff::Timestamp;
 use self::plan::WorkloadPlan;
 use self::presence::Recent;
 use crate::api::Store;
-use crate::cluster::{Common, Controller, Error, Next, Queue, Refusals, in_namespace};
-use crate::kueue::{CheckState, Kueue, Standing, Workload, World};
+use crate::cluster::{Common, Controller, Error, Next, Queue, Refusals, Wake, in_namespace};
+use crate::kueue::{Kueue, Workload, World};
 use crate::nodes::{Glance, Node};
 use crate::pods::Pod;
 use crate::settings::Settings;
 
 /// The key of the one pass that plans all warming. No workload's key is like it.
 pub const WARMING: &str = "warming";
+const WARMING_RETRY: crate::api::Duration = crate::api::Duration::seconds(5);
 
 /// Everything but the workload in hand.
 pub struct View<'a> {
@@ -107,9 +108,17 @@ impl Workloads {
         Self { common, kueue, queue, recent }
     }
 
+    fn retry_warming(&self, error: &Error) -> Next {
+        // A conflict only means that the view was stale.
+        if !error.is(409) {
+            tracing::warn!(%error, "cannot warm a workload");
+            self.common.metrics.pass_errors(Self::NAME).inc();
+        }
+        Wake(Some(WARMING_RETRY.after(Timestamp::now()))).into()
+    }
+
     fn plans(&self, key: &str) -> Vec<WorkloadPlan> {
-        let Ok(kueue) = &self.kueue.world() else { return Vec::new() };
-        let common = &self.common;
+        let (common, kueue) = (&self.common, &self.kueue.last_known());
         let view = View {
             kueue,
             nodes: &common.nodes.all(),
@@ -135,9 +144,7 @@ pub fn keys_for(old: Option<&Workload>, new: Option<&Workload>) -> impl Iterator
 
 /// Its pods wake a workload too.
 pub fn needs_a_pass(workload: &Workload) -> bool {
-    let has_answer =
-        workload.reservation.is_none() && workload.checks.iter().any(|entry| entry.state != CheckState::Pending);
-    workload.standing == Standing::Reserved && !workload.checks.is_empty() || has_answer
+    workload.concerns_checks()
 }
 
 impl Controller for Workloads {
@@ -156,7 +163,11 @@ impl Controller for Workloads {
         };
         let mut all = Next { rest: Duration::from_millis(if key == WARMING { 250 } else { 20 }), ..Next::default() };
         for next in futures::future::join_all(self.plans(key).into_iter().map(carry_out)).await {
-            let next = next?;
+            let next = match next {
+                // The warming pass serves every tenant, so one workload's failure must not put it into backoff.
+                Err(error) if key == WARMING => self.retry_warming(&error),
+                next => next?,
+            };
             next.wake.0.inspect(|time| all.wake.by(*time));
             all.rest = all.rest.max(next.rest);
         }

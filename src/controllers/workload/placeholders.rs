@@ -1,6 +1,6 @@
 //! Placeholders: an idle pod for each real one, which the scheduler places. Pure.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -18,6 +18,8 @@ use crate::pods::{Launcher, Pod, Puller};
 
 pub const ROLE: &str = "placeholder";
 const MAX_PODS: u64 = 1000;
+/// Of all the pods together, counting only what a placeholder copies.
+const MAX_BYTES: u64 = 4 << 20;
 /// How long a gang may stay half placed beside an older one.
 const PLACING_GRACE: Duration = Duration::seconds(10);
 /// Longer than the scheduler's longest backoff for a pod.
@@ -26,6 +28,7 @@ const HANDOVER: Duration = Duration::seconds(15);
 /// Why this workload cannot have placeholders, if it cannot.
 pub fn obstacle(crew: &Crew<'_>, scopes: &[Scope<'_>]) -> Option<&'static str> {
     let mut assignments = scopes.iter().filter_map(|scope| scope.assignment);
+    let bytes: u64 = scopes.iter().map(|scope| u64::from(scope.count) * scope.pod_set.footprint() as u64).sum();
     let obstacles = [
         (
             assignments.any(|it| it.topology_assignment.is_some() || it.delayed_topology_request.is_some()),
@@ -34,6 +37,7 @@ pub fn obstacle(crew: &Crew<'_>, scopes: &[Scope<'_>]) -> Option<&'static str> {
         (crew.view.kueue.entries(crew.workload, PROVISIONING).next().is_some(), "a ProvisioningRequest holds its room"),
         (crew.workload.is_slice, "it resizes a running job"),
         (scopes.iter().map(|scope| u64::from(scope.count)).sum::<u64>() > MAX_PODS, "it has over 1,000 pods"),
+        (bytes > MAX_BYTES, "its pods are too large for their number"),
         (scopes.iter().any(|scope| scope.images.is_empty()), "a pod set has no image to pull"),
         (scopes.is_empty(), "no pod set is to be warmed"),
     ];
@@ -62,8 +66,9 @@ pub fn place(
     crew.wanted.clear();
     let (mut reports, mut pods) = (Vec::new(), Vec::new());
     for scope in scopes {
+        let containers = containers(crew, scope);
         for index in 0..scope.count {
-            let (report, pod) = placeholder(crew, scope, index, settings)?;
+            let (report, pod) = placeholder(crew, scope, &containers, index, settings)?;
             reports.push(report);
             pods.extend(pod);
         }
@@ -110,7 +115,8 @@ fn trial(crew: &mut Crew<'_>, scopes: &[Scope<'_>], settings: &CheckSettings) ->
         if scope.candidates(crew.view).is_empty()
             && scope.images.iter().any(|image| !crew.view.is_known(crew.workload, image, crew.now))
         {
-            let (mut report, pod) = placeholder(crew, scope, 0, settings)?;
+            let containers = containers(crew, scope);
+            let (mut report, pod) = placeholder(crew, scope, &containers, 0, settings)?;
             if report.progress == Progress::Pulling(None)
                 && pod.is_some_and(|pod| pod.has_started() && has_passed_trial(crew, pod))
             {
@@ -164,9 +170,11 @@ fn is_handover_near(crew: &mut Crew<'_>, scopes: &[Scope<'_>]) -> bool {
 /// An admitted workload keeps its placeholders for a moment, until no other gang's would take the room.
 pub fn awaits_handover(view: &View<'_>, workload: &Workload, wake: &mut Wake, now: Timestamp) -> bool {
     let scopes = Scope::reserved(view, workload).unwrap_or_default();
-    let mut rivals = view.pods.values().filter(|pod| is_unschedulable(pod)).filter_map(|pod| view.workload_of(pod));
+    let owners = view.pods.values().filter(|pod| is_unschedulable(pod)).filter_map(|pod| view.workload_of(pod));
+    // A rival may have a thousand such pods, and comparing nodes is costly.
+    let rivals: BTreeMap<_, _> = owners.map(|rival| (&rival.metadata.uid, rival)).collect();
     let waits = handover_end(workload).is_some_and(|end| now < PLACING_GRACE.before(end))
-        && rivals.any(|rival| rival.standing == Standing::Reserved && shares_nodes(view, &scopes, rival));
+        && rivals.values().any(|rival| rival.standing == Standing::Reserved && shares_nodes(view, &scopes, rival));
     if waits {
         wake.by(Duration::seconds(1).after(now));
     }
@@ -176,12 +184,12 @@ pub fn awaits_handover(view: &View<'_>, workload: &Workload, wake: &mut Wake, no
 fn placeholder<'a>(
     crew: &mut Crew<'a>,
     scope: &Scope<'_>,
+    containers: &[(Reference, Requirements)],
     index: u32,
     settings: &CheckSettings,
 ) -> Result<(Report, Option<&'a Pod>), String> {
     // Another check may yet narrow the nodes, and then these pods are in the wrong place.
     let name = crew.name(ROLE, &[&scope.pod_set.name, &index.to_string(), &format!("{:?}", scope.selector)]);
-    let containers = containers(crew, scope);
     let unstarted = Report { node: String::new(), progress: Progress::Unstarted, since: None };
     let pod = match crew.find(&name) {
         Found::Pod(pod) if pod.gated => {
@@ -193,9 +201,10 @@ fn placeholder<'a>(
         Found::Pod(pod) => pod,
         Found::Refused(fault) => return Err(fault.message),
         Found::Resting => return Ok((unstarted, None)),
+        Found::Absent if !crew.may_create() => return Ok((unstarted, None)),
         Found::Absent => {
-            let pullers = containers.into_iter().map(|(image, resources)| Puller {
-                image: image.to_string(),
+            let pullers = containers.iter().map(|(image, resources)| Puller {
+                image: image.as_written().to_owned(),
                 resources: json!(resources),
                 ..Puller::default()
             });

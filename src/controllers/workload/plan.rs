@@ -35,6 +35,19 @@ impl WorkloadPlan {
 }
 
 pub fn plan(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
+    let planned = plan_by_standing(view, key, now);
+    let Some(stale) = &view.kueue.stale else { return planned };
+    let mut wake = planned.plan.wake;
+    // A write carries the Workload's resource version, and a stale cache of Workloads would not learn the next one.
+    // That leaves one write, which is saved for the answer.
+    let may_write = !stale.includes_workloads || planned.answer.is_some();
+    if wake.reached(stale.grace_end(), now) && may_write {
+        return planned;
+    }
+    WorkloadPlan { plan: Plan { wake, ..Plan::default() }, answer: None, ..planned }
+}
+
+fn plan_by_standing(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
     let workload = view.kueue.workloads.get(key);
     let mut out = WorkloadPlan::idle(view, workload.map_or(&Meta::default(), |workload| &workload.metadata));
     // The garbage collector waits for all of a pod's owners, and the job may outlive its workload.
@@ -63,9 +76,7 @@ pub fn plan(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
             keeps_placeholders = placeholders::awaits_handover(view, workload, &mut out.plan.wake, now)
         }
         // Kueue does not always reset an answer when it takes the quota away, and would act on it next time.
-        (_, None, Some(_))
-            if entries.iter().any(|entry| entry.state != CheckState::Pending) && !workload.pod_sets.is_empty() =>
-        {
+        (Standing::Queued, None, Some(_)) if entries.iter().any(|entry| entry.state != CheckState::Pending) => {
             let mut status = Status::of(view, workload, &memo, now);
             status.answer(view, workload, CheckState::Pending, "Waiting for quota", now);
             if status.conditions.is_true(crate::kueue::IMAGES_READY) {

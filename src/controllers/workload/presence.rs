@@ -13,6 +13,8 @@ use crate::nodes::{Glance, Node};
 const TRUST: Duration = Duration::seconds(600);
 /// How long a Node's status may go on listing an image that has been removed.
 const STATUS_LAG: Duration = Duration::seconds(60);
+/// The most pulls that are remembered for one namespace on one node. One workload has at most 100 images.
+const MAX_PULLS: usize = 300;
 
 /// By node. Losing it costs a helper that finds nothing to pull, or a pull after admission.
 #[derive(Clone, Debug, Default)]
@@ -34,6 +36,11 @@ impl Recent {
             let known = self.pulled.entry(node).or_default();
             known.retain(|pull| now < TRUST.after(pull.2));
             if !known.iter().any(|pull| pull.0 == image && pull.1 == namespace) {
+                if known.iter().filter(|(_, owner, _)| owner == namespace).count() >= MAX_PULLS
+                    && let Some(oldest) = known.iter().position(|(_, owner, _)| owner == namespace)
+                {
+                    known.remove(oldest);
+                }
                 known.push((image, namespace.to_owned(), now));
             }
         }
@@ -66,5 +73,21 @@ impl View<'_> {
             || Glance::of(self.glances, node)
                 .is_some_and(|glance| glance.has(image) && now < TRUST.after(glance.observed))
             || node.images.contains(&image) && !removed.any(|gone| gone.0 == image && now < STATUS_LAG.after(gone.1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::at;
+
+    #[test]
+    fn a_namespace_that_pulls_without_end_displaces_only_its_own_pulls() {
+        let pull = |n: usize| ("node".to_owned(), Fingerprint::of(&format!("app:{n}")));
+        let mut recent = Recent::default();
+        recent.note_pulls("other", vec![pull(0)], at(0));
+        recent.note_pulls("flood", (0..1000).map(pull).collect(), at(1));
+        let count = |namespace| recent.pulled["node"].iter().filter(|(_, owner, _)| owner == namespace).count();
+        assert_eq!(["other", "flood"].map(count), [1, MAX_PULLS]);
     }
 }

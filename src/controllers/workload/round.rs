@@ -25,7 +25,8 @@ pub fn final_answers() -> impl Iterator<Item = (CheckState, Reason)> {
     use Reason::*;
     let served = [ImagesPresent, ImagesPulled, NothingToPull];
     let let_pass = [NoCandidates, TooManyCandidates, TooManyImages, NodeLeftCold, MalformedImage, BadImage, Timeout];
-    let ready = served.into_iter().chain(let_pass).map(|reason| (CheckState::Ready, reason));
+    let unchecked = [Unreadable, CacheStale];
+    let ready = served.into_iter().chain(let_pass).chain(unchecked).map(|reason| (CheckState::Ready, reason));
     let retry = [BadImage, Timeout].map(|reason| (CheckState::Retry, reason));
     ready.chain(retry).chain([MalformedImage, Rejected].map(|reason| (CheckState::Rejected, reason)))
 }
@@ -84,7 +85,13 @@ impl Round<'_> {
         if is_news || is_new_round && reason != Reason::BadImage {
             let is_trouble = matches!(
                 reason,
-                Reason::BadImage | Reason::MalformedImage | Reason::Rejected | Reason::Timeout | Reason::NodeLeftCold
+                Reason::BadImage
+                    | Reason::MalformedImage
+                    | Reason::Rejected
+                    | Reason::Timeout
+                    | Reason::NodeLeftCold
+                    | Reason::Unreadable
+                    | Reason::CacheStale
             );
             out.plan.actions.extend(tell(view, workload, is_trouble, reason, &message));
         }
@@ -96,6 +103,17 @@ impl Round<'_> {
     fn investigate(&mut self) -> (Finding, Vec<String>) {
         let Crew { view, workload, now, .. } = self.crew;
         let finding = |finding| (finding, Vec::new());
+        if let Some(cause) = &workload.unreadable {
+            return finding(Finding::Done(
+                Reason::Unreadable,
+                format!("Not checked, and admitted all the same: {cause}"),
+            ));
+        }
+        if let Some(stale) = &view.kueue.stale {
+            // Pulls that are under way go on, in case the cache recovers in time.
+            self.crew.wanted.extend(view.pods_of(workload).map(|pod| pod.metadata.name.clone()));
+            return finding(Finding::Waiting(Reason::CacheStale, stale.cause.clone()));
+        }
         if view.kueue.entries(workload, MULTI_KUEUE).next().is_some() {
             return finding(Finding::Done(
                 Reason::NoCandidates,
@@ -177,6 +195,7 @@ impl Round<'_> {
             Finding::Waiting(Reason::WaitingForNodes, message) => {
                 answer(CheckState::Pending, Truth::Unknown, Reason::WaitingForNodes, message)
             }
+            Finding::Waiting(Reason::CacheStale, cause) => self.wait_for_caches(&cause),
             Finding::Waiting(reason, message) => {
                 let timeout =
                     provisioned.map_or(self.settings.timeout, |_| self.settings.timeout.min(PROVISIONED_TIMEOUT));
@@ -194,6 +213,17 @@ impl Round<'_> {
                 }
             }
         }
+    }
+
+    /// The fault is not the workload's, and a retry would meet it again, so `onTimeout` does not apply.
+    fn wait_for_caches(&mut self, cause: &str) -> Answer {
+        let (timeout, reason) = (self.settings.timeout, Reason::CacheStale);
+        if self.crew.wake.reached(timeout.after(self.reservation.since), self.crew.now) {
+            let message = format!("Not checked within {timeout}, and admitted all the same: Stowage {cause}");
+            return Answer { state: CheckState::Ready, truth: Truth::False, reason, message };
+        }
+        let message = format!("Waiting for at most {timeout}: Stowage {cause}");
+        Answer { state: CheckState::Pending, truth: Truth::Unknown, reason, message }
     }
 
     fn timed_out(&mut self, timeout: Duration, progress: &str, must_pass: bool) -> Answer {
@@ -247,7 +277,7 @@ impl Round<'_> {
             self.crew.wake.by(deadline);
             return answer(CheckState::Pending, Reason::BadImage, message);
         }
-        self.memo.tries += 1;
+        self.memo.tries = self.memo.tries.saturating_add(1);
         answer(CheckState::Retry, Reason::BadImage, message)
     }
 
@@ -255,8 +285,8 @@ impl Round<'_> {
     fn backoff(&self) -> Option<Timestamp> {
         let longest = Duration::seconds(self.check.spec.retry_delay_minutes.clamp(0, 1 << 20).cast_unsigned() * 60)
             .max(FIRST_PAUSE);
-        let time =
-            FIRST_PAUSE.doubled((self.memo.tries + self.memo.timeouts).saturating_sub(1), longest).after(self.crew.now);
+        let attempts = self.memo.tries.saturating_add(self.memo.timeouts);
+        let time = FIRST_PAUSE.doubled(attempts.saturating_sub(1), longest).after(self.crew.now);
         let deadline = self
             .memo
             .bad_since

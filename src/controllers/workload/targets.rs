@@ -12,6 +12,10 @@ use crate::nodes::{Node, Toleration, has_labels, meets_a_term};
 
 /// A helper has a container for each image, and must remain a pod that the API server stores and a kubelet can run.
 const MAX_IMAGES: usize = 100;
+/// Bounds a pass's memory and time, which grow with nodes times images. It allows about 8 images on 5,000 nodes.
+const MAX_PLAN_BYTES: usize = 8 << 20;
+/// What a pass spends on one image or pull secret for one node, besides its name.
+const ENTRY_BYTES: usize = 100;
 
 /// Why none of a workload's images can be pulled.
 #[derive(Debug, thiserror::Error)]
@@ -104,6 +108,13 @@ impl<'a> Scope<'a> {
         !self.has_hosts() && candidates > (settings.max_nodes as usize).max(2 * self.count as usize)
     }
 
+    /// Roughly what it takes to plan its pulls to one node.
+    fn bytes_per_node(&self) -> usize {
+        let Access { account, secrets } = &self.pod_set.access;
+        let names = self.images.iter().map(Reference::as_str).chain(secrets.iter().map(String::as_str));
+        account.len() + names.map(|name| ENTRY_BYTES + name.len()).sum::<usize>()
+    }
+
     pub fn candidates(&self, view: &View<'a>) -> Vec<&'a Node> {
         let (pod_set, requests) = (self.pod_set, self.pod_set.requests());
         let topology = self.assignment.and_then(|it| it.topology_assignment.as_ref());
@@ -141,6 +152,8 @@ pub struct Targets<'a> {
     /// The most candidates that any pod set had too many of.
     pub too_many: Option<usize>,
     pub lacks_candidates: bool,
+    /// A pod set had too many images for its number of candidates.
+    pub is_too_large: bool,
 }
 
 impl<'a> Targets<'a> {
@@ -159,18 +172,30 @@ impl<'a> Targets<'a> {
             let errand = || Errand { node, access, images: BTreeSet::new(), is_trial };
             errands.entry((&node.name, access, is_trial)).or_insert_with(errand).images.extend(images.cloned());
         };
+        let mut room = MAX_PLAN_BYTES;
+        let mut known = BTreeMap::new();
         for scope in scopes.iter().filter(|scope| !scope.images.is_empty()) {
             let (candidates, access) = (scope.candidates(view), &scope.pod_set.access);
             targets.lacks_candidates |= candidates.is_empty();
             if !trials_only && !scope.is_too_wide(candidates.len(), settings) {
-                candidates.into_iter().for_each(|node| add(node, access, false, &mut scope.images.iter()));
-                continue;
+                if let Some(left) = room.checked_sub(candidates.len() * scope.bytes_per_node()) {
+                    room = left;
+                    candidates.into_iter().for_each(|node| add(node, access, false, &mut scope.images.iter()));
+                    continue;
+                }
+                targets.is_too_large = true;
             }
             targets.too_many = targets.too_many.max(Some(candidates.len()));
             let chosen = candidates.iter().min_by_key(|node| text::digest(&[&workload.metadata.uid, &node.name], 8));
-            if let Some(node) = chosen.filter(|_| scope.images.iter().any(|image| !view.is_known(workload, image, now)))
-            {
-                add(node, access, true, &mut scope.images.iter().filter(|image| !view.is_known(workload, image, now)));
+            let mut untried = Vec::new();
+            for image in &scope.images {
+                // Each answer visits every node, and pod sets share images.
+                if !*known.entry(image).or_insert_with(|| view.is_known(workload, image, now)) {
+                    untried.push(image);
+                }
+            }
+            if let Some(node) = chosen.filter(|_| !untried.is_empty()) {
+                add(node, access, true, &mut untried.into_iter());
             }
         }
         targets.errands = errands.into_values().collect();

@@ -1,5 +1,7 @@
 //! From the state of a workload's pods to a finding. Pure.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 
 use super::helpers::{Crew, HELPER, Progress};
@@ -53,6 +55,7 @@ pub fn by_helpers(crew: &mut Crew<'_>, targets: &Targets<'_>) -> (Finding, Vec<S
         || crew.view.pods_of(crew.workload).any(|pod| pod.role() == HELPER);
     let finding = open.unwrap_or_else(|| match targets.too_many {
         _ if !cold.is_empty() => Finding::Done(Reason::NodeLeftCold, format!("{} of {total} nodes ready; {}", total - cold.len(), cold[0])),
+        Some(count) if targets.is_too_large => Finding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: it has too many images for the {count} nodes that could run it")),
         Some(count) => Finding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: {count} nodes could run this, which is more than maxNodes and than twice its pods")),
         None if targets.lacks_candidates => Finding::Done(Reason::NoCandidates, "Not pulled: no Ready node could run some of its pods yet".to_owned()),
         None if total == 0 => Finding::Done(Reason::NothingToPull, "There is no image to pull".to_owned()),
@@ -76,10 +79,13 @@ pub fn has_passed_trial(crew: &mut Crew<'_>, pod: &Pod) -> bool {
 pub fn weigh(crew: &mut Crew<'_>, reports: &mut [Report], unit: &str) -> (Option<Finding>, Vec<String>) {
     // An image that one of these nodes has is no typo, and the pods may well land there.
     let nodes: Vec<_> = reports.iter().filter_map(|report| crew.view.nodes.get(&report.node)).collect();
-    let is_somewhere = |image| {
+    let search = |image| {
         crew.pulled.iter().any(|pull| pull.1 == image)
             || nodes.iter().any(|node| crew.view.has(node, image, &crew.workload.metadata.namespace, crew.now))
     };
+    // Thousands of nodes may report the same image, and each search visits them all.
+    let mut searched = BTreeMap::new();
+    let mut is_somewhere = |image| *searched.entry(image).or_insert_with(|| search(image));
     for report in reports.iter_mut() {
         if let Progress::Bad(image, fault) = &report.progress
             && is_somewhere(image.fingerprint())

@@ -21,6 +21,9 @@ fn is_pulling(pod: &Pod) -> bool {
 }
 
 pub fn plan(view: &View<'_>, now: Timestamp) -> Vec<WorkloadPlan> {
+    if view.kueue.stale.is_some() {
+        return Vec::new();
+    }
     let tenants: Vec<_> = view.pods.values().filter_map(|pod| Some((&**pod, view.workload_of(pod)?))).collect();
     let mut busy: BTreeSet<_> =
         tenants.iter().filter(|(pod, _)| is_pulling(pod)).map(|(pod, _)| pod.node.clone()).collect();

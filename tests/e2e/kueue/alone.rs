@@ -1,10 +1,10 @@
 //! Tests that stop the manager, change nodes, or replace Kueue.
 
 use super::{placeholders, verdicts};
-use crate::local_only;
-use crate::support::stand_in::{BETA1, BETA2, is_real, reinstall};
+use crate::support::stand_in::{BETA1, BETA2, is_real, reinstall, version};
 use crate::support::team::*;
 use crate::support::*;
+use crate::{local_only, skip_unless};
 
 #[test]
 fn pods_go_with_their_job_while_the_manager_is_down_and_a_pull_resumes_after() {
@@ -59,9 +59,7 @@ fn a_node_that_is_not_ready_or_vanishes_holds_nothing_up() {
 
 #[test]
 fn kueue_can_go_and_come_back_as_v1beta1_with_no_restart() {
-    if is_real() {
-        return eprintln!("skipped: the real Kueue is taken as given");
-    }
+    skip_unless!(!is_real(), "the real Kueue is taken as given");
     let manager = manager_pods()[0]["status"]["containerStatuses"][0]["containerID"].take();
     reinstall(BETA1, || {
         // Absent CRDs protect nothing, and stop nothing.
@@ -80,4 +78,35 @@ fn kueue_can_go_and_come_back_as_v1beta1_with_no_restart() {
         scope.spawn(|| verdicts::no_stale_ready("old-stale"));
     });
     assert_eq!(manager_pods()[0]["status"]["containerStatuses"][0]["containerID"], manager);
+}
+
+#[test]
+fn a_stale_cache_is_reported_and_holds_a_workload_only_until_the_timeout() {
+    const STALE: &str = r#"stowage_cache_stale{resource="limitranges"} 1"#;
+    let team = Team::new("stale", Setup { config: json!({"timeout": "5s", "onTimeout": "Retry"}), ..Setup::default() });
+    let check = Object::named(version(), "AdmissionCheck", "", "stale");
+    let role = || Object::named("rbac.authorization.k8s.io/v1", "ClusterRole", "", "stowage-kueue");
+    // As Helm, so that a later upgrade does not find the field in other hands.
+    let set_rules = move |rules: Value| {
+        let path = format!("{}?fieldManager=helm", role().path);
+        request("PATCH", &path, "application/merge-patch+json", &json!({"rules": rules})).unwrap();
+    };
+    let rules = role().get()["rules"].take();
+    set_rules(serde_json::from_str(&rules.to_string().replace("limitranges", "namespaces")).unwrap());
+    let restore = undo(move || set_rules(rules));
+    // A watch that is open outlives its permission.
+    restart_manager();
+
+    let image = sample("stale/app:1");
+    let removal = start_job("stale-remove", json!({"remove": [image], "nodeNames": [node(1)], "retries": 0}));
+    let task = team.submit("task", &image);
+    assert_eq!(task.until_admitted(), "CacheStale");
+    task.job.until_event(&["Warning CacheStale", "limitranges"]);
+    let stale = check.until("the condition", |check| check.condition("CachesSynced")["reason"] == "CacheStale");
+    assert!(holds(&stale, "Active") && manager_page("metrics").contains(STALE));
+    removal.until("removal to be refused", |job| job["status"].to_string().contains("cannot read limitranges"));
+
+    drop(restore);
+    check.until("the cache to recover", |check| check.condition("CachesSynced")["reason"] == "CachesCurrent");
+    assert!(!manager_page("metrics").contains(STALE));
 }

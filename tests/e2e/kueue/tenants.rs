@@ -1,8 +1,9 @@
-//! A helper has exactly its tenant's access, and fits the strictest namespace.
+//! A helper has exactly its tenant's access, and fits the strictest namespace. No tenant's text stops anything.
 
-use crate::local_only;
+use crate::support::stand_in::is_real;
 use crate::support::team::*;
 use crate::support::*;
+use crate::{local_only, skip_unless};
 
 #[test]
 fn each_tenant_pulls_with_its_own_secrets() {
@@ -74,4 +75,45 @@ fn a_hostile_image_is_warmed_in_a_restricted_namespace_and_never_runs() {
     let spec = json!({"nodeName": node(2), "restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "containers": [{"name": "main", "image": image}]});
     let _control = create(manifest_of("v1", "Pod", NAMESPACE, "hostile", spec));
     until("the entrypoint to call", || listener.accept());
+}
+
+#[test]
+fn a_pod_with_an_odd_image_name_does_not_stop_removal_on_its_node() {
+    let [needed, unused] = ["odd/needed:1", "odd/unused:1"].map(sample);
+    complete("odd-pull", json!({"pull": [needed, unused], "nodeNames": [node(1)]}));
+    // The init container never starts, so only the list of bound pods can protect the other image.
+    let spec = json!({
+        "nodeName": node(1),
+        "terminationGracePeriodSeconds": 0,
+        "initContainers": [{"name": "odd", "image": "[a]/x", "imagePullPolicy": "Never"}],
+        "containers": [{"name": "main", "image": needed}],
+    });
+    let _pod = create(manifest_of("v1", "Pod", "default", "odd", spec));
+    complete("odd-remove", json!({"remove": [needed, unused], "nodeNames": [node(1)]}));
+    assert_eq!([&needed, &unused].map(|image| has(node(1), image)), [true, false]);
+}
+
+#[test]
+fn an_oversized_workload_is_admitted_with_a_warning() {
+    let team = Team::new("oversized", Setup::default());
+    let tolerations: Value = (0..501).map(|n| json!({"key": format!("taint{n}"), "operator": "Exists"})).collect();
+    let task = team.submit_with("task", &sample("oversized/app:1"), |spec| {
+        spec["template"]["spec"]["tolerations"] = tolerations;
+    });
+    assert_eq!(task.until_admitted(), "Unreadable");
+    task.job.until_event(&["Warning Unreadable", "tolerations", "the limit is 500"]);
+}
+
+#[test]
+fn an_unreadable_workload_is_admitted_with_a_warning() {
+    skip_unless!(!is_real(), "a real Kueue refuses the change that makes it unreadable");
+    let team = Team::new("unreadable", Setup::default());
+    team.queue.patch(json!({"spec": {"stopPolicy": "Hold"}}));
+    let task = team.submit("task", &sample("unreadable/app:1"));
+    let mut pod_sets = task.workload.get()["spec"]["podSets"].take();
+    pod_sets[0]["template"]["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": "plenty"}});
+    task.workload.patch(json!({"spec": {"podSets": pod_sets}}));
+    team.queue.patch(json!({"spec": {"stopPolicy": "None"}}));
+    assert_eq!(task.until_admitted(), "Unreadable");
+    task.job.until_event(&["Warning Unreadable", "requests.cpu", "plenty"]);
 }

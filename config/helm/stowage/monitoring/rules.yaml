@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: The {{ $labels.controller }} controller keeps failing
           description: The manager's log has the cause.
+      - alert: StowageCacheStale
+        expr: max by (resource) (stowage_cache_stale) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Stowage cannot read {{ $labels.resource }}
+          description: No image is removed, and Kueue workloads wait for the check's timeout. Run kubectl describe admissionchecks.
       - alert: StowageJobsFailing
         expr: sum by (reason) (increase(stowage_failures_total[3h])) >= 2
         labels: {severity: warning}

@@ -178,7 +178,7 @@ fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
 fn the_largest_workload_gets_one_helper_a_node_and_with_one_image_more_gets_none() {
     let with_images = |count: usize| {
         let container = |n: usize| json!({"image": format!("{:0>500}:{}", "g", n % count)});
-        let containers = |set: usize| (100 * set..100 * set + 100).map(container).collect::<Value>();
+        let containers = |set: usize| (10 * set..10 * set + 10).map(container).collect::<Value>();
         let pod_set = |n| json!({"name": format!("set{n}"), "template": {"spec": {"containers": containers(n)}}});
         let mut bench = Bench::new();
         bench.set("spec/podSets", (0..18).map(pod_set).collect());
@@ -203,4 +203,9 @@ fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_warmers() {
     assert!(!is_woken(Some(&namesake)));
     namesake.metadata.uid = "another".to_owned();
     assert!(is_woken(Some(&namesake)) && is_woken(None));
+}
+
+#[test]
+fn helpers_name_an_image_as_the_workload_does() {
+    assert_eq!(Bench::new().pass()[0]["spec"]["containers"][0]["image"], "app:1");
 }

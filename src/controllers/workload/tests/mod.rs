@@ -3,6 +3,7 @@
 mod answers;
 mod gangs;
 mod queues;
+mod stale;
 
 use std::rc::Rc;
 
@@ -14,7 +15,9 @@ use super::{View, keys_for, warming};
 use crate::api::Store;
 use crate::cluster::{Action, Refusals};
 use crate::image::Fingerprint;
-use crate::kueue::{CONTROLLER_NAME, CheckState, IMAGES_READY, MULTI_KUEUE, PROVISIONING, Version, Workload, World};
+use crate::kueue::{
+    CONTROLLER_NAME, CheckState, IMAGES_READY, MULTI_KUEUE, PROVISIONING, Staleness, Version, Workload, World,
+};
 use crate::nodes::{Glance, Node};
 use crate::pods::{Pod, State};
 use crate::settings::Settings;
@@ -28,6 +31,7 @@ struct Bench {
     queue: Value,
     limits: Value,
     version: Version,
+    stale: Option<Staleness>,
     nodes: Store<Node>,
     pods: Store<Pod>,
     recent: Recent,
@@ -62,6 +66,7 @@ impl Bench {
             queue: json!({"namespaceSelector": {}, "resourceGroups": groups, "admissionChecks": ["images"]}),
             limits: json!([]),
             version: Version::Beta2,
+            stale: None,
             nodes: nodes([gpu("gpu-1"), gpu("gpu-2"), node("cpu-1", &[("pool", "cpu")])]),
             pods: Store::new(),
             recent: Recent::default(),
@@ -103,6 +108,7 @@ impl Bench {
         let gpu = json!({"nodeLabels": {"pool": "gpu"}, "tolerations": [{"key": "gpu", "operator": "Exists"}]});
         World {
             version: self.version,
+            stale: self.stale.clone(),
             checks: Rc::new(store(
                 [named("images", ours.clone()), named("more-images", ours)].into_iter().chain(others),
             )),
