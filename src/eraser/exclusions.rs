@@ -1,36 +1,61 @@
 //! Exclusion lists: ConfigMaps of images that no job may remove. Pure.
 
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::{ConfigMap, trim};
-use crate::api::Meta;
+use crate::api::{Meta, text};
+use crate::image::go_json::Members;
 use crate::protocol::{Matcher, Rule};
 
-pub const SELECTOR: &str = "eraser.sh/exclude.list=true";
+/// ConfigMaps with this label are watched whatever its value, so that a value which is nearly right is noticed.
+pub const LABEL: &str = "eraser.sh/exclude.list";
 const SHAPE: &str = r#"write it like {"excluded": ["docker.io/library/alpine:*"]}"#;
 
+/// A ConfigMap that has the [`LABEL`].
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "ConfigMap")]
 pub struct ExclusionList {
     pub metadata: Meta,
-    /// Or why the list cannot be read.
+    /// What it protects, or why the list cannot be read.
     pub rule: Result<Rule, String>,
-    /// Entries that no image can match.
-    pub idle: Vec<String>,
+    /// What is in it but protects nothing, or may not mean what its author thinks.
+    pub warnings: Vec<String>,
+}
+
+/// What a ConfigMap, or one file of it, holds.
+#[derive(Default)]
+struct Contents {
+    entries: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl ExclusionList {
+    /// Eraser takes no other spelling of the label, so a scanner that was written for it is shown only these.
+    pub fn is_labelled_as_in_eraser(&self) -> bool {
+        self.metadata.labels.get(LABEL) == Some("true")
+    }
 }
 
 impl From<ConfigMap> for ExclusionList {
     fn from(map: ConfigMap) -> Self {
-        let (name, entries) = (map.metadata.key(), entries(&map));
+        let name = map.metadata.key();
+        let Contents { entries, mut warnings } = match contents(&map) {
+            Ok(contents) => contents,
+            Err(cause) => {
+                let rule = Err(format!("the exclusion list {name} cannot be read: {cause}"));
+                return Self { metadata: map.metadata, rule, warnings: Vec::new() };
+            }
+        };
         let is_idle = |entry: &&String| matches!(matchers(entry)[..], [Matcher::Equals(_)]);
-        let idle = entries.iter().flatten().filter(is_idle).cloned().collect();
-        let rule = entries.map(|entries| Rule {
+        let idle = text::some_of(entries.iter().filter(is_idle).map(|entry| format!("{entry:?}")));
+        if !idle.is_empty() {
+            warnings.push(format!("No image can match {idle}"));
+        }
+        let rule = Rule {
             matchers: entries.iter().flat_map(|entry| matchers(entry)).collect(),
             ..Rule::keep(format!("the exclusion list {name} protects it"), [])
-        });
-        let rule = rule.map_err(|cause| format!("the exclusion list {name} cannot be read: {cause}"));
-        Self { metadata: map.metadata, rule, idle }
+        };
+        Self { metadata: map.metadata, rule: Ok(rule), warnings }
     }
 }
 
@@ -45,44 +70,70 @@ fn matchers(entry: &str) -> Vec<Matcher> {
     [erasers].into_iter().chain(entry.parse().ok().map(Matcher::Pattern)).collect()
 }
 
-fn entries(map: &ConfigMap) -> Result<Vec<String>, String> {
-    let files = map.files().filter(|(key, _)| key.to_ascii_lowercase().ends_with(".json"));
-    let read = |(key, text): (&str, Result<String, String>)| {
-        text.and_then(|text| entries_of(&text)).map_err(|cause| format!("{key}: {cause}"))
-    };
-    let lists: Vec<_> = files.map(read).collect::<Result<_, _>>()?;
-    if lists.is_empty() { Err("none of its keys ends in .json".to_owned()) } else { Ok(lists.concat()) }
+fn contents(map: &ConfigMap) -> Result<Contents, String> {
+    let mut all = Contents::default();
+    match map.metadata.labels.get(LABEL).unwrap_or_default() {
+        off if off.eq_ignore_ascii_case("false") => return Ok(all),
+        on if on.eq_ignore_ascii_case("true") => {}
+        // Keeping too much can be undone, and removing too much cannot.
+        other => {
+            all.warnings.push(format!("The label {LABEL} is {other:?}, which counts as true: write true or false"))
+        }
+    }
+    let is_json = |key: &str| key.to_ascii_lowercase().ends_with(".json");
+    if !map.files().any(|(key, _)| is_json(key)) {
+        return Err("none of its keys ends in .json".to_owned());
+    }
+    for (key, text) in map.files() {
+        match text.and_then(|text| file_contents(&text)) {
+            Ok(file) => {
+                all.entries.extend(file.entries);
+                all.warnings.extend(file.warnings.iter().map(|warning| format!("{key}: {warning}")));
+            }
+            Err(cause) if is_json(key) => return Err(format!("{key}: {cause}")),
+            // It may be a note, and not a list at all, so it does not stop removal.
+            Err(cause) => all.warnings.push(format!("{key} protects nothing: {cause}")),
+        }
+    }
+    Ok(all)
 }
 
-fn entries_of(json: &str) -> Result<Vec<String>, String> {
-    let file: Value =
-        serde_json::from_str(json.trim_start_matches('\u{feff}')).map_err(|error| format!("not JSON: {error}"))?;
-    let members = file.as_object().ok_or_else(|| format!("it is not an object: {SHAPE}"))?;
-    // Go, and so Eraser, reads a key in any case.
-    let lists: Vec<_> = members.iter().filter(|(key, _)| trim(key).eq_ignore_ascii_case("excluded")).collect();
-    if let Some(other) = members.keys().next().filter(|_| lists.is_empty()) {
+/// Every `excluded` counts, in any case of letters, where Eraser would keep only the last.
+fn file_contents(json: &str) -> Result<Contents, String> {
+    let members = Members::parse(json.trim_start_matches('\u{feff}')).map_err(|error| {
+        if error.is_data() { format!("it is not an object: {SHAPE}") } else { format!("not JSON: {error}") }
+    })?;
+    let (lists, others): (Vec<_>, Vec<_>) =
+        members.0.iter().partition(|(key, _)| trim(key).eq_ignore_ascii_case("excluded"));
+    if let Some((other, _)) = others.first().filter(|_| lists.is_empty()) {
         return Err(format!("it has {other:?}, but no \"excluded\": {SHAPE}"));
     }
     let mut entries = Vec::new();
     for (key, list) in lists {
-        let items: Option<Vec<Option<String>>> = serde_json::from_value(list.clone())
-            .map_err(|error| format!("{key:?} is not a list of strings ({error}): {SHAPE}"))?;
+        let items: Option<Vec<Option<String>>> =
+            serde_json::from_str(list.get()).map_err(|_| format!("{key:?} is not a list of strings: {SHAPE}"))?;
         let items = items.iter().flatten().flatten().map(|entry| trim(entry));
         entries.extend(items.filter(|entry| !entry.is_empty()).map(str::to_owned));
     }
-    Ok(entries)
+    let stray_lists = others.iter().filter(|(_, value)| value.get().starts_with(['[', '{']));
+    let warnings = stray_lists.map(|(key, _)| format!("{key:?} protects nothing, since only \"excluded\" is read"));
+    Ok(Contents { entries, warnings: warnings.collect() })
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::testing::{from_json, hash, seeded, stored};
 
+    fn labelled(value: &str, data: Value) -> ExclusionList {
+        from_json(json!({"metadata": {"name": "base", "namespace": "ns", "labels": {LABEL: value}}, "data": data}))
+    }
+
     fn list(data: Value) -> ExclusionList {
-        from_json(json!({"metadata": {"name": "base", "namespace": "ns"}, "data": data}))
+        labelled("true", data)
     }
 
     fn of(entries: &[&str]) -> ExclusionList {
@@ -114,7 +165,9 @@ mod tests {
         for data in [
             json!({"a.json": "\u{feff}{\r\n \"excluded\": [\r\n\"a:*\",\r\n\"b\"]\r\n}\r\n"}),
             json!({"a.json": r#"{"excluded": [" a:* ", "", null, " ", "b\r\u00a0"]}"#}),
-            json!({"A.JSON": r#"{"Excluded": ["a:*", "b"], "comment": 1}"#, "notes.txt": "x"}),
+            json!({"A.JSON": r#"{"Excluded": ["a:*", "b"], "comment": 1}"#}),
+            json!({"a.json": r#"{"excluded": ["a:*"], "excluded": ["b"], "excluded": null}"#}),
+            json!({"a.json": r#"{"excluded": ["a:*"]}"#, "more": r#"{"excluded": ["b"]}"#}),
             json!({"0.json": "{}", "1.json": r#"{"excluded": ["a:*"]}"#, "2.json": r#"{"excluded": ["b"]}"#}),
         ] {
             assert_eq!(list(data.clone()), of(&["a:*", "b"]), "{data}");
@@ -127,7 +180,7 @@ mod tests {
             (json!({"list.txt": "{}"}), "none of its keys ends in .json"),
             (
                 json!({"a.json": "{}", "b.json": "{\"excluded\": [\"a\",\n]}"}),
-                "b.json: not JSON: trailing comma at line 2",
+                "b.json: not JSON: expected value at line 2",
             ),
             (json!({"a.json": ""}), "a.json: not JSON"),
             (json!({"a.json": r#"["a"]"#}), "a.json: it is not an object"),
@@ -144,7 +197,39 @@ mod tests {
 
     #[test]
     fn an_entry_that_can_match_nothing_is_pointed_out() {
-        assert_eq!(of(&["a, b", "a", "A/*", "sha256:abc"]).idle, ["a, b", "sha256:abc"]);
+        assert_eq!(of(&["a, b", "a", "A/*", "sha256:abc"]).warnings, [r#"No image can match "a, b", "sha256:abc""#]);
+    }
+
+    #[test]
+    fn only_the_label_false_turns_a_list_off() {
+        for (value, protects, warnings) in [
+            ("True", true, 0),
+            ("yes", true, 1),
+            ("", true, 1),
+            ("no", true, 1),
+            ("false", false, 0),
+            ("False", false, 0),
+        ] {
+            let list = labelled(value, json!({"a.json": r#"{"excluded": ["a.io/b:1"]}"#}));
+            assert!(!list.is_labelled_as_in_eraser());
+            let covers = list.rule.unwrap().covers(&stored(1, &["a.io/b:1"]));
+            assert_eq!((covers, list.warnings.len()), (protects, warnings), "{value}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_read_is_named_and_the_rest_protects() {
+        for (data, warning) in [
+            (
+                json!({"a.json": r#"{"excluded": ["a"]}"#, "b.yaml": "excluded: [b]"}),
+                "b.yaml protects nothing: not JSON",
+            ),
+            (json!({"a.json": r#"{"excluded": ["a"], "exclude": ["b"]}"#}), r#"a.json: "exclude" protects nothing"#),
+        ] {
+            let list = list(data);
+            assert_eq!(list.rule, of(&["a"]).rule);
+            assert!(matches!(&list.warnings[..], [only] if only.starts_with(warning)), "{:?}", list.warnings);
+        }
     }
 
     proptest! {

@@ -90,7 +90,8 @@ impl Eraser {
         // A custom scanner reads the file itself, and must not be shown a broken one.
         let shown = if in_force.problem.is_some() { state_name(source) } else { source.metadata.name.clone() };
         let own = self.exclusions.first().map(|(_, cache)| cache.all()).unwrap_or_default();
-        in_force.config.apply(base, &shown, &own.values().map(|list| list.metadata.name.clone()).collect::<Vec<_>>())
+        let lists = own.values().filter(|list| list.is_labelled_as_in_eraser());
+        in_force.config.apply(base, &shown, &lists.map(|list| list.metadata.name.clone()).collect::<Vec<_>>())
     }
 
     pub fn protection(&self) -> Protection {

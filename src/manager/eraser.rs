@@ -37,7 +37,7 @@ pub fn wire(wiring: &mut Wiring, flags: &Flags) {
         let reload = reload.clone();
         cache.on_change(move |_, _| reload());
         // Without these, removal stops and says why; pulls and admission checks go on.
-        let query = Query { namespace: namespace.clone(), labels: exclusions::SELECTOR.into(), ..Query::default() };
+        let query = Query { namespace: namespace.clone(), labels: exclusions::LABEL.into(), ..Query::default() };
         wiring.watch(cache, Kind::CONFIG_MAP, query);
     }
     let source = eraser.clone();

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::api::{Kind, Reason, text};
+use crate::api::{Kind, Reason};
 use crate::cluster::{Action, Common, Controller, Error, Next, Queue};
 use crate::eraser::exclusions::ExclusionList;
 use crate::eraser::{Eraser, InForce};
@@ -65,15 +65,16 @@ pub(super) fn on_config(in_force: &InForce) -> Vec<Action> {
     let loaded = format!("Loaded version {}: {runs}", source.metadata.resource_version);
     let unused = (!config.unused.is_empty())
         .then(|| Action::notice(&about, Reason::UnusedFields, format!("No effect: {}", config.unused.join(", "))));
-    [Action::notice(&about, Reason::ConfigLoaded, loaded)].into_iter().chain(unused).collect()
+    let incomplete = (!config.incomplete.is_empty())
+        .then(|| Action::warning(&about, Reason::ConfigIncomplete, config.incomplete.join(". ")));
+    [Action::notice(&about, Reason::ConfigLoaded, loaded)].into_iter().chain(unused).chain(incomplete).collect()
 }
 
 fn on_list(list: &ExclusionList) -> Option<Action> {
     let about = Kind::CONFIG_MAP.target(&list.metadata);
-    let idle = text::some_of(list.idle.iter().map(|entry| format!("{entry:?}")));
     match &list.rule {
         Err(cause) => Some(Action::warning(&about, Reason::ProtectionUnknown, format!("Nothing is removed: {cause}"))),
-        Ok(_) if idle.is_empty() => None,
-        Ok(_) => Some(Action::warning(&about, Reason::InvalidEntry, format!("No image can match {idle}"))),
+        Ok(_) if list.warnings.is_empty() => None,
+        Ok(_) => Some(Action::warning(&about, Reason::InvalidEntry, list.warnings.join(". "))),
     }
 }

@@ -11,6 +11,7 @@ use crate::eraser::trim;
 pub struct Notes {
     pub errors: Vec<String>,
     pub unused: Vec<String>,
+    pub incomplete: Vec<String>,
 }
 
 /// A mapping. A field that is wrong is noted and reads as absent; one that is left when this is dropped is unused.
@@ -45,13 +46,32 @@ impl<'a> Fields<'a> {
         self.notes.borrow_mut().errors.push(format!("{}: {problem}", self.path_of(key)));
     }
 
+    /// Whether anything in the whole document has been refused so far.
+    pub fn has_errors(&self) -> bool {
+        !self.notes.borrow().errors.is_empty()
+    }
+
     pub fn note_unused(&self, key: &str) {
         self.notes.borrow_mut().unused.push(self.path_of(key));
     }
 
+    /// Says what is assumed for a field that is left open, and how to settle it.
+    pub fn note_incomplete(&self, key: &str, advice: &str) {
+        self.notes.borrow_mut().incomplete.push(format!("{} {advice}", self.path_of(key)));
+    }
+
+    /// Looks at a field without reading it.
+    pub fn peek(&self, key: &str) -> Option<&Value> {
+        self.members.get(self.spelling_of(key)?)
+    }
+
     /// Eraser reads keys in any case, as Go does, so a working file may spell them so.
+    fn spelling_of(&self, key: &str) -> Option<&String> {
+        self.members.keys().rfind(|written| trim(written).eq_ignore_ascii_case(key))
+    }
+
     pub fn value<T>(&mut self, key: &str, read: impl FnOnce(Value) -> Result<T, String>) -> Option<T> {
-        let written = self.members.keys().rfind(|written| trim(written).eq_ignore_ascii_case(key))?.clone();
+        let written = self.spelling_of(key)?.clone();
         let value = self.members.remove(&written).filter(|value| !value.is_null() && *value != "")?;
         read(value).inspect_err(|problem| self.refuse(key, problem)).ok()
     }

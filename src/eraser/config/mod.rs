@@ -1,6 +1,7 @@
 //! `EraserConfig`, in `v1alpha1` to `v1alpha3`. Pure.
 
 mod fields;
+mod origin;
 mod scanner;
 #[cfg(test)]
 mod tests;
@@ -11,13 +12,14 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use self::fields::{Fields, Notes, expected, one_of, scalar};
+use self::origin::{Origin, Version};
 use crate::api::Duration;
+use crate::nodes::LabelSelector;
 use crate::settings::{NodeFilter, Settings};
 
 /// The file's key in its ConfigMap.
 pub const FILE: &str = "controller_manager_config.yaml";
 
-const VERSIONS: [&str; 3] = ["eraser.sh/v1alpha1", "eraser.sh/v1alpha2", "eraser.sh/v1alpha3"];
 const DAY: Duration = Duration::seconds(24 * 3600);
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
@@ -40,6 +42,8 @@ pub struct Config {
     pub scanner: ScannerConfig,
     /// The paths of fields that have no effect.
     pub unused: Vec<String>,
+    /// Fields that are left open where Eraser may have done otherwise, each with what to write.
+    pub incomplete: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,7 +54,7 @@ pub struct Schedule {
 
 impl Default for Config {
     fn default() -> Self {
-        read(Fields::parse("", "", &RefCell::default()), true)
+        read(Fields::parse("", "", &RefCell::default()))
     }
 }
 
@@ -58,16 +62,10 @@ impl Config {
     /// Fails with every mistake, each by its field.
     pub fn parse(yaml: &str) -> Result<Self, String> {
         let notes = RefCell::new(Notes::default());
-        let mut root = Fields::parse("", yaml, &notes);
-        let version = root.text("apiVersion", |text| one_of(text, &VERSIONS));
-        if version.is_none() && notes.borrow().errors.is_empty() {
-            root.refuse("apiVersion", format!("it is missing: write {}", VERSIONS[2]));
-        }
-        root.text("kind", |text| one_of(text, &["EraserConfig"]));
-        let config = read(root, version.is_none_or(|version| version == VERSIONS[2]));
-        let Notes { errors, mut unused } = notes.into_inner();
+        let config = read(Fields::parse("", yaml, &notes));
+        let Notes { errors, mut unused, incomplete } = notes.into_inner();
         unused.sort();
-        if errors.is_empty() { Ok(Self { unused, ..config }) } else { Err(errors.join("; ")) }
+        if errors.is_empty() { Ok(Self { unused, incomplete, ..config }) } else { Err(errors.join("; ")) }
     }
 
     /// Lays this over the settings from flags. A custom scanner is shown `config_map` and the exclusion `lists`.
@@ -84,11 +82,14 @@ impl Config {
     }
 }
 
-fn read(mut root: Fields<'_>, is_v1alpha3: bool) -> Config {
+fn read(mut root: Fields<'_>) -> Config {
     let (mut manager, mut components) = (root.section("manager"), root.section("components"));
+    let origin = Origin::read(&mut root, &manager, &components);
+    let is_v1alpha3 = origin.version == Version::V1Alpha3;
+    root.text("kind", |text| one_of(text, &["EraserConfig"]));
     let (runtime, socket) = runtime(&mut manager, is_v1alpha3);
     let (mut scheduling, mut job) = (manager.section("scheduling"), manager.section("imageJob"));
-    let (mut cleanup, mut filter) = (job.section("cleanup"), manager.section("nodeFilter"));
+    let mut cleanup = job.section("cleanup");
     let schedule = Schedule {
         interval: scheduling.text("repeatInterval", at_least_a_second).unwrap_or(DAY),
         begin_immediately: scheduling.flag("beginImmediately").unwrap_or(true),
@@ -98,7 +99,7 @@ fn read(mut root: Fields<'_>, is_v1alpha3: bool) -> Config {
         // The nudge keeps 0.29 from becoming 28.
         ratio.map(|ratio| (ratio * 100.0 + 1e-9) as u32).ok_or_else(|| expected("a number from 0 to 1", &value))
     });
-    let is_scheduled = components.section("collector").flag("enabled") == Some(true);
+    let is_scheduled = is_collector_enabled(components.section("collector"), origin);
     Config {
         runtime,
         socket,
@@ -110,13 +111,38 @@ fn read(mut root: Fields<'_>, is_v1alpha3: bool) -> Config {
         pull_secrets: manager.list("pullSecrets", |item| object_name(&scalar(item)?)).unwrap_or_default(),
         priority_class: manager.text("priorityClassName", object_name),
         pod_labels: if is_v1alpha3 { labels(manager.section("additionalPodLabels")) } else { BTreeMap::new() },
-        node_filter: NodeFilter {
-            include: filter.text("type", |text| one_of(text, &["exclude", "include"])) == Some("include"),
-            selectors: filter.list("selectors", |item| scalar(item)?.parse()).unwrap_or_default(),
-        },
-        scanner: ScannerConfig::read(components.section("scanner")),
+        node_filter: node_filter(manager.section("nodeFilter")),
+        scanner: ScannerConfig::read(components.section("scanner"), origin, is_scheduled),
         unused: Vec::new(),
+        incomplete: Vec::new(),
     }
+}
+
+/// Removal on a schedule never starts unasked, even where Eraser's chart would have started it.
+fn is_collector_enabled(mut collector: Fields<'_>, origin: Origin) -> bool {
+    let enabled = collector.flag("enabled");
+    if enabled.is_none() && origin.is_helm_values {
+        let advice =
+            "is not set, so nothing is cleaned on a schedule: set it to true, as in Eraser's chart, or to false";
+        collector.note_incomplete("enabled", advice);
+    }
+    enabled.unwrap_or(false)
+}
+
+fn node_filter(mut filter: Fields<'_>) -> NodeFilter {
+    let include = filter.text("type", |text| one_of(text, &["exclude", "include"])) == Some("include");
+    let written = filter.peek("selectors").and_then(|selectors| selectors.as_array());
+    let has_blank = written.is_some_and(|items| items.iter().any(|item| scalar(item) == Ok(String::new())));
+    let mut selectors = filter.list("selectors", |item| scalar(item)?.parse()).unwrap_or_default();
+    // In Eraser an empty selector matches every node. Of the two readings, the one that removes less is taken.
+    if has_blank && include {
+        filter
+            .note_incomplete("selectors", "has an empty entry, which includes no node: write kubernetes.io/os for all");
+    } else if has_blank {
+        filter.note_incomplete("selectors", "has an empty entry, which excludes every node: fill it in or delete it");
+        selectors.push(LabelSelector::default());
+    }
+    NodeFilter { include, selectors }
 }
 
 fn runtime(manager: &mut Fields<'_>, is_v1alpha3: bool) -> (&'static str, Option<String>) {

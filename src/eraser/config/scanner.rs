@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use serde_json::{Value, json};
 
 use super::fields::{Fields, one_of, scalar};
+use super::origin::Origin;
 use super::{Config, FILE, at_least_a_second};
 use crate::api::{Duration, OnUnscannable, Scan, Scanner, Severity};
 use crate::image::Reference;
@@ -45,15 +46,24 @@ pub struct ScannerConfig {
 }
 
 impl ScannerConfig {
-    pub(super) fn read(mut fields: Fields<'_>) -> Self {
+    pub(super) fn read(mut fields: Fields<'_>, origin: Origin, is_scheduled: bool) -> Self {
+        let written = fields.flag("enabled");
+        if written.is_none() && origin.is_helm_values && is_scheduled {
+            let advice = "is not set, so runs scan, as in Eraser's chart: set it to true, or to false to remove all unused images";
+            fields.note_incomplete("enabled", advice);
+        }
+        let enabled = written.unwrap_or(origin.is_helm_values);
+        let eraser_minor = origin.eraser_minor(fields.peek("image").and_then(|image| image["tag"].as_str()));
+        let defaults = Defaults { eraser_minor, are_in_use: enabled && is_scheduled };
         let custom_image = custom_image(&mut fields);
         let host_path = |volume: &Value| match volume["hostPath"]["path"].as_str() {
             Some(path) if path.starts_with('/') => Ok(path.to_owned()),
             _ => Err("a scanner's volume needs an absolute hostPath.path".to_owned()),
         };
-        let chosen = if custom_image.is_some() { custom(&mut fields) } else { trivy(fields.document("config")) };
+        let chosen =
+            if custom_image.is_some() { custom(&mut fields) } else { trivy(fields.document("config"), defaults) };
         Self {
-            enabled: fields.flag("enabled").unwrap_or(false),
+            enabled,
             resources: resources(&mut fields),
             host_paths: fields.list("volumes", host_path).unwrap_or_default(),
             custom_image,
@@ -119,13 +129,33 @@ fn custom(fields: &mut Fields<'_>) -> ScannerConfig {
     }
 }
 
-fn trivy(mut config: Fields<'_>) -> ScannerConfig {
+/// Each release of Eraser up to 1.4 condemned more by default, and a file keeps the defaults of its own.
+#[derive(Clone, Copy)]
+struct Defaults {
+    eraser_minor: u32,
+    /// Whether scheduled runs scan, so that the defaults matter.
+    are_in_use: bool,
+}
+
+impl Defaults {
+    /// Whether a field that is not set keeps the `old` default, which Eraser changed in 1.`changed_in`.
+    fn keeps_old(self, changed_in: u32, fields: &Fields<'_>, key: &str, old: &str) -> bool {
+        let is_old = self.eraser_minor < changed_in;
+        if is_old && self.are_in_use {
+            fields.note_incomplete(key, &format!("is not set, so it is {old}, as before Eraser 1.{changed_in}"));
+        }
+        is_old
+    }
+}
+
+fn trivy(mut config: Fields<'_>, defaults: Defaults) -> ScannerConfig {
     let (mut wanted, mut timeout) = (config.section("vulnerabilities"), config.section("timeout"));
     let checks = wanted.list("securityChecks", scalar).unwrap_or_default().join(",");
     if !checks.is_empty() && checks.split(',').all(|check| check.trim() != "vuln") {
         wanted.refuse("securityChecks", "it must include vuln: only vulnerabilities condemn an image");
     }
     let severities = match words(&mut wanted, "severities", &SEVERITY_NAMES) {
+        None if defaults.keeps_old(1, &wanted, "severities", "[CRITICAL]") => vec![Severity::Critical],
         None => SEVERITIES[..4].to_vec(),
         // An empty list sets no filter.
         Some(names) => {
@@ -139,8 +169,12 @@ fn trivy(mut config: Fields<'_>) -> ScannerConfig {
         scan: Scan {
             scanner: Scanner::Trivy,
             severities,
-            ignore_unfixed: wanted.flag("ignoreUnfixed").unwrap_or(false),
-            end_of_life: config.flag("deleteEOLImages").unwrap_or(true),
+            ignore_unfixed: wanted
+                .flag("ignoreUnfixed")
+                .unwrap_or_else(|| defaults.keeps_old(4, &wanted, "ignoreUnfixed", "true")),
+            end_of_life: config
+                .flag("deleteEOLImages")
+                .unwrap_or_else(|| !defaults.keeps_old(1, &config, "deleteEOLImages", "false")),
             on_unscannable: if removes_unscannable { OnUnscannable::Remove } else { OnUnscannable::Keep },
         },
         timeout: timeout.text("total", at_least_a_second).unwrap_or(Duration::seconds(23 * 3600)),

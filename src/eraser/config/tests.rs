@@ -70,7 +70,9 @@ fn erasers_shipped_file_loads_as_it_is() {
 fn a_sparse_file_is_the_defaults_and_schedules_nothing() {
     let empty_sections = "health: {}\nmanager: {scheduling: {}, otlpEndpoint: ''}\ncomponents: {scanner: {config: ''}}";
     for (version, body) in [(1, ""), (2, "manager:\ncomponents:"), (3, empty_sections)] {
-        assert_eq!(parse(version, body), Ok(Config::default()));
+        let config = parse(version, body).unwrap();
+        assert!(!config.scanner.enabled);
+        assert_eq!(Config { scanner: Config::default().scanner, ..config }, Config::default());
     }
     assert_eq!((Config::default().schedule, Config::default().success_percent), (None, 100));
 }
@@ -84,6 +86,72 @@ fn older_versions_name_the_runtime_alone() {
         assert_eq!(config.unused, ["components.eraser", "manager.additionalPodLabels"]);
     }
     assert_eq!(parse(3, body).unwrap_err(), "manager.runtime: expected a mapping, found \"crio\"");
+}
+
+/// As the chart writes `runtimeConfig`.
+fn values(body: &str) -> Config {
+    Config::parse(&format!("fromHelmValues: true\nkind: EraserConfig\n{body}")).unwrap()
+}
+
+fn incomplete_keys(config: &Config) -> Vec<&str> {
+    config.incomplete.iter().map(|advice| advice.split(' ').next().unwrap()).collect()
+}
+
+#[test]
+fn values_never_remove_more_than_in_erasers_chart_and_what_is_left_open_is_named() {
+    let (collector, scanner) = ("components.collector.enabled", "components.scanner.enabled");
+    for (components, is_scheduled, scans, keys) in [
+        ("{collector: {enabled: true}, scanner: {config: 'deleteEOLImages: false'}}", true, true, vec![scanner]),
+        ("{Collector: {Enabled: true}}", true, true, vec![scanner]),
+        ("{scanner: {enabled: false}}", false, false, vec![collector]),
+        ("{}", false, true, vec![collector]),
+        ("{collector: {enabled: false}}", false, true, vec![]),
+        ("{collector: {enabled: true}, scanner: {enabled: false}}", true, false, vec![]),
+    ] {
+        let config = values(&format!("components: {components}"));
+        let found = (config.schedule.is_some(), config.scanner.enabled, incomplete_keys(&config));
+        assert_eq!(found, (is_scheduled, scans, keys), "{components}");
+        assert_eq!(config.unused, [""; 0]);
+    }
+    // Eraser's manager reads a file over other defaults than its chart.
+    let file = parse(3, "components: {collector: {enabled: true}}").unwrap();
+    assert!(!file.scanner.enabled && file.incomplete.is_empty());
+}
+
+#[test]
+fn a_file_of_eraser_1_0_needs_no_api_version() {
+    for body in ["manager: {runtime: containerd}", "components: {eraser: {}}"] {
+        assert_eq!(Config::parse(body).unwrap(), parse(1, body).unwrap());
+    }
+    assert_eq!(values("manager: {runtime: crio}").runtime, "crio");
+    assert_eq!(values("manager: {runtime: {name: crio}}").runtime, "crio");
+}
+
+#[test]
+fn the_scanner_keeps_the_defaults_of_the_release_that_the_file_is_for() {
+    for (version, image, severities, ignore_unfixed, end_of_life, warnings) in [
+        (1, "{}", 1, true, false, 3),
+        (2, "{}", 4, true, true, 1),
+        (3, "{tag: v1.3.1}", 4, true, true, 1),
+        (3, "{}", 4, false, true, 0),
+        (1, "{tag: v1.4.1}", 4, false, true, 0),
+    ] {
+        let body = format!("components: {{collector: {{enabled: true}}, scanner: {{enabled: true, image: {image}}}}}");
+        let Config { scanner: ScannerConfig { scan, .. }, incomplete, .. } = parse(version, &body).unwrap();
+        let found = (scan.severities.len(), scan.ignore_unfixed, scan.end_of_life, incomplete.len());
+        assert_eq!(found, (severities, ignore_unfixed, end_of_life, warnings), "v1alpha{version} {image}");
+    }
+    let settled = Config::parse(&FULL.replace("enabled: true", "enabled: true\n    image: {tag: v1.0.0}")).unwrap();
+    assert_eq!(incomplete_keys(&settled), [""; 0]);
+}
+
+#[test]
+fn an_empty_selector_never_lets_removal_onto_a_node() {
+    for kind in ["exclude", "include"] {
+        let config = values(&format!("manager: {{nodeFilter: {{type: {kind}, selectors: ['']}}}}"));
+        assert!(!config.node_filter.allows(&node("a", &[])));
+        assert!(incomplete_keys(&config).contains(&"manager.nodeFilter.selectors"));
+    }
 }
 
 #[test]
@@ -151,7 +219,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         format!("\u{feff}{FULL}"),
         format!("\u{feff}---\r\n{}\r\n\r\n", FULL.replace('\n', "  \r\n")),
         FULL.replace("1.5h", "' 1.5h '").replace("100Mi", "'100Mi '").replace("include", "\"include\u{a0}\""),
-        FULL.replace("    - mirror", "    -\n    - ''\n    - mirror").replace("- pool", "- ' '\n      - pool"),
+        FULL.replace("    - mirror", "    -\n    - ''\n    - mirror"),
         FULL.replace("nodeFilter", "nodefilter").replace("CRITICAL", "critical"),
     ] {
         assert_eq!(Config::parse(&saved), Config::parse(FULL), "{saved}");

@@ -6,8 +6,9 @@ metadata:
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "stowage.labels" $ | nindent 4 }}
 data:
+  {{- /* Eraser's chart fills in other defaults than its manager does, so the manager must know that these are values. */}}
   controller_manager_config.yaml: |
-    {{- merge (deepCopy .) (dict "apiVersion" "eraser.sh/v1alpha3" "kind" "EraserConfig") | toYaml | nindent 4 }}
+    {{- merge (deepCopy .) (dict "kind" "EraserConfig" "fromHelmValues" true) | toYaml | nindent 4 }}
 {{- end }}
 {{- range $namespace := append .Values.eraser.exclusionNamespaces .Release.Namespace | uniq }}
 ---

@@ -68,7 +68,9 @@ fn the_migration_page_loses_nothing() {
         assert_eq!(object.get()["metadata"]["uid"], object.uid);
     }
     let read = |map: &Value| serde_saphyr::from_str::<Value>(map["data"][FILE].text()).unwrap();
-    assert_eq!(read(&config_map().get()), read(&config));
+    let mut expected = read(&config);
+    expected["fromHelmValues"] = json!(true);
+    assert_eq!(read(&config_map().get()), expected);
     config_map().until_event(&["ConfigLoaded", "every 7h"]);
     assert!(!run("helm", &["list", "-q", "-n", NAMESPACE]).contains("eraser"));
     assert!(!kubectl(&["get", "deployments,clusterroles", "-n", NAMESPACE, "-o", "name"]).contains("/eraser-"));

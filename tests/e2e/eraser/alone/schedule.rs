@@ -20,7 +20,10 @@ fn scheduled_runs_keep_their_rhythm_through_a_broken_file_and_a_restart() {
     let names = ["docker.io/schedule/clean:1", "docker.io/schedule/any:1", "docker.io/schedule/exact:1"];
     let [clean, any, exact] = names.map(|name| sample_at(name, 0));
     complete("schedule-pull", json!({"pull": names}));
-    let _lists = [exclude(NAMESPACE, "any", "docker.io/schedule/any:*"), exclude("kube-system", "exact", &exact)];
+    let [_any_list, exact_list] =
+        [exclude(NAMESPACE, "any", "docker.io/schedule/any:*"), exclude("kube-system", "exact", &exact)];
+    exact_list.patch(json!({"metadata": {"labels": {"eraser.sh/exclude.list": "True"}}, "data": {"more": "a, b"}}));
+    exact_list.until_event(&["Warning", "InvalidEntry", "more protects nothing"]);
 
     write_config("apiVersion: eraser.sh/v1alpha3\nmanager: {nodeFilter: {type: only}}");
     config_map().until_event(&["InvalidConfig", "Nothing is removed", "manager.nodeFilter.type"]);
