@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::config::Config;
 use super::trim;
-use crate::api::{Duration, ImageJob, ImageJobSpec, Kind, Phase};
+use crate::api::{Duration, ImageJob, ImageJobSpec, Kind, Phase, Problem, Reason};
 use crate::cluster::Action;
 use crate::image::{MAX_LENGTH, Malformed, Pattern};
 use crate::settings::TYPE_LABEL;
@@ -69,8 +69,26 @@ pub fn is_held(job: &ImageJob) -> bool {
     job.spec.as_ref().is_some_and(|spec| spec.ttl_seconds_after_finished.is_none())
 }
 
+/// The nodes that a finished run should have cleaned and did not, in words. Nodes that no run cleans, such as
+/// filtered ones, do not count.
+pub fn missed_nodes(job: &ImageJob) -> Option<String> {
+    let status = job.status.as_ref()?;
+    let is_passing = |skip: &&Problem| {
+        !matches!(skip.reason, Reason::Filtered | Reason::NotLinux | Reason::VirtualNode | Reason::NodeGone)
+    };
+    let unscanned = status.warnings.iter().filter(|warning| warning.reason == Reason::CannotScan);
+    let problems = status.skips.iter().filter(is_passing).chain(&status.failures).chain(unscanned);
+    let nodes: BTreeSet<_> = problems.map(|problem| format!("{} ({})", problem.node, problem.reason)).collect();
+    (!nodes.is_empty()).then(|| Vec::from_iter(nodes).join(", "))
+}
+
+/// A job that missed nodes is kept at least as long as one that failed, since its status says which and why.
 pub fn release(job: &ImageJob, config: &Config) -> Option<Action> {
-    let delay = if has_completed(job) { config.delay_on_success } else { config.delay_on_failure };
+    let delay = match missed_nodes(job) {
+        _ if !has_completed(job) => config.delay_on_failure,
+        Some(_) => config.delay_on_failure.max(config.delay_on_success),
+        None => config.delay_on_success,
+    };
     let patch = json!({"spec": {"ttlSecondsAfterFinished": delay.as_secs().min(i32::MAX as u64)}});
     (job.is_finished() && is_held(job)).then(|| Action::Patch(Kind::IMAGE_JOB.target(&job.metadata), patch))
 }

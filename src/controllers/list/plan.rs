@@ -117,6 +117,10 @@ impl Pass<'_> {
         if !mistakes.is_empty() {
             message = format!("{message}. Left out {}", text::some_of(mistakes));
         }
+        let missed = jobs.iter().find_map(|job| runs::missed_nodes(job));
+        if let Some(nodes) = &missed {
+            message = format!("{message}. Not cleaned until the list runs again: {nodes}");
+        }
         let reason = match conditions.get(COMPLETE) {
             _ if has_completed && mistakes.is_empty() => Reason::Completed,
             _ if has_completed => Reason::InvalidEntry,
@@ -124,19 +128,20 @@ impl Pass<'_> {
             _ => Reason::NodesFailed,
         };
         self.status.conditions.set(COMPLETE, (has_completed, reason, &message), generation, self.now);
-        self.announce(reason, message);
+        let about = (&Kind::IMAGE_LIST.target(&self.view.list.metadata)).into();
+        let warning = reason != Reason::Completed || missed.is_some();
+        self.plan.actions.push(Action::Event { about, warning, reason, message });
     }
 
     /// Says why the list does not run.
     fn hold(&mut self, reason: Reason, message: &str) {
         if self.status.conditions.set(COMPLETE, (false, reason, message), self.view.list.metadata.generation, self.now)
         {
-            self.announce(reason, message.to_owned());
+            self.plan.actions.push(Action::warning(
+                &Kind::IMAGE_LIST.target(&self.view.list.metadata),
+                reason,
+                message,
+            ));
         }
-    }
-
-    fn announce(&mut self, reason: Reason, message: String) {
-        let about = (&Kind::IMAGE_LIST.target(&self.view.list.metadata)).into();
-        self.plan.actions.push(Action::Event { about, warning: reason != Reason::Completed, reason, message });
     }
 }

@@ -93,6 +93,19 @@ fn a_list_runs_once_and_its_job_goes_when_the_result_is_on_record() {
 }
 
 #[test]
+fn a_node_that_was_not_ready_is_named_in_the_list_and_keeps_the_job() {
+    let mut world = World::new(&["a"]);
+    world.settle();
+    world.finish_one(0);
+    let job = world.jobs.values_mut().next().unwrap();
+    job["status"]["skips"] = json!([{"node": "asleep", "reason": "NodeNotReady", "message": ""}]);
+    assert!(matches!(&world.plan().actions[..], [Action::Event { warning: true, .. }]));
+    world.settle();
+    assert!(world.condition().message.ends_with("runs again: asleep (NodeNotReady)"), "{:?}", world.condition());
+    assert_eq!(world.jobs.values().next().unwrap()["spec"]["ttlSecondsAfterFinished"], 86400);
+}
+
+#[test]
 fn a_change_during_a_run_runs_after_it_though_the_failed_job_stays() {
     let mut world = World::new(&["a"]);
     world.settle();

@@ -37,6 +37,7 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
     ours.sort_by_key(|(slot, _)| Reverse(*slot));
     let on_record = ours.iter().filter(|(slot, _)| config.schedule.is_none() || Some(*slot) <= recorded);
     for (at, (_, job)) in on_record.filter(|(_, job)| job.is_finished() && !job.metadata.is_deleting()).enumerate() {
+        plan.actions.extend(report_missed_nodes(view, job));
         let delete = || Some(Action::Delete(Kind::IMAGE_JOB.target(&job.metadata)));
         plan.actions.extend(if at < KEPT_RUNS { runs::release(job, config) } else { delete() });
     }
@@ -59,6 +60,13 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
     });
     remember(view, source, (text, slot), &mut plan, now);
     plan
+}
+
+/// The Event is on the ConfigMap, which outlasts the job. It is made once, in the pass that gives the job a lifetime.
+fn report_missed_nodes(view: &View<'_>, job: &ImageJob) -> Option<Action> {
+    let source = view.in_force.source.as_ref().filter(|_| runs::is_held(job))?;
+    let message = format!("ImageJob {} did not clean {}", job.metadata.name, runs::missed_nodes(job)?);
+    Some(Action::warning(&Kind::CONFIG_MAP.target(&source.metadata), Reason::NodesPending, message))
 }
 
 /// Slots that were missed make one run, and the rhythm stays.

@@ -132,6 +132,40 @@ fn a_broken_file_keeps_the_schedule_and_turning_it_off_ends_it() {
 }
 
 #[test]
+fn nodes_that_a_run_missed_are_named_and_keep_its_job() {
+    for (list, reason, is_missed) in [
+        ("skips", "NodeNotReady", true),
+        ("skips", "DiskPressure", true),
+        ("failures", "Timeout", true),
+        ("warnings", "CannotScan", true),
+        ("skips", "Filtered", false),
+        ("skips", "NotLinux", false),
+        ("skips", "NodeGone", false),
+    ] {
+        let mut world = World::new(true);
+        world.settle_at(7);
+        world.finish("Completed");
+        world.jobs.values_mut().next().unwrap()["status"][list] =
+            json!([{"node": "n", "reason": reason, "message": ""}]);
+        let is_named = world.plan().actions.iter().any(|action| {
+            matches!(action, Action::Event { warning: true, message, .. } if message.ends_with(&format!("n ({reason})")))
+        });
+        world.settle_at(8);
+        assert_eq!((is_named, world.jobs.len()), (is_missed, usize::from(is_missed)), "{reason}");
+    }
+}
+
+#[test]
+fn values_that_leave_the_collector_open_get_a_warning() {
+    let world = World { file: "fromHelmValues: true".into(), ..World::default() };
+    assert!(matches!(
+        on_config(&world.in_force()).last(),
+        Some(Action::Event { warning: true, reason: Reason::ConfigIncomplete, message, .. })
+            if message.starts_with("components.collector.enabled")
+    ));
+}
+
+#[test]
 fn failed_runs_neither_block_nor_pile_up() {
     let mut world = World::new(true);
     for run in 0..15 {
