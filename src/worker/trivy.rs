@@ -15,52 +15,87 @@ use crate::protocol::{
 
 /// Marks an error that is not Trivy's own report of one.
 const CRASHED: &str = "(crashed)";
+const ANOTHER_IMAGE: &str = "the report is of another image";
 /// Gravest first.
 const SEVERITIES: [&str; 5] = ["CRITICAL", "HIGH", "MEDIUM", "LOW", "UNKNOWN"];
 
+/// What came of trying one image.
+#[derive(Debug, PartialEq)]
+enum Attempt {
+    Judged(Verdict),
+    /// This node's runtime does not hand the image over, with Trivy's error. Another node's may.
+    Unavailable(String),
+}
+
+/// An image that the runtime does not hand over gets no verdict, and the record's warning says why.
 pub async fn scan(runtime: &Runtime, task: &TrivyTask, record: &mut Record) -> Result<(), Fault> {
+    let source = image_source(&runtime.name)?;
     let cannot_run = |cause: String| {
         let what = if cause.contains(CRASHED) { "cannot run" } else { "has no vulnerability database" };
         Fault::new(Reason::ScannerFailed, format!("Trivy {what}: {cause}"))
     };
     trivy(task, &["--download-db-only".to_owned()]).await.map_err(cannot_run)?;
-    let source = image_source(&runtime.name).map_err(|error| Fault::new(Reason::ScannerFailed, error.to_string()))?;
     let images = runtime.images().await?.into_iter().map(Stored::from);
+    let (mut unavailable, mut first_cause) = (Vec::new(), None);
     for image in images.filter(|image| task.short_ids.iter().any(|id| id == short_id(&image.id))) {
-        let verdict = scan_image(task, source, &image).await?;
-        say(&format!("Scanned {} {verdict:?}", image.title()));
-        record.scanned.push(Scanned { image: image.title().to_owned(), id: image.id, verdict });
+        match scan_image(task, source, &image).await? {
+            Attempt::Judged(verdict) => {
+                say(&format!("Scanned {} {verdict:?}", image.title()));
+                record.scanned.push(Scanned { image: image.title().to_owned(), id: image.id, verdict });
+            }
+            Attempt::Unavailable(cause) => {
+                say(&format!("Cannot scan {} here: {cause}", image.title()));
+                unavailable.push(image.title().to_owned());
+                first_cause.get_or_insert(cause);
+            }
+        }
     }
+    record.summary.warning = first_cause
+        .map(|cause| Fault::new(Reason::CannotScan, format!("Trivy cannot read {}: {cause}", some_of(unavailable))));
     Ok(())
 }
 
-fn image_source(runtime: &str) -> std::io::Result<&'static str> {
+fn image_source(runtime: &str) -> Result<&'static str, Fault> {
     match runtime {
-        // Trivy reads CRI-O's store as Podman's, and looks for that socket in a fixed place.
-        "cri-o" => {
-            std::fs::create_dir_all(format!("{SCRATCH_DIR}/podman"))?;
-            std::os::unix::fs::symlink(SOCKET_PATH, format!("{SCRATCH_DIR}/podman/podman.sock")).map(|()| "podman")
-        }
+        // CRI-O's socket serves CRI alone, which has no call that exports an image.
+        "cri-o" => Err(Fault::new(Reason::CannotScan, "Trivy cannot read images from CRI-O")),
         "docker" => Ok("docker"),
         _ => Ok("containerd"),
     }
 }
 
 /// A runtime may know an image by only some of its names, so each is tried until one works.
-async fn scan_image(task: &TrivyTask, source: &str, image: &Stored) -> Result<Verdict, Fault> {
-    let mut last_error = String::new();
+async fn scan_image(task: &TrivyTask, source: &str, image: &Stored) -> Result<Attempt, Fault> {
+    let mut errors = Vec::new();
     for name in image.digests.iter().chain(&image.tags).chain([&image.id]) {
         let report = trivy(task, &scan_arguments(task, source, name)).await;
         match report.and_then(|json| judge(&json, &task.scan, &image.id)) {
-            Ok(verdict) => return Ok(verdict),
+            Ok(verdict) => return Ok(Attempt::Judged(verdict)),
             // A crash, a timeout or a missing database says nothing about the image.
             Err(error) if is_scanner_fault(&error.replace(name, "")) => {
                 return Err(Fault::new(Reason::ScannerFailed, format!("while scanning {}: {error}", image.title())));
             }
-            Err(error) => last_error = error,
+            Err(error) => errors.push(error),
         }
     }
-    Ok(Verdict::Unscannable(clip(&last_error, 300)))
+    Ok(blame(&errors))
+}
+
+/// Whether the errors under all of an image's names lie with the image. That verdict holds on every node and may remove
+/// the image, so it needs an error from after Trivy had found the image and got its layers.
+fn blame(errors: &[String]) -> Attempt {
+    const NOT_FOUND: [&str; 2] = ["unable to find the specified image", ANOTHER_IMAGE];
+    const NOT_EXPORTED: [&str; 3] = ["unable to export the image", "failed to copy the image", "rpc error"];
+    let has_any = |error: &str, signs: &[&str]| signs.iter().any(|sign| error.contains(sign));
+    if errors.iter().any(|error| error.contains("content digest") && error.contains("not found")) {
+        let cause = "containerd does not have the layers, as when discard_unpacked_layers is on";
+        return Attempt::Unavailable(cause.to_owned());
+    }
+    match errors.iter().find(|error| !has_any(error, &NOT_FOUND)) {
+        Some(error) if has_any(error, &NOT_EXPORTED) => Attempt::Unavailable(clip(error, 300)),
+        Some(error) => Attempt::Judged(Verdict::Unscannable(clip(error, 300))),
+        None => Attempt::Unavailable(errors.first().map(|error| clip(error, 300)).unwrap_or_default()),
+    }
 }
 
 fn is_scanner_fault(error: &str) -> bool {
@@ -107,11 +142,7 @@ async fn trivy(task: &TrivyTask, arguments: &[String]) -> Result<Vec<u8>, String
         ("TRIVY_DISABLE_TELEMETRY", "true"),
         ("DOCKER_CONFIG", SECRETS_DIR),
     ]);
-    command.envs([
-        ("CONTAINERD_ADDRESS", SOCKET_PATH),
-        ("CONTAINERD_NAMESPACE", "k8s.io"),
-        ("XDG_RUNTIME_DIR", SCRATCH_DIR),
-    ]);
+    command.envs([("CONTAINERD_ADDRESS", SOCKET_PATH), ("CONTAINERD_NAMESPACE", "k8s.io")]);
     command.env("DOCKER_HOST", format!("unix://{SOCKET_PATH}")).env("HOME", SCRATCH_DIR);
     let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|error| format!("trivy did not start {CRASHED}: {error}"))?;
@@ -174,7 +205,7 @@ fn judge(json: &[u8], scan: &Scan, id: &str) -> Result<Verdict, String> {
         serde_json::from_slice(json).map_err(|error| format!("unreadable report {CRASHED}: {error}"))?;
     // A tag may have moved since the image was listed.
     if short_id(&report.metadata.image_id) != short_id(id) {
-        return Err(format!("the report is of another image, {}", report.metadata.image_id));
+        return Err(format!("{ANOTHER_IMAGE}, {}", report.metadata.image_id));
     }
     let mut found: Vec<_> = report.results.iter().flat_map(|target| &target.vulnerabilities).collect();
     found.sort_by_key(|each| (SEVERITIES.iter().position(|severity| *severity == each.severity), &each.id));
@@ -205,6 +236,31 @@ mod tests {
         assert_eq!(verdict(false, 1), Ok(Verdict::Condemned("CVE-2 (CRITICAL, lib), CVE-1 (LOW, lib)".into())));
         assert!(matches!(verdict(true, 1), Ok(Verdict::Condemned(why)) if why.starts_with("alpine 3.10.0 is past")));
         assert!(verdict(false, 2).unwrap_err().contains("another image"));
+    }
+
+    #[test]
+    fn only_an_image_that_trivy_got_hold_of_can_be_unscannable() {
+        let unknown =
+            r#"unable to find the specified image "x" in ["containerd"]: image not found in containerd store"#;
+        let discarded = "failed to copy the image: failed to get reader: content digest sha256:1: not found";
+        let corrupt = "failed to analyze layer: walk error: archive/tar: invalid tar header";
+        for (errors, is_the_images_fault) in [
+            (vec![discarded, unknown], false),
+            (vec![corrupt, discarded], false),
+            (vec![unknown, unknown], false),
+            (vec![ANOTHER_IMAGE, unknown], false),
+            (vec!["unable to open: failed to copy the image: input/output error", unknown], false),
+            (vec![unknown, corrupt, unknown], true),
+        ] {
+            let attempt = blame(&Vec::from_iter(errors.iter().map(|error| error.to_string())));
+            let expected = is_the_images_fault.then(|| Attempt::Judged(Verdict::Unscannable(corrupt.into())));
+            assert_eq!(Some(attempt).filter(|it| matches!(it, Attempt::Judged(_))), expected, "{errors:?}");
+        }
+    }
+
+    #[test]
+    fn a_node_with_crio_cannot_be_scanned() {
+        assert_eq!(image_source("cri-o").unwrap_err().reason, Reason::CannotScan);
     }
 
     #[test]

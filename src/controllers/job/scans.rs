@@ -107,10 +107,18 @@ impl Pass<'_> {
         if self.scanner() == Some(Scanner::Custom) {
             return Move::To(Step::Remove);
         }
-        // What the node claimed and did not scan has left it.
+        // What the node claimed and did not scan has left it, or cannot be read there. Another node may scan it.
         let claim = claim_of(flight);
         flight.candidates.retain(|at| self.progress.scans.get(*at).is_some_and(|entry| entry.state != claim));
         self.release_claims(flight);
+        if let Some(fault) = record.summary.warning.as_ref().filter(|fault| fault.reason == Reason::CannotScan) {
+            // One damaged image must not keep a node from being cleaned, so the node fails only if nothing is left.
+            if flight.candidates.is_empty() {
+                self.note_failure(&flight.node, "", fault);
+                return Move::Land(Landing::Failed);
+            }
+            self.note_warning(&flight.node, fault);
+        }
         Move::To(Step::AwaitScans)
     }
 
@@ -197,13 +205,20 @@ mod tests {
         let verdict = match image {
             0..3 => Verdict::Condemned("CVE".into()),
             3..6 => Verdict::Clean,
-            _ => Verdict::Unscannable("no layers".into()),
+            _ => Verdict::Unscannable("bad archive".into()),
         };
         Scanned { id: hash(image), image: image.to_string(), verdict }
     }
 
-    /// Runs a job on nodes that hold these images. `turns` picks the pod that ends next; a `lost` node goes mid-scan.
-    fn run(held: &[Vec<u8>], turns: &[usize], lost: Option<usize>) -> Run {
+    /// What goes wrong when a node scans.
+    #[derive(Clone, Copy, PartialEq)]
+    enum Mishap {
+        NodeGoes(usize),
+        LayersDiscarded(usize),
+    }
+
+    /// Runs a job on nodes that hold these images. `turns` picks the pod that ends next.
+    fn run(held: &[Vec<u8>], turns: &[usize], mishap: Option<Mishap>) -> Run {
         let scan_spec = Scan { on_unscannable: OnUnscannable::Remove, ..Scan::default() };
         let mut job: ImageJob = from_json(json!({"metadata": {}, "spec": {"remove": ["*"], "scan": scan_spec}}));
         let mut all = nodes((0..held.len()).map(|number| node(&number.to_string(), &[])));
@@ -220,7 +235,10 @@ mod tests {
             let entries = &run.status.progress.as_ref().unwrap().scans;
             match flight.step {
                 Step::Survey => record.candidates = held[number].iter().map(id).collect(),
-                Step::Scan if lost == Some(number) => {
+                Step::Scan if mishap == Some(Mishap::LayersDiscarded(number)) => {
+                    record.summary.warning = Some(Fault::new(Reason::CannotScan, "no layers"));
+                }
+                Step::Scan if mishap == Some(Mishap::NodeGoes(number)) => {
                     all.remove(&flight.node);
                     continue;
                 }
@@ -231,7 +249,7 @@ mod tests {
                 }
                 _ => {
                     let verdicts = verdicts(&run.status, flight, &scan_spec);
-                    let doomed = images.filter(|image| matches!(verdicts[&id(image)], Verdict::Condemned(_)));
+                    let doomed = images.filter(|image| matches!(verdicts.get(&id(image)), Some(Verdict::Condemned(_))));
                     run.doomed.extend(doomed.map(|image| (number, image)));
                 }
             }
@@ -249,18 +267,45 @@ mod tests {
     fn when_every_scan_fails_nothing_is_condemned() {
         let Run { status, doomed, .. } = run(&[vec![6, 7], vec![7]], &[0], None);
         assert_eq!((status.phase, status.failed, doomed), (Phase::Failed, 2, vec![]));
-        assert_eq!(status.failures[0].message, "every scan failed; 6: it cannot be scanned: no layers");
+        assert_eq!(status.failures[0].message, "every scan failed; 6: it cannot be scanned: bad archive");
     }
 
     #[test]
     fn another_node_scans_what_a_lost_node_had_claimed() {
-        let Run { status, scanned, doomed } = run(&[vec![0, 1], vec![1, 3]], &[0], Some(0));
+        let Run { status, scanned, doomed } = run(&[vec![0, 1], vec![1, 3]], &[0], Some(Mishap::NodeGoes(0)));
         assert_eq!((status.phase, status.skipped), (Phase::Completed, 1));
         assert_eq!((scanned, doomed), (vec![1, 3], vec![(1, 1)]));
     }
 
+    #[test]
+    fn a_node_without_layers_fails_alone_and_another_scans_its_images() {
+        let Run { status, scanned, doomed } = run(&[vec![0, 3, 4], vec![0, 3]], &[0], Some(Mishap::LayersDiscarded(0)));
+        assert_eq!((status.succeeded, status.failed, status.failures[0].reason), (1, 1, Reason::CannotScan));
+        assert_eq!((scanned, doomed), (vec![0, 3], vec![(1, 0)]));
+    }
+
+    #[test]
+    fn a_node_that_cannot_read_one_image_still_removes_what_others_condemned() {
+        let Run { status, doomed, .. } = run(&[vec![0], vec![0, 1]], &[0], Some(Mishap::LayersDiscarded(1)));
+        assert_eq!((status.phase, status.warnings[0].reason), (Phase::Completed, Reason::CannotScan));
+        assert_eq!(doomed, [(0, 0), (1, 0)]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
+
+        #[test]
+        fn in_any_order_a_node_without_layers_gets_no_clean_image_removed(
+            held in prop::collection::vec(prop::collection::btree_set(0..6u8, 1..5), 1..5),
+            turns in prop::collection::vec(0..5usize, 1..12),
+        ) {
+            let held: Vec<_> = held.into_iter().map(Vec::from_iter).collect();
+            let Run { status, doomed, .. } = run(&held, &turns, Some(Mishap::LayersDiscarded(0)));
+            let elsewhere = held.iter().enumerate().skip(1).flat_map(|(node, all)| all.iter().map(move |it| (node, *it)));
+            prop_assert!(status.phase != Phase::Running && status.failed <= 1);
+            prop_assert!(doomed.iter().all(|(_, image)| *image < 3));
+            prop_assert!(elsewhere.filter(|(_, image)| *image < 3).all(|it| doomed.contains(&it)));
+        }
 
         #[test]
         fn in_any_order_each_image_is_scanned_once_and_its_verdict_reaches_every_node(

@@ -4,7 +4,7 @@ use sha2::{Digest, Sha256};
 
 use crate::eraser::collector::Collector;
 use crate::eraser::*;
-use crate::local_only;
+use crate::{local_only, skip_unless};
 
 /// Pods reach the registries by address.
 const MIRROR: &str = "10.88.0.1:5001";
@@ -29,7 +29,7 @@ fn trivy_image() -> String {
     image_of(&reference("trivy-tool:1"), &files, &[])
 }
 
-fn push_database() {
+fn push_database(name: &str) {
     let folder = tempfile::tempdir().unwrap();
     let (path, text) = (|name: &str| folder.path().join(name), folder.path().to_str().unwrap());
     run("tar", &["-czf", &format!("{text}/db"), "-C", "tests/fixtures/trivy", "trivy.db", "metadata.json"]);
@@ -47,13 +47,28 @@ fn push_database() {
         "layers": [layer],
     });
     std::fs::write(path("manifest.json"), manifest.to_string()).unwrap();
-    let (login, target) = (format!("--dest-creds=tester:{PASSWORD}"), format!("docker://{MIRROR}/trivy-db:2"));
+    let (login, target) = (format!("--dest-creds=tester:{PASSWORD}"), format!("docker://{MIRROR}/{name}:2"));
     let options = ["--insecure-policy", "copy", "--preserve-digests", "--dest-tls-verify=false"];
     run("skopeo", &[&options[..], &[&login, &format!("dir:{text}"), &target]].concat());
 }
 
-/// Takes an image's layer out of the first node's store, as runtimes do that keep only what they have unpacked.
-fn make_unscannable(image: &str) {
+fn mirror_secret() -> Object {
+    let login = json!({"auths": {MIRROR: {"username": "tester", "password": PASSWORD}}});
+    create(json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "mirror", "namespace": NAMESPACE},
+        "type": "kubernetes.io/dockerconfigjson",
+        "stringData": {".dockerconfigjson": login.to_string()},
+    }))
+}
+
+fn cluster_keeps_layers() -> bool {
+    env("CLUSTER_DISCARD_LAYERS") != "true"
+}
+
+/// Takes an image's layer out of the first node's store.
+fn lose_layer(image: &str) {
     let source = image.replace(&env("CLUSTER_REGISTRY"), "docker://10.88.0.1:5000");
     let manifest: Value =
         serde_json::from_str(&run("skopeo", &["inspect", "--raw", "--tls-verify=false", &source])).unwrap();
@@ -63,6 +78,7 @@ fn make_unscannable(image: &str) {
 #[test]
 fn trivy_condemns_once_for_all_nodes_and_never_without_its_database() {
     local_only!();
+    skip_unless!(cluster_keeps_layers(), "Trivy needs nodes that keep layers");
     let sweep = start_job("trivy-sweep", json!({"remove": ["*"]}));
     let trivy = trivy_image();
     let [vulnerable, excluded, running] =
@@ -72,19 +88,12 @@ fn trivy_condemns_once_for_all_nodes_and_never_without_its_database() {
     ends(&sweep, "Completed");
     complete("trivy-pull", json!({"pull": [vulnerable, excluded, clean, low, old]}));
     complete("trivy-pull-one", json!({"pull": [broken], "nodeNames": [node(1)]}));
-    make_unscannable(&broken);
+    lose_layer(&broken);
     let _pod = run_pod("trivy-running", node(2), &running, "IfNotPresent");
     let _list = exclude(NAMESPACE, "trivy", &excluded);
     let all = [&vulnerable, &excluded, &running, &clean, &low, &old, &broken];
 
-    let login = json!({"auths": {MIRROR: {"username": "tester", "password": PASSWORD}}});
-    let _secret = create(json!({
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": {"name": "mirror", "namespace": NAMESPACE},
-        "type": "kubernetes.io/dockerconfigjson",
-        "stringData": {".dockerconfigjson": login.to_string()},
-    }));
+    let _secret = mirror_secret();
     let (_tidy, collector, runtime) = (tidy_up(), Collector::start(), custom_runtime());
     let config = |enabled: bool| {
         let manager = json!({"runtime": runtime, "otlpEndpoint": collector.endpoint, "pullSecrets": ["mirror"]});
@@ -110,15 +119,16 @@ fn trivy_condemns_once_for_all_nodes_and_never_without_its_database() {
     assert!(workers_of(&outage).iter().all(|pod| pod["spec"]["imagePullSecrets"][0]["name"] == "mirror"));
     configure(config(false));
 
-    push_database();
+    push_database("trivy-db");
     let job = start_job("trivy", json!({"remove": [reference("trivy/*")], "scan": {}}));
     let status = ends(&job, "Completed");
     assert_eq!(whereabouts(all), ["", "123", "2", "123", "123", "123", "1"]);
     assert_eq!(images_with(&status, "Unscanned"), [broken.as_str()]);
+    assert_eq!((status["warnings"][0]["node"].text(), status["warnings"][0]["reason"].text()), (node(1), "CannotScan"));
     let finding = status["findings"].items().iter().find(|finding| finding["image"] == vulnerable).unwrap();
     assert_eq!(finding["message"], "CVE-2099-0001 (CRITICAL, samplelib)");
     let logs: String = workers_of(&job).iter().map(|pod| log_of(pod, "worker")).collect();
-    assert_eq!(all.map(|image| logs.matches(&format!("Scanned {image} ")).count()), [1, 0, 0, 1, 1, 1, 1]);
+    assert_eq!(all.map(|image| logs.matches(&format!("Scanned {image} ")).count()), [1, 0, 0, 1, 1, 1, 0]);
     collector.until("trivy-scanner", "vulnerable_images_run_total", &[1, 1, 1]);
     collector.until("remover", "images_removed_run_total", &[1, 1, 1]);
 
@@ -129,11 +139,40 @@ fn trivy_condemns_once_for_all_nodes_and_never_without_its_database() {
         removals.filter(|it| it["image"] == image).map(|it| it["reason"].text()).collect::<String>()
     };
     inventory.until("the run to be on record", |inventory| reason(inventory, &old).contains("end of life"));
-    let workers = || list("v1", "Pod", NAMESPACE, "labelSelector=eraser.sh/type=collector").len();
-    eventually("the run and its pods to go", || {
-        (runs("imagecollector").len(), workers()) == (1, workers_of(&outage).len())
-    });
-    assert_eq!(whereabouts(all), ["", "123", "2", "123", "", "", ""]);
+    // The run is kept, since it left a node with an image that could not be scanned.
+    config_map().until_event(&["Warning", "did not clean", &format!("{} (CannotScan)", node(1))]);
+    ends(&scheduled_run(2), "Completed");
+    assert_eq!(whereabouts(all), ["", "123", "2", "123", "", "", "1"]);
     assert!(reason(&inventory.get(), &low).contains("CVE-2099-0002"));
     configure(config(false));
+}
+
+#[test]
+fn a_node_that_discards_layers_condemns_nothing_and_says_why() {
+    local_only!();
+    let _node = add_node(14, &["CLUSTER_DISCARD_LAYERS=true"]);
+    let vulnerable = alpine("discarded-vulnerable", "3.22.0", "samplelib", "1.0.0-r0");
+    let clean = alpine("discarded-clean", "3.22.0", "samplelib", "1.1.0-r0");
+    let both = [node(2), "node14"];
+    complete("discarded-pull", json!({"pull": [vulnerable, clean], "nodeNames": both}));
+    let _secret = mirror_secret();
+    push_database("discarded-db");
+    let tool = json!({"image": trivy_image(), "dbRepository": format!("{MIRROR}/discarded-db"), "dbSecret": "mirror"});
+    // Values as for Eraser 1.0's chart, which would have turned the collector on.
+    let _values = helm_values(json!({"trivy": tool, "runtimeConfig": {"manager": {"runtime": "containerd"}}}));
+    config_map().until_event(&["Warning", "ConfigIncomplete", "components.collector.enabled"]);
+    let scan = |name, nodes: &[&str]| {
+        let (remove, scan) = ([reference("trivy/discarded-*")], json!({"onUnscannable": "Remove"}));
+        start_job(name, json!({"remove": remove, "scan": scan, "nodeNames": nodes, "successPercent": 50}))
+    };
+
+    let failure = ends(&scan("discarded-alone", &["node14"]), "Failed")["failures"][0].take();
+    assert_eq!(failure["reason"], "CannotScan", "{failure}");
+    assert!(failure["message"].text().contains("discard_unpacked_layers"), "{failure}");
+    assert!(has("node14", &vulnerable) && has("node14", &clean));
+
+    let keeps_layers = cluster_keeps_layers();
+    ends(&scan("discarded-both", &both), if keeps_layers { "Completed" } else { "Failed" });
+    assert_eq!(has(node(2), &vulnerable), !keeps_layers);
+    assert!(both.iter().all(|node| has(node, &clean)));
 }
