@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::{Duration, MAX_ENTRIES};
-use crate::image::{ID_SYNTAX, MAX_LENGTH, PATTERN_SYNTAX, Pattern, REFERENCE_SYNTAX, Reference};
+use crate::image::{
+    ID_SYNTAX, LONG_OFFICIAL_SYNTAX, MAX_LENGTH, PATH_FITS_SYNTAX, PATTERN_SYNTAX, Pattern, REFERENCE_SYNTAX, Reference,
+};
 
 macro_rules! checked_string {
     ($type:ty, $length:expr, $(($rule:expr, $message:expr)),+) => {
@@ -54,14 +56,34 @@ checked_string!(
     )
 );
 
+/// Bounds the number of entries, and in a list of references the length of each repository.
 pub fn bounded_list(schema: &mut Schema) {
     schema.insert("maxItems".into(), MAX_ENTRIES.into());
+    if schema.get("items") == Some(Reference::json_schema(&mut SchemaGenerator::default()).as_value()) {
+        bounded_repositories(schema);
+    }
+}
+
+/// A list that has not changed passes, so that an object which was stored without this rule still takes a status.
+/// Only a rule on the list can see the old value; a rule on its entries cannot.
+fn bounded_repositories(schema: &mut Schema) {
+    let fits = format!("image.matches(r'{PATH_FITS_SYNTAX}') && !image.matches(r'{LONG_OFFICIAL_SYNTAX}')");
+    let rule = serde_json::json!({
+        "rule": format!("oldSelf.hasValue() && oldSelf.value() == self || self.all(image, {fits})"),
+        "optionalOldSelf": true,
+        "message": "a repository name is over 255 characters long, which no runtime can pull",
+    });
+    push_rule(schema, rule);
 }
 
 pub fn with_rule(schema: &mut Schema, rule: &str, message: &str) {
+    push_rule(schema, serde_json::json!({"rule": rule, "message": message}));
+}
+
+fn push_rule(schema: &mut Schema, rule: serde_json::Value) {
     let rules = schema.ensure_object().entry("x-kubernetes-validations").or_insert_with(|| serde_json::json!([]));
     if let Some(rules) = rules.as_array_mut() {
-        rules.push(serde_json::json!({"rule": rule, "message": message}));
+        rules.push(rule);
     }
 }
 

@@ -17,6 +17,8 @@ fn mistakes_are_refused_with_a_way_to_fix_them() {
         (json!({"pull": ["app\n"]}), "not an image reference"),
         (json!({"pull": [format!("sha256:{}", "a".repeat(64))]}), "an image ID cannot be pulled"),
         (json!({"pull": ["g".repeat(513)]}), "512"),
+        (json!({"pull": ["app", format!("a.io/{}:1", "g".repeat(256))]}), "over 255 characters"),
+        (json!({"pull": ["g".repeat(248)]}), "over 255 characters"),
         (json!({"pull": too_many}), "at most 500"),
         (json!({"remove": ["app:* "]}), "not an image pattern"),
         (json!({"remove": ["sha256:abc"]}), "write an image ID in full"),
@@ -37,6 +39,40 @@ fn mistakes_are_refused_with_a_way_to_fix_them() {
             try_create(&manifest("v1", "refused", spec.clone())).err().unwrap_or_else(|| panic!("{spec} was accepted"));
         assert!(error.contains(words), "{spec}: {error}");
     }
+}
+
+#[test]
+fn the_longest_list_of_the_longest_names_is_accepted() {
+    let (path, digest) = ("g".repeat(255), "a".repeat(64));
+    let pull: Vec<_> = (0..500).map(|n| format!("registry.example.com/{path}:{n:0128}@sha256:{digest}")).collect();
+    let job = manifest("v1", "longest", json!({"pull": pull}));
+    attempt("kubectl", &["create", "--dry-run=server", "-f", "-"], &job.to_string()).unwrap();
+}
+
+/// Runs on a copy of ImageJob's CRD, whose rules can change without disturbing other tests.
+#[test]
+fn an_object_from_before_the_length_rule_still_takes_a_status() {
+    let installed: Value =
+        serde_json::from_str(&kubectl(&["get", "crd", "imagejobs.eraser.sh", "-o", "json"])).unwrap();
+    let versions = installed["spec"]["versions"].items();
+    let current = versions.iter().find(|version| version["name"] == "v1").unwrap();
+    let mut earlier = current.clone();
+    earlier["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["pull"]["x-kubernetes-validations"].take();
+    let names = json!({"kind": "Specimen", "plural": "specimens"});
+    let crd = create(json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": "specimens.example.com"},
+        "spec": {"group": "example.com", "scope": "Cluster", "names": names, "versions": [earlier]},
+    }));
+    let specimen = |name| manifest_of("example.com/v1", "Specimen", "", name, json!({"pull": ["g".repeat(300)]}));
+    let stored = until("the CRD to be served", || try_create(&specimen("stored")));
+
+    crd.patch(json!({"spec": {"versions": [current]}}));
+    eventually("the rule to hold", || try_create(&specimen("new")).is_err_and(|error| error.contains("over 255")));
+    let status = json!({"phase": "Failed", "desired": 1, "succeeded": 0, "failed": 1, "skipped": 0});
+    stored.try_patch("/status", &json!({"status": status})).unwrap();
+    stored.patch(json!({"spec": {"ttlSecondsAfterFinished": 60}}));
 }
 
 #[test]
