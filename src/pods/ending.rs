@@ -1,5 +1,7 @@
 //! How a pod ended, or why it never will.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 
 use super::{Container, INSTALLER, Pod, PodPhase, SCANNER, State, WORKER};
@@ -50,6 +52,14 @@ impl<'a> PullError<'a> {
     /// Before 1.32 a back-off says only `Back-off pulling image "NAME"`. Later kubelets add `: REASON: MESSAGE`.
     fn has_cause(&self) -> bool {
         self.reason != BACK_OFF || self.message.contains(": ")
+    }
+
+    /// The message of the back-off that follows this error, from 1.32 on.
+    fn as_back_off(&self, image: &str) -> String {
+        match self.reason {
+            BACK_OFF => self.message.to_owned(),
+            reason => format!("Back-off pulling image {image:?}: {reason}: {}", self.message),
+        }
     }
 
     /// The kubelet waits out its own rate limit. A back-off without a cause may stand for that or for anything else,
@@ -184,18 +194,18 @@ impl Pod {
         if self.metadata.uid != previous.metadata.uid {
             return self;
         }
-        for at in 0..self.containers.len() {
-            let container = &self.containers[at];
-            let Some(back_off) = PullError::of(container).filter(|error| !error.has_cause()) else { continue };
-            // Containers of one image share a back-off, and only the first of them is shown the error.
-            let same_image =
-                self.containers.iter().chain(&previous.containers).filter(|it| it.image == container.image);
-            let message = match same_image.filter_map(PullError::of).find(PullError::has_cause) {
-                Some(PullError { reason: BACK_OFF, message }) => message.to_owned(),
-                Some(PullError { reason, message }) => format!("{}: {reason}: {message}", back_off.message),
-                None => continue,
-            };
-            self.containers[at].state = State::Waiting { reason: BACK_OFF.to_owned(), message };
+        // Containers of one image share a back-off, and only the first of them is shown the error.
+        let mut causes = BTreeMap::new();
+        for container in previous.containers.iter().chain(&self.containers) {
+            if let Some(error) = PullError::of(container).filter(PullError::has_cause) {
+                causes.insert(container.image.clone(), error.as_back_off(&container.image));
+            }
+        }
+        for container in &mut self.containers {
+            let is_bare = PullError::of(container).is_some_and(|error| !error.has_cause());
+            if let Some(message) = causes.get(&container.image).filter(|_| is_bare) {
+                container.state = State::Waiting { reason: BACK_OFF.to_owned(), message: message.clone() };
+            }
         }
         self
     }
@@ -247,7 +257,7 @@ mod tests {
         assert_eq!(reason(worker_ending(&silent, at(15))), Err(Reason::ScannerFailed));
     }
 
-    const BARE_BACK_OFF: &str = r#"Back-off pulling image "a.io/b:1""#;
+    const BARE_BACK_OFF: &str = r#"Back-off pulling image "stowage-pull-0""#;
 
     fn puller(reason: &str, message: &str) -> Pod {
         pod_of([("stowage-pull-0", waiting(reason, message))])
