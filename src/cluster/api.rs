@@ -8,7 +8,8 @@ use http::Method;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Refusals;
 use super::cache::Sink;
@@ -16,6 +17,8 @@ use crate::api::{Kind, Target, tidy};
 
 pub(super) const FIELD_MANAGER: &str = "stowage";
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long past the end of the mandate a write may still be in flight.
+pub(super) const WRITE_GRACE: Duration = Duration::from_secs(4);
 const LOG_LIMIT: usize = 8 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +37,11 @@ impl Error {
     pub fn is(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
     }
+
+    /// Whether the API server may still carry out the request that failed in this way.
+    fn may_still_land(&self) -> bool {
+        matches!(self, Self::Unanswered(_) | Self::Refused { code: 500.., .. })
+    }
 }
 
 /// Which objects of a kind to list or watch. Empty means all.
@@ -47,8 +55,10 @@ pub struct Query {
 pub struct Api {
     pub(super) client: kube::Client,
     pub(super) sinks: RefCell<Vec<(&'static str, Rc<dyn Sink>)>>,
-    /// Until when this process may write. Without leader election there is no limit.
+    /// Until when this process may begin a write. Without leader election there is no limit.
     pub(super) mandate: Cell<Option<Instant>>,
+    /// Has a receiver for each write that the API server may still be working on.
+    writes_in_flight: watch::Sender<()>,
     pub refusals: RefCell<Refusals>,
 }
 
@@ -58,7 +68,17 @@ impl Api {
         // The queue retries, with a fresh view; the client would repeat a stale request for minutes.
         config.default_retry = false;
         let client = kube::Client::try_from(config).map_err(|error| error.to_string())?;
-        Ok(Self { client, sinks: RefCell::default(), mandate: Cell::default(), refusals: RefCell::default() })
+        Ok(Self::new(client))
+    }
+
+    pub(super) fn new(client: kube::Client) -> Self {
+        Self {
+            client,
+            sinks: RefCell::default(),
+            mandate: Cell::default(),
+            writes_in_flight: watch::Sender::new(()),
+            refusals: RefCell::default(),
+        }
     }
 
     pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
@@ -124,17 +144,53 @@ impl Api {
         content_type: &str,
         mut body: Value,
     ) -> Result<String, Error> {
-        if self.mandate.get().is_some_and(|until| Instant::now() >= until) {
-            return Err(Error::NotLeader);
-        }
         tidy(&mut body);
         let sink =
             self.sinks.borrow().iter().find(|sink| sink.0 == kind.plural).map(|sink| (sink.1.epoch(), sink.1.clone()));
-        let reply = self.send(method, path, content_type, body.to_string().into()).await?;
+        let reply = self.send_as_leader(method, path, content_type, body.to_string().into()).await?;
         if let Some((epoch, sink)) = sink {
             sink.absorb(epoch, &reply);
         }
         Ok(reply)
+    }
+
+    /// Sends a write that is over before another replica can lead.
+    async fn send_as_leader(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        body: Vec<u8>,
+    ) -> Result<String, Error> {
+        let now = Instant::now();
+        let limit = match self.mandate.get() {
+            Some(until) if now >= until => return Err(Error::NotLeader),
+            Some(until) => TIMEOUT.min(until - now + WRITE_GRACE),
+            None => TIMEOUT,
+        };
+        // The API server gets the deadline too, since a frozen or cut-off process cannot cancel its requests.
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let request =
+            request(method, &format!("{path}{separator}timeout={}ms", limit.as_millis()), content_type, body)?;
+
+        // A task of its own sees the write through, even if its controller is stopped meanwhile.
+        let (client, in_flight) = (self.client.clone(), self.writes_in_flight.subscribe());
+        let (sender, receiver) = oneshot::channel();
+        tokio::spawn(async move {
+            let reply = exchange(&client, request, limit).await;
+            let may_still_land = reply.as_ref().is_err_and(Error::may_still_land);
+            let _ = sender.send(reply);
+            if may_still_land {
+                sleep_until(now + limit).await;
+            }
+            drop(in_flight);
+        });
+        receiver.await.map_err(|error| Error::Unanswered(error.to_string()))?
+    }
+
+    /// Returns once every write has been answered, or has passed its deadline.
+    pub(super) async fn writes_ended(&self) {
+        self.writes_in_flight.closed().await;
     }
 
     pub(super) async fn send(
@@ -144,18 +200,21 @@ impl Api {
         content_type: &str,
         body: Vec<u8>,
     ) -> Result<String, Error> {
-        let request = http::Request::builder()
-            .method(method)
-            .uri(path)
-            .header(http::header::CONTENT_TYPE, content_type)
-            .body(body);
-        let request = request.map_err(|error| Error::Unanswered(error.to_string()))?;
-        match tokio::time::timeout(TIMEOUT, self.client.request_text(request)).await {
-            Ok(Ok(reply)) => Ok(reply),
-            Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { code: status.code, message: status.message }),
-            Ok(Err(error)) => Err(Error::Unanswered(error.to_string())),
-            Err(_) => Err(Error::Unanswered(format!("waited {} s", TIMEOUT.as_secs()))),
-        }
+        exchange(&self.client, request(method, path, content_type, body)?, TIMEOUT).await
+    }
+}
+
+fn request(method: Method, path: &str, content_type: &str, body: Vec<u8>) -> Result<http::Request<Vec<u8>>, Error> {
+    let request = http::Request::builder().method(method).uri(path).header(http::header::CONTENT_TYPE, content_type);
+    request.body(body).map_err(|error| Error::Unanswered(error.to_string()))
+}
+
+async fn exchange(client: &kube::Client, request: http::Request<Vec<u8>>, limit: Duration) -> Result<String, Error> {
+    match timeout(limit, client.request_text(request)).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { code: status.code, message: status.message }),
+        Ok(Err(error)) => Err(Error::Unanswered(error.to_string())),
+        Err(_) => Err(Error::Unanswered(format!("waited {} s", limit.as_secs()))),
     }
 }
 

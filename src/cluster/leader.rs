@@ -1,4 +1,7 @@
 //! Leader election on a Lease, by compare-and-swap. It compares no clocks: each process times what it sees itself.
+//!
+//! Two leaders' writes are never in flight together. Counted from the moment at which a leader began its last renewal
+//! that succeeded, it begins no write after 10 s, its writes time out by 14 s, and no other replica leads before 15 s.
 
 use std::time::Duration;
 
@@ -8,13 +11,17 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::api::WRITE_GRACE;
 use super::{Api, Error};
 use crate::api::Kind;
 
 const NAME: &str = "stowage";
 const LEASE: Duration = Duration::from_secs(15);
-/// The leader stops this long after its last renewal began, which leaves time for writes in flight.
+/// The leader stops this long after its last renewal began.
 const MANDATE: Duration = Duration::from_secs(10);
+const _: () = assert!(MANDATE.as_millis() + WRITE_GRACE.as_millis() < LEASE.as_millis());
+/// How long a leader that is being stopped waits for its writes. With the release, it fits the pod's grace period.
+const DRAIN: Duration = Duration::from_secs(5);
 const RENEWAL: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_secs(1);
 
@@ -33,6 +40,7 @@ impl<'a> Election<'a> {
     /// Returns once this process leads.
     pub async fn win(&self) {
         let mut last_change = (None, Instant::now());
+        let mut is_held = false;
         loop {
             let attempt = async {
                 let lease = self.read().await?;
@@ -40,9 +48,15 @@ impl<'a> Election<'a> {
                 if version != last_change.0 {
                     last_change = (version, Instant::now());
                 }
-                let is_free =
-                    holder(&lease).is_none_or(|holder| holder == self.identity) || last_change.1.elapsed() >= LEASE;
-                if is_free { self.claim(lease).await.map(|()| true) } else { Ok(false) }
+                // Deleting the Lease does not stop its holder, so it stays held until it would have run out.
+                if lease.metadata.resource_version.is_some() {
+                    is_held = holder(&lease).is_some_and(|holder| holder != self.identity);
+                }
+                if !is_held || last_change.1.elapsed() >= LEASE {
+                    self.claim(lease).await.map(|()| true)
+                } else {
+                    Ok(false)
+                }
             };
             match attempt.await {
                 Ok(true) => return tracing::info!(identity = self.identity, "leading"),
@@ -78,9 +92,12 @@ impl<'a> Election<'a> {
         tracing::warn!("lost the lease; standing by");
     }
 
-    /// Lets another replica take over without waiting.
+    /// Lets another replica take over without waiting, once this one's writes have ended.
     pub async fn resign(&self) {
         self.api.mandate.set(Some(Instant::now()));
+        if timeout(DRAIN, self.api.writes_ended()).await.is_err() {
+            return tracing::warn!("a write is still in flight, so the lease is left to run out");
+        }
         let release = async {
             let mut lease = self.read().await?;
             if holder(&lease) != Some(self.identity) {
@@ -129,3 +146,6 @@ impl<'a> Election<'a> {
 fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
 }
+
+#[cfg(test)]
+mod tests;

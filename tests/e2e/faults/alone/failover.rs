@@ -1,12 +1,12 @@
 //! Two replicas, and an upgrade.
 
-use std::time::{Duration, Instant};
+use jiff::{SignedDuration, Timestamp};
 
 use crate::local_only;
 use crate::support::*;
 
-/// Signals the leader, and returns it with the time that the other replica took to lead.
-fn depose(how: &str) -> (Value, Duration) {
+/// Signals the leader, and returns it with the time for which no replica wrote the Lease.
+fn depose(how: &str) -> (Value, SignedDuration) {
     let old = leader();
     let pod = manager_pods().into_iter().find(|pod| pod["metadata"]["name"] == old.as_str()).unwrap();
     if how == "TERM" {
@@ -15,14 +15,53 @@ fn depose(how: &str) -> (Value, Duration) {
     } else {
         signal(&pod, how);
     }
-    let started = Instant::now();
-    eventually("a new leader", || ![old.as_str(), ""].contains(&leader().as_str()));
-    (pod, started.elapsed())
+    let gap = until("another replica to write the Lease", || {
+        let writes = lease_writes();
+        let last = writes.iter().rposition(|write| pod_of(write) == old).unwrap();
+        let claim = writes.get(last + 1).ok_or("none has")?;
+        Ok::<_, &str>(received(claim).duration_since(received(&writes[last])))
+    });
+    (pod, gap)
+}
+
+/// The audit log's entries for writes of the Lease that succeeded, oldest first. All their times are from one clock.
+fn lease_writes() -> Vec<Value> {
+    let mut writes = manager_requests();
+    writes.retain(|request| {
+        request["objectRef"]["resource"] == "leases"
+            && matches!(request["verb"].text(), "create" | "update")
+            && request["responseStatus"]["code"].as_u64().is_some_and(|code| code < 300)
+    });
+    writes.sort_by_key(received);
+    writes
+}
+
+fn pod_of(request: &Value) -> &str {
+    request["user"]["extra"]["authentication.kubernetes.io/pod-name"][0].text()
+}
+
+fn received(request: &Value) -> Timestamp {
+    request["requestReceivedTimestamp"].text().parse().unwrap()
+}
+
+/// Asserts that each write since `start` came from the Lease's holder, and ended before the next one took over.
+fn assert_only_leaders_wrote(start: Timestamp) {
+    let writes: Vec<_> = manager_requests().into_iter().filter(|it| is_write(it) && received(it) >= start).collect();
+    let leases = lease_writes();
+    assert!(!writes.is_empty());
+    for write in writes {
+        let ended: Timestamp = write["stageTimestamp"].text().parse().unwrap();
+        for moment in [received(&write), ended] {
+            let holder = leases.iter().rfind(|lease| received(lease) <= moment).map(pod_of);
+            assert_eq!(Some(pod_of(&write)), holder, "{write:#}");
+        }
+    }
 }
 
 #[test]
 fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     local_only!();
+    let start = Timestamp::now();
     complete("inventories", json!({"remove": ["none"]}));
     let gate = Gate::shut();
     let image = gate.sample("failover/app:1");
@@ -56,9 +95,10 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     let (frozen, after_freeze) = depose("STOP");
     signal(&frozen, "CONT");
     eventually("the old leader to stand by", || log_of(&frozen, "manager").contains("lost the lease"));
-    report(&format!("failover: {after_stop:.1?} after a stop, {after_freeze:.1?} after a freeze"));
-    // The first is quicker than any expiry, and the second no quicker than the old leader's mandate.
-    assert!(after_stop < Duration::from_secs(10) && after_freeze > Duration::from_secs(10));
+    report(&format!("failover: {after_stop:#.1} after a stop, {after_freeze:#.1} after a freeze"));
+    // A stopped leader releases the Lease. A frozen one's runs out 15 s after its last renewal.
+    assert!(after_stop < SignedDuration::from_secs(3));
+    assert!((SignedDuration::from_secs(15)..SignedDuration::from_secs(20)).contains(&after_freeze));
 
     assert_eq!(statuses(), before.1);
     gate.open();
@@ -68,4 +108,5 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     );
     assert_eq!(manager_writes().iter().filter(|write| write.starts_with("create pods failover-")).count(), 3);
     assert!(manager_page("metrics").contains("stowage_leader 1"));
+    assert_only_leaders_wrote(start);
 }
