@@ -15,7 +15,7 @@ export CARGO_BUILD_TARGET := $(TARGET)
 export CARGO_TARGET_$(shell echo $(TARGET) | tr a-z- A-Z_)_RUSTFLAGS := -C target-feature=+crt-static
 
 .NOTPARALLEL:
-.PHONY: image dist crds tools lint unit simulation e2e test test-kueue test-faults test-matrix bench demo
+.PHONY: image dist crds tools lint unit simulation e2e test test-kueue test-faults test-matrix test-upgrade bench demo
 
 image:
 	cargo build --locked --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--bins --test e2e)
@@ -60,6 +60,10 @@ test-faults: image
 # CELLS picks some of the cells, by their Kubernetes versions: see docs/testing.md.
 test-matrix: image
 	CELLS='$(CELLS)' tests/cluster/run-matrix $(TESTS)
+
+# PREVIOUS_IMAGE saves building the previous release, and UPDATE=1 rewrites the fixtures: see docs/testing.md.
+test-upgrade: image
+	PROFILE=$(PROFILE) tests/cluster/run-upgrade
 
 # PARTS and ROUNDS, and KUEUE_BINARY and KUEUE_COMPONENTS: see docs/benchmarks.md.
 bench: image

@@ -10,4 +10,5 @@ mod kueue;
 mod policy;
 #[path = "../support/mod.rs"]
 pub mod support;
+mod upgrade;
 mod usage;

@@ -1,0 +1,67 @@
+//! Writes the fixtures from a cluster that runs the previous release: `make test-upgrade UPDATE=1`.
+
+use std::fs;
+use std::path::Path;
+
+use super::FIXTURES;
+use crate::support::*;
+
+/// `chart` is that release's, inside its source tree.
+pub fn write_fixtures(chart: &str) {
+    let folder = Path::new(FIXTURES);
+    fs::create_dir_all(folder.join("samples")).unwrap();
+    fs::copy(format!("{chart}/values.yaml"), folder.join("values.yaml")).unwrap();
+    for sample in fs::read_dir(format!("{chart}/../../samples")).unwrap().map(Result::unwrap) {
+        // Argo CD's settings are not an object.
+        if sample.file_name() != "argocd-health.yaml" {
+            fs::copy(sample.path(), folder.join("samples").join(sample.file_name())).unwrap();
+        }
+    }
+
+    let write = |name: &str, items: Vec<Value>| {
+        fs::write(folder.join(format!("{name}.yaml")), serde_saphyr::to_string(&items).unwrap()).unwrap();
+    };
+    let objects = |api_version, kind| list(api_version, kind, "", "").into_iter().map(trimmed).collect::<Vec<_>>();
+    write("imagejobs", objects("eraser.sh/v1", "ImageJob"));
+    write("imagelists", objects("eraser.sh/v1", "ImageList"));
+    write("nodeimagepolicies", objects("stowage.dev/v1alpha1", "NodeImagePolicy"));
+    write("imageinventories", objects("stowage.dev/v1alpha1", "ImageInventory"));
+    write("imagecheckconfigs", objects("stowage.dev/v1alpha1", "ImageCheckConfig"));
+    write("admissionchecks", objects(stand_in::version(), "AdmissionCheck"));
+    write("workloads", objects(stand_in::version(), "Workload"));
+    write("nodes", objects("v1", "Node").iter().map(node_summary).collect());
+    let config_maps = list("v1", "ConfigMap", NAMESPACE, "fieldSelector=metadata.name!=kube-root-ca.crt");
+    write("configmaps", config_maps.into_iter().map(trimmed).collect());
+    let workers = list("v1", "Pod", NAMESPACE, &format!("fieldSelector=spec.nodeName={}", node(2)));
+    write("workers", workers.iter().filter_map(worker_summary).collect());
+}
+
+fn trimmed(mut object: Value) -> Value {
+    object["metadata"].as_object_mut().unwrap().remove("managedFields");
+    object
+}
+
+/// Leaves out all that describes the machine.
+fn node_summary(node: &Value) -> Value {
+    let metadata = &node["metadata"];
+    json!({
+        "metadata": {
+            "name": metadata["name"],
+            "uid": metadata["uid"],
+            "creationTimestamp": metadata["creationTimestamp"],
+            "labels": metadata["labels"],
+        },
+        "status": {"conditions": [node.condition("Ready")], "nodeInfo": {"operatingSystem": "linux"}},
+    })
+}
+
+/// What a worker was told, and what it has answered if it has ended.
+fn worker_summary(pod: &Value) -> Option<Value> {
+    let order = pod["metadata"]["annotations"].get("stowage.dev/order")?;
+    Some(json!({
+        "name": pod["metadata"]["name"],
+        "order": order,
+        "terminationMessage": pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"],
+        "record": log_of(pod, "worker").lines().rfind(|line| line.starts_with("record: ")),
+    }))
+}
