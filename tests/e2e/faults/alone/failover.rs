@@ -95,7 +95,8 @@ fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     let (frozen, after_freeze) = depose("STOP");
     signal(&frozen, "CONT");
     eventually("the old leader to stand by", || log_of(&frozen, "manager").contains("lost the lease"));
-    report(&format!("failover: {after_stop:#.1} after a stop, {after_freeze:#.1} after a freeze"));
+    let gaps = [after_stop, after_freeze].map(SignedDuration::unsigned_abs);
+    report(&format!("failover: {:.1?} after a stop, {:.1?} after a freeze", gaps[0], gaps[1]));
     // A stopped leader releases the Lease. A frozen one's runs out 15 s after its last renewal.
     assert!(after_stop < SignedDuration::from_secs(3));
     assert!((SignedDuration::from_secs(15)..SignedDuration::from_secs(20)).contains(&after_freeze));
