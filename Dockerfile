@@ -3,7 +3,8 @@ ARG BUILDER=docker.io/library/rust:1.95-alpine
 FROM ${BUILDER} AS build
 RUN command -v cc >/dev/null || apk add --no-cache gcc musl-dev
 WORKDIR /source
-COPY Cargo.toml Cargo.lock ./
+COPY Cargo.toml Cargo.lock build.rs ./
+COPY proto proto
 COPY src src
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS='-C target-feature=+crt-static' cargo build --locked --release --target "$target" \

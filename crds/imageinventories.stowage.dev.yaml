@@ -96,6 +96,14 @@ spec:
                       items:
                         type: string
                       type: array
+                    pulledAs:
+                      description: >-
+                        Up to four names that it was pulled by and that the runtime does not list, such
+                        as a tag written beside a digest. Whatever protects such a name protects the
+                        image.
+                      items:
+                        type: string
+                      type: array
                   type: object
                 type: array
               job:

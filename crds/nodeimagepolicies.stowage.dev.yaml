@@ -209,6 +209,15 @@ spec:
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)') || self.matches('^sha256:[a-f0-9]{64}$')"
                 maxItems: 500
                 type: array
+              maxDiskPercent:
+                description: >-
+                  How full a pull may make a node's image disk. A pull that would pass it fails
+                  with `DiskFull`. 100 turns this off. The default is the chart's value of the same
+                  name.
+                format: int64
+                maximum: 100
+                minimum: 0
+                type: integer
               nodeNames:
                 description: The only nodes to consider, by name.
                 items:
@@ -350,12 +359,19 @@ spec:
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)')"
                 maxItems: 500
                 type: array
+                x-kubernetes-validations:
+                - message: a repository name is over 255 characters long, which no runtime can pull
+                  optionalOldSelf: true
+                  rule: >-
+                    oldSelf.hasValue() && oldSelf.value() == self || self.all(image,
+                    image.matches(r'^(([^/]*[.:A-Z\[][^/]*|localhost)/)?[^:@]{0,255}([:@][^/]*)?$') &&
+                    !image.matches(r'^((index\.)?docker\.io/)?[^/:@]{248,}([:@][^/]*)?$'))
               pullMethod:
                 default: Auto
                 description: >-
                   Who pulls. `Runtime` asks the container runtime, several images at once.
                   `Kubelet` uses a pod, and so has the node's cloud credentials. `Auto` tries the
-                  runtime, then the kubelet for what the registry denied.
+                  runtime, then the kubelet for what the registry did not give.
                 enum:
                 - Auto
                 - Runtime

@@ -6,6 +6,7 @@ pub mod controllers;
 pub mod eraser;
 pub mod image;
 pub mod kueue;
+pub mod limits;
 pub mod manager;
 pub mod nodes;
 pub mod pods;

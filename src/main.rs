@@ -1,5 +1,4 @@
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -29,7 +28,7 @@ enum Command {
     },
     /// Copy this binary into a folder
     #[command(hide = true)]
-    Install { folder: PathBuf },
+    Install(launcher::Install),
     /// Exit at once
     #[command(hide = true)]
     Exit,
@@ -43,7 +42,7 @@ fn main() -> ExitCode {
         Command::Manager(flags) => block_on(manager::run(*flags)).flatten(),
         Command::Worker => return block_on(worker::run()).unwrap_or_else(fail),
         Command::Crds { name } => print_crds(name.as_deref()),
-        Command::Install { folder } => launcher::install(&folder).map_err(|error| format!("cannot install: {error}")),
+        Command::Install(install) => install.run(),
         Command::Exit => Ok(()),
         Command::Hold => block_on(launcher::stopped()),
     };
@@ -58,7 +57,7 @@ fn fail(message: String) -> ExitCode {
 fn block_on<F: Future>(future: F) -> Result<F::Output, String> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
-    let output = runtime.block_on(future);
+    let output = tokio::task::LocalSet::new().block_on(&runtime, future);
     // A thread may be blocked on a scanner's pipe for good.
     runtime.shutdown_background();
     Ok(output)

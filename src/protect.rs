@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::api::{ImageJob, NodeImagePolicy, Outcome, Store, text};
+use crate::api::{ImageJob, Meta, NodeImagePolicy, Outcome, Store, text};
 use crate::image::Pattern;
 use crate::nodes::Node;
 use crate::protocol::{ImageHash, Rule};
@@ -107,20 +107,20 @@ impl TenantImages {
     }
 }
 
-/// The rule for all of these bound pods' images. It has no limit, so tenants' pods go through [`TenantImages`].
-pub fn bound_pods<'a>(images: impl Iterator<Item = &'a str>) -> Rule {
-    Rule::hashed(BOUND_POD, Outcome::InUse, images.map(ImageHash::of_reference).collect())
-}
-
-pub fn running_jobs(jobs: &Store<ImageJob>, node: &Node) -> Vec<Rule> {
+/// What the jobs pull that have run on the node since `remover` was created, or have yet to. A pull that was asked for
+/// together with a removal thus keeps its images, whichever of the two gets the node first.
+pub fn concurrent_jobs(jobs: &Store<ImageJob>, remover: &Meta, node: &Node) -> Vec<Rule> {
     let rule = |job: &ImageJob| {
-        let spec = job.spec.as_ref().filter(|spec| !spec.narrowing.dry_run && spec.nodes.matches(node))?;
-        Some(Rule::keep(
-            format!("ImageJob {} pulls it", job.metadata.name),
-            spec.pulling.pull.iter().map(Pattern::literal),
-        ))
+        let (spec, status) = (job.spec.as_ref().filter(|spec| !spec.narrowing.dry_run)?, job.status.as_ref());
+        let has_overlapped =
+            status.and_then(|it| it.completion_time).is_some_and(|end| end > remover.creation_timestamp);
+        // A node's labels may change after the job has served it.
+        let is_member = || status.and_then(|it| it.progress.as_ref()).is_some_and(|it| it.members.contains(&node.uid));
+        let applies = (!job.is_finished() || has_overlapped) && (spec.nodes.matches(node) || is_member());
+        let images = spec.pulling.pull.iter().map(Pattern::literal);
+        applies.then(|| Rule::keep(format!("ImageJob {} pulls it", job.metadata.name), images))
     };
-    jobs.values().filter(|job| !job.is_finished()).filter_map(|job| rule(job)).collect()
+    jobs.values().filter_map(|job| rule(job)).collect()
 }
 
 pub fn policies(policies: &Store<NodeImagePolicy>, node: &Node) -> Vec<Rule> {
@@ -136,7 +136,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::testing::{node, store, stored};
+    use crate::testing::{at, node, store, stored};
 
     fn covered(rules: &[Rule], name: &str) -> bool {
         rules.iter().any(|rule| rule.covers(&stored(1, &[name])))
@@ -151,23 +151,27 @@ mod tests {
 
     #[test]
     fn a_pods_image_is_a_literal() {
-        let rules = [bound_pods(["*", "acme/*", "Not An Image", "acme/app"].into_iter())];
+        let mut images = TenantImages::default();
+        images.add("team", ["*", "acme/*", "Not An Image", "acme/app"]);
+        let rules = [images.into_bound_pods_rule()];
         assert!(covered(&rules, "docker.io/acme/app:latest"));
         assert!(!covered(&rules, "docker.io/acme/app:1"));
     }
 
     #[test]
-    fn only_real_unfinished_pulls_to_this_node_protect() {
+    fn only_real_pulls_to_this_node_that_overlap_the_removal_protect() {
         let jobs = store([
             json!({"metadata": {"name": "new"}, "spec": {"pull": ["new"]}}),
-            json!({"metadata": {"name": "done"}, "spec": {"pull": ["done"]}, "status": {"phase": "Completed"}}),
+            json!({"metadata": {"name": "done"}, "spec": {"pull": ["done"]}, "status": {"phase": "Completed", "completionTime": at(10)}}),
+            json!({"metadata": {"name": "since"}, "spec": {"pull": ["since"]}, "status": {"phase": "Completed", "completionTime": at(11)}}),
             json!({"metadata": {"name": "dry"}, "spec": {"pull": ["dry"], "dryRun": true}}),
             json!({"metadata": {"name": "far"}, "spec": {"pull": ["far"], "nodeNames": ["b"]}}),
         ]);
-        let rules = running_jobs(&jobs, &node("a", &[]));
+        let remover = Meta { creation_timestamp: at(10), ..Meta::default() };
+        let rules = concurrent_jobs(&jobs, &remover, &node("a", &[]));
         assert_eq!(
-            ["new", "done", "dry", "far"].map(|name| covered(&rules, &format!("{name}:latest"))),
-            [true, false, false, false]
+            ["new", "done", "since", "dry", "far"].map(|name| covered(&rules, &format!("{name}:latest"))),
+            [true, false, true, false, false]
         );
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use crate::api::DiskLimit;
 use crate::nodes::{LabelSelector, Node};
 use crate::protocol::TrivyOptions;
 
@@ -12,7 +13,12 @@ pub const FILTER_LABEL: &str = "eraser.sh/cleanup.filter";
 /// Eraser's label for the kind of run. A job's pods inherit it.
 pub const TYPE_LABEL: &str = "eraser.sh/type";
 
-#[derive(Clone, Debug, Default, PartialEq)]
+pub const DEFAULT_MAX_NODES: u16 = 250;
+pub const DEFAULT_MAX_TASKS_PER_NODE: u16 = 2;
+/// The kubelet collects images above 84%, and evicts pods at 85%, unless it is told otherwise.
+pub const DEFAULT_MAX_DISK_PERCENT: u32 = 83;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub namespace: String,
     /// Stowage's own image, and how to get it.
@@ -26,11 +32,43 @@ pub struct Settings {
     pub runtime_socket: Option<String>,
     /// Nodes in flight over all jobs.
     pub max_nodes: usize,
+    pub max_tasks_per_node: usize,
+    /// For pulls that name no level of their own.
+    pub max_disk_percent: u32,
+    /// Whether the cluster's admission picks the user of pods in tenants' namespaces, as OpenShift's does.
+    pub assigns_users: bool,
     pub node_filter: NodeFilter,
     pub scanning: Scanning,
 }
 
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            namespace: String::new(),
+            image: String::new(),
+            image_pull_policy: String::new(),
+            pull_secrets: Vec::new(),
+            worker_account: None,
+            priority_class: None,
+            pod_labels: BTreeMap::new(),
+            selinux_type: None,
+            runtime_socket: None,
+            max_nodes: DEFAULT_MAX_NODES.into(),
+            max_tasks_per_node: DEFAULT_MAX_TASKS_PER_NODE.into(),
+            max_disk_percent: DEFAULT_MAX_DISK_PERCENT,
+            assigns_users: false,
+            node_filter: NodeFilter::default(),
+            scanning: Scanning::default(),
+        }
+    }
+}
+
 impl Settings {
+    /// The disk guard for a pull that names `own_percent`, or none.
+    pub fn disk_limit(&self, own_percent: Option<u32>) -> Option<DiskLimit> {
+        DiskLimit::new(own_percent.unwrap_or(self.max_disk_percent))
+    }
+
     pub fn socket_of<'a>(&'a self, node: &'a Node) -> &'a str {
         let socket = node.annotated_socket.as_deref().or(self.runtime_socket.as_deref()).unwrap_or(node.usual_socket);
         socket.strip_prefix("unix://").unwrap_or(socket)

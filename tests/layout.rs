@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 use stowage::api::Reason;
 
-const LAYERS: [&str; 13] = [
+const LAYERS: [&str; 14] = [
     "image",
     "api",
     "nodes",
@@ -14,6 +14,7 @@ const LAYERS: [&str; 13] = [
     "settings",
     "protect",
     "pods",
+    "limits",
     "cluster",
     "kueue",
     "eraser",
@@ -36,7 +37,7 @@ fn a_module_imports_only_from_those_above_it() {
         let text = std::fs::read_to_string(&path).unwrap();
         for found in import.captures_iter(text.split("#[cfg(test)]\nmod tests {").next().unwrap()) {
             let is_allowed = match (parts[1], &found[1]) {
-                ("worker", other) => matches!(other, "image" | "protocol" | "worker"),
+                ("worker", other) => matches!(other, "image" | "protocol" | "limits" | "worker"),
                 ("controllers", "controllers") => found[2] == *parts[2],
                 (_, other) => LAYERS[..=own].contains(&other),
             };

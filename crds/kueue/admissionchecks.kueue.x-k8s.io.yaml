@@ -85,7 +85,7 @@ spec:
             description: Whether the check can be used.
             properties:
               conditions:
-                description: Stowage sets `Active` and `HelperReady`.
+                description: Stowage sets `Active`, `HelperReady` and `CachesSynced`.
                 items:
                   properties:
                     lastTransitionTime:

@@ -108,6 +108,6 @@ pub struct Parameters {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AdmissionCheckStatus {
-    /// Stowage sets `Active` and `HelperReady`.
+    /// Stowage sets `Active`, `HelperReady` and `CachesSynced`.
     pub conditions: Conditions,
 }

@@ -41,6 +41,13 @@ pub struct Disk {
     pub used_percent: u32,
 }
 
+impl Disk {
+    pub fn new(used_bytes: u64, capacity_bytes: u64) -> Self {
+        let percent = (u128::from(used_bytes) * 100).div_ceil(capacity_bytes.max(1).into());
+        Self { capacity_bytes, used_bytes, used_percent: u32::try_from(percent).unwrap_or(u32::MAX) }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InventoryImage {
@@ -49,6 +56,10 @@ pub struct InventoryImage {
     /// Its tags and digests.
     #[serde(skip_serializing_if = "is_default")]
     pub names: Vec<String>,
+    /// Up to four names that it was pulled by and that the runtime does not list, such as a tag written beside a
+    /// digest. Whatever protects such a name protects the image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pulled_as: Vec<String>,
     /// Its size as the runtime reports it. Layers that images share count in each, so sizes do not add up to disk use.
     pub bytes: u64,
     /// Whether a container, running or exited, or a sandbox used it.

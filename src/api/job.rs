@@ -103,9 +103,29 @@ pub struct Pulling {
     #[schemars(transform = bounded_list)]
     pub image_pull_secrets: Vec<SecretName>,
     /// Who pulls. `Runtime` asks the container runtime, several images at once. `Kubelet` uses a pod, and so has the
-    /// node's cloud credentials. `Auto` tries the runtime, then the kubelet for what the registry denied.
+    /// node's cloud credentials. `Auto` tries the runtime, then the kubelet for what the registry did not give.
     #[serde(default)]
     pub pull_method: PullMethod,
+    /// How full a pull may make a node's image disk. A pull that would pass it fails with `DiskFull`. 100 turns this
+    /// off. The default is the chart's value of the same name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 100))]
+    pub max_disk_percent: Option<u32>,
+}
+
+/// `maxDiskPercent`: a level of the image filesystem that a pull does not cross.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskLimit(u32);
+
+impl DiskLimit {
+    /// `None` at 100, which turns the guard off.
+    pub const fn new(percent: u32) -> Option<Self> {
+        if percent < 100 { Some(Self(percent)) } else { None }
+    }
+
+    pub fn percent(self) -> u32 {
+        self.0
+    }
 }
 
 impl Pulling {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, Progress, Reason, is_default};
+use super::{Conditions, Progress, Reason, is_default, lenient};
 
 /// How far the job has come, and what it did.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -22,17 +22,21 @@ pub struct ImageJobStatus {
     pub failed: i64,
     /// Nodes that were left alone; see `skips`.
     pub skipped: i64,
-    /// Nodes that are being worked on.
+    /// Nodes that are being worked on. Those that wait for a slot do not count.
     pub active: i64,
     /// When the finished job will be deleted.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub delete_after: Option<Timestamp>,
     /// `Progressing`, `Complete` and `Failed`.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub conditions: Conditions,
     /// The `metadata.generation` that this status answers.
     pub observed_generation: i64,
     /// When the nodes were chosen.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub start_time: Option<Timestamp>,
     /// When the job finished.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub completion_time: Option<Timestamp>,
     /// Where the work comes from: `Spec`, or, for a job with none, `PodTemplate` or `DryRun`.
     pub mode: Option<Mode>,
@@ -49,7 +53,7 @@ pub struct ImageJobStatus {
     /// The first 20 nodes that were skipped, in whole or for removal alone.
     #[serde(skip_serializing_if = "is_default")]
     pub skips: Vec<Problem>,
-    /// The first 20 nodes that succeeded with a reservation, such as a disk target that was not met.
+    /// The first 20 reservations, such as a disk target that was not met or a pull secret that is missing.
     #[serde(skip_serializing_if = "is_default")]
     pub warnings: Vec<Problem>,
     /// Why the scanner condemned an image, or could not read it: up to 100 images.
@@ -59,7 +63,20 @@ pub struct ImageJobStatus {
     pub summary: Option<Columns>,
     /// The controller's own notes. Their form may change.
     #[schemars(schema_with = "super::schema::opaque")]
+    #[serde(deserialize_with = "Progress::decode_or_note_damage")]
     pub progress: Option<Progress>,
+}
+
+impl ImageJobStatus {
+    /// The nodes that have been counted. Anyone may have written the counts, so all arithmetic on them saturates.
+    pub fn done(&self) -> i64 {
+        self.succeeded.saturating_add(self.failed).saturating_add(self.skipped)
+    }
+
+    /// The nodes whose turn has yet to come, given how many are in hand.
+    pub fn untaken(&self, in_hand: usize) -> i64 {
+        self.desired.saturating_sub(self.done()).saturating_sub_unsigned(in_hand as u64)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,9 +97,13 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ImageRow {
     /// The image's full name, or its ID if it has none.
     pub image: String,
+    /// For a removal, the image's other tags, which go with it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub other_tags: Vec<String>,
     /// What happened to it.
     pub outcome: Outcome,
     /// On how many nodes.
@@ -140,7 +161,7 @@ pub struct Finding {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Columns {
-    /// Nodes done, of `desired`.
+    /// Nodes that succeeded, of `desired`.
     pub nodes: String,
     /// `bytesPulled`, with a unit.
     pub pulled: String,

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, Object};
+use super::{Conditions, Object, lenient};
 
 pub type ImageList = Object<ImageListSpec, Option<ImageListStatus>>;
 
@@ -21,6 +21,7 @@ pub struct ImageListSpec {
 #[schemars(extend("required" = ["failed", "skipped", "success", "timestamp"]))]
 pub struct ImageListStatus {
     /// When it finished.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub timestamp: Timestamp,
     /// Nodes on which it succeeded.
     pub success: i64,
@@ -31,5 +32,6 @@ pub struct ImageListStatus {
     /// The `metadata.generation` that it ran.
     pub observed_generation: i64,
     /// `Complete`, with the cause of a failure and any entries that were not understood.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub conditions: Conditions,
 }

@@ -9,6 +9,7 @@ mod inventory;
 mod job;
 mod job_status;
 mod kind;
+mod lenient;
 mod list;
 mod meta;
 mod node_sets;
@@ -38,8 +39,14 @@ pub use selection::{NodeChoice, Operator, Requirement, Term};
 /// The most entries in any list that a user writes.
 pub const MAX_ENTRIES: usize = 500;
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+/// The objects of one namespace.
+pub fn in_namespace<'a, T>(store: &'a Store<T>, namespace: &str) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    // `0` is the character after `/`.
+    store.range(format!("{namespace}/")..format!("{namespace}0")).map(|(_, object)| &**object)
 }
 
 /// Drops every `null` member, so that manifests can be written with `Option`s.

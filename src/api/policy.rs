@@ -5,7 +5,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
-use super::{Conditions, Duration, Narrowing, NodeChoice, NodeSet, Object, Pace, Pulling, is_default};
+use super::{Conditions, Duration, Narrowing, NodeChoice, NodeSet, Object, Pace, Pulling, is_default, lenient};
 use crate::image::Pattern;
 
 pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
@@ -93,17 +93,22 @@ pub struct PolicyStatus {
     /// How often these nodes were found to have lost images in `pull`, as far as their inventories go back.
     pub evictions: u64,
     /// When the last look at every node started.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub last_refresh_time: Option<Timestamp>,
     /// When a clean last started.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub last_clean_time: Option<Timestamp>,
     /// When the schedule is next due.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub next_clean_time: Option<Timestamp>,
     /// The `metadata.generation` that this status answers.
     pub observed_generation: i64,
     /// `Ready`, and, where they apply, `Stalled`, `Refreshed`, `CleanScheduled`, `Cleaned` and `StartupTaint`.
+    #[serde(deserialize_with = "lenient::or_default")]
     pub conditions: Conditions,
     /// The controller's own notes. Their form may change.
     #[schemars(schema_with = "super::schema::opaque")]
+    #[serde(deserialize_with = "lenient::or_default")]
     pub progress: PolicyProgress,
 }
 

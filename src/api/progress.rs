@@ -1,9 +1,11 @@
 //! What a running job must remember. It is stored in `status.progress`, so a restart loses nothing.
 
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
-use super::{Bits, Members, is_default};
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{Bits, Members, Problem, is_default, lenient};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -11,17 +13,53 @@ pub struct Progress {
     pub members: Members,
     /// Members are taken in name order; this is the last one taken.
     pub cursor: String,
+    /// Members beyond the cursor that were taken out of turn, because a startup taint waits for them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub taken_early: BTreeSet<String>,
     pub flights: Vec<Flight>,
     /// Every distinct image that a node offered for scanning.
     #[serde(skip_serializing_if = "is_default")]
     pub scans: Vec<ScanEntry>,
     /// Set once the scanner has proved unable to run.
     pub scanner_fault: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rate_limit: Option<RateLimit>,
+    /// The kubelet has pulled what the runtime got a 429 for, so that answer is no reason to wait.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubelet_has_quota: bool,
+    /// Set while none of the job's pull secrets can be used.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secret_problem: Option<Problem>,
+    /// Why what was stored cannot be decoded. All else is empty then.
+    #[serde(skip)]
+    pub damage: Option<String>,
+}
+
+impl Progress {
+    /// Whether the node is a member whose turn has yet to come. A new node of a member's name is no member.
+    pub fn is_untaken(&self, name: &str, uid: &str) -> bool {
+        name > self.cursor.as_str() && !self.taken_early.contains(name) && self.members.contains(uid)
+    }
+
+    pub(super) fn decode_or_note_damage<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Self>, D::Error> {
+        Ok(lenient::decode(deserializer)?.unwrap_or_else(|cause| Some(Self { damage: Some(cause), ..Self::default() })))
+    }
+}
+
+/// A pause of the whole job after a registry has answered 429.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RateLimit {
+    /// Positions in `spec.pull` of that registry's images.
+    pub images: Bits,
+    /// How often in a row it has refused. Each time counts as an attempt of every node.
+    pub refusals: u32,
+    pub until: Timestamp,
 }
 
 /// A node that has been taken and not yet counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Flight {
     pub node: String,
     pub step: Step,
@@ -48,6 +86,12 @@ pub struct Flight {
     /// Positions in [`Progress::scans`] that this node could remove.
     #[serde(skip_serializing_if = "is_default")]
     pub candidates: Bits,
+    /// The disk guard has refused or stopped a pull on this node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lacked_room: bool,
+    /// The kubelet's pod ran out of time. It says nothing of single images until all have ended, so a worker looks.
+    #[serde(skip_serializing_if = "is_default")]
+    pub timed_out: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

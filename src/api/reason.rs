@@ -30,7 +30,7 @@ macro_rules! reasons {
 
 reasons! {
     // A job as a whole.
-    Started Running Paused Waiting Completed NodesFailed NoNodes
+    Started Running Paused Waiting Preempted Restarted Completed NodesFailed NoNodes
     // A node that failed.
     ImageNotFound PullDenied NoPlatformMatch PullFailed DiskFull SecretNotFound SecretInvalid RuntimeUnreachable
     RemoveFailed ProtectionUnknown OrderExpired PodRefused NodeFull PodCannotStart WorkerFailed Timeout TemplateGone

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::Refusals;
 use super::cache::Sink;
 use crate::api::{Kind, Target, tidy};
+use crate::limits::Slots;
 
 pub(super) const FIELD_MANAGER: &str = "stowage";
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,6 +61,7 @@ pub struct Api {
     /// Has a receiver for each write that the API server may still be working on.
     writes_in_flight: watch::Sender<()>,
     pub refusals: RefCell<Refusals>,
+    pub slots: RefCell<Slots>,
 }
 
 impl Api {
@@ -78,6 +80,7 @@ impl Api {
             mandate: Cell::default(),
             writes_in_flight: watch::Sender::new(()),
             refusals: RefCell::default(),
+            slots: RefCell::default(),
         }
     }
 

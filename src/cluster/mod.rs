@@ -9,16 +9,18 @@ mod perform;
 mod queue;
 mod raw;
 mod refusals;
+mod slots;
 
 pub use action::{Action, Plan, Subject, Wake};
 pub use api::{Api, Error, Query};
 pub use cache::Cache;
 pub use queue::{Controller, Next, Queue};
 pub use refusals::{Refusal, Refusals};
+pub use slots::SlotRequest;
 
 use std::rc::Rc;
 
-use crate::api::Store;
+pub use crate::api::in_namespace;
 use crate::nodes::{Glance, Node};
 use crate::pods::Pod;
 use crate::settings::Settings;
@@ -38,10 +40,12 @@ impl Common {
     pub fn settings(&self) -> Rc<Settings> {
         self.settings.borrow().clone()
     }
-}
 
-/// The objects of one namespace.
-pub fn in_namespace<'a, T>(store: &'a Store<T>, namespace: &str) -> impl Iterator<Item = &'a T> + use<'a, T> {
-    // `0` is the character after `/`.
-    store.range(format!("{namespace}/")..format!("{namespace}0")).map(|(_, object)| &**object)
+    /// On each change to a pod, wakes the keys that wait for a slot under this prefix.
+    pub fn wake_waiting(self: &Rc<Self>, queue: &Rc<Queue>, prefix: &'static str) {
+        let common = Rc::downgrade(self);
+        queue.wake_on(&self.pods, move || {
+            common.upgrade().map_or(Vec::new(), |it| it.api.slots.borrow().askers(prefix))
+        });
+    }
 }

@@ -53,9 +53,15 @@ impl Api {
 
     async fn create_child(&self, kind: Kind, manifest: Value) -> Result<bool, Error> {
         let name = manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        let key = format!("{}/{name}", manifest["metadata"]["namespace"].as_str().unwrap_or_default());
+        if kind == Kind::POD {
+            self.slots.borrow_mut().note_creation(&key, Timestamp::now());
+        }
         let error = match self.create(kind, manifest).await {
             // A conflict over anything else, such as a quota's own status, has created nothing.
             Err(error) if !(error.is(409) && error.to_string().ends_with("already exists")) => error,
+            // A large order's ConfigMap has its pod's name, and the wait for that pod must not start anew each time.
+            _ if kind == Kind::CONFIG_MAP => return Ok(false),
             _ => {
                 self.refusals.borrow_mut().forget(&name);
                 return Ok(false);
@@ -65,7 +71,11 @@ impl Api {
         let fault = Fault::new(Reason::PodRefused, format!("cannot create {} {name}: {error}", kind.name));
         tracing::warn!("{}", fault.message);
         self.refusals.borrow_mut().note(&name, fault, definite, Timestamp::now());
-        if definite { Ok(true) } else { Err(error) }
+        if !definite {
+            return Err(error);
+        }
+        self.slots.borrow_mut().note_refusal(&key);
+        Ok(true)
     }
 
     async fn delete(&self, target: &Target, grace: Option<u32>) -> Result<(), Error> {

@@ -100,9 +100,10 @@ fn contents(map: &ConfigMap) -> Result<Contents, String> {
 
 /// Every `excluded` counts, in any case of letters, where Eraser would keep only the last.
 fn file_contents(json: &str) -> Result<Contents, String> {
-    let members = Members::parse(json.trim_start_matches('\u{feff}')).map_err(|error| {
-        if error.is_data() { format!("it is not an object: {SHAPE}") } else { format!("not JSON: {error}") }
-    })?;
+    let json = json.trim_start_matches('\u{feff}');
+    // This names a mistake, such as a trailing comma, more exactly than the parser of members does.
+    serde_json::from_str::<serde_json::Value>(json).map_err(|error| format!("not JSON: {error}"))?;
+    let members = Members::parse(json).map_err(|_| format!("it is not an object: {SHAPE}"))?;
     let (lists, others): (Vec<_>, Vec<_>) =
         members.0.iter().partition(|(key, _)| trim(key).eq_ignore_ascii_case("excluded"));
     if let Some((other, _)) = others.first().filter(|_| lists.is_empty()) {
@@ -180,7 +181,7 @@ mod tests {
             (json!({"list.txt": "{}"}), "none of its keys ends in .json"),
             (
                 json!({"a.json": "{}", "b.json": "{\"excluded\": [\"a\",\n]}"}),
-                "b.json: not JSON: expected value at line 2",
+                "b.json: not JSON: trailing comma at line 2",
             ),
             (json!({"a.json": ""}), "a.json: not JSON"),
             (json!({"a.json": r#"["a"]"#}), "a.json: it is not an object"),

@@ -59,6 +59,11 @@ impl PullFailure {
             failure => failure,
         }
     }
+
+    /// Whether the error is a 429, from the registry or from a mirror that stands in for it.
+    pub fn is_rate_limit(message: &str) -> bool {
+        Self::classify(&message.replace("ns=", "")) == Self::Throttled
+    }
 }
 
 /// Leaves out what CRI-O's mirrors said, and its second try of the name as an OCI artifact.

@@ -6,13 +6,13 @@ use crate::nodes::Toleration;
 
 pub const MAX_POD_SETS: usize = 32;
 // Each of the rest is for all pod sets together.
-pub const MAX_CONTAINERS: usize = 500;
+pub const MAX_CONTAINERS: usize = 2000;
 pub const MAX_TOLERATIONS: usize = 500;
 pub const MAX_SECRETS: usize = 500;
 pub const MAX_NODE_CONSTRAINTS: usize = 200;
 const MAX_AFFINITY_VALUES: usize = 2000;
 const MAX_RESOURCES: usize = 2000;
-const MAX_POD_SET_BYTES: usize = 128 << 10;
+const MAX_POD_SET_BYTES: usize = 256 << 10;
 /// With its status, where a topology assignment may list thousands of nodes.
 const MAX_WORKLOAD_BYTES: usize = 3 << 20;
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use crate::image::Reference;
 use crate::protocol::TrivyOptions;
-use crate::settings::{Scanning, Settings};
+use crate::settings::{DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE, Scanning, Settings};
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {
@@ -33,8 +33,17 @@ pub struct Flags {
     #[arg(long)]
     pub runtime_socket: Option<String>,
     /// How many nodes all jobs together may work on at once
-    #[arg(long, default_value_t = 250, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    #[arg(long, default_value_t = DEFAULT_MAX_NODES, value_parser = clap::value_parser!(u16).range(1..=1000))]
     pub max_nodes: u16,
+    /// How many pods all jobs and checks together may run on one node; urgent ones get one more
+    #[arg(long, default_value_t = DEFAULT_MAX_TASKS_PER_NODE, value_parser = clap::value_parser!(u16).range(1..=100))]
+    pub max_tasks_per_node: u16,
+    /// How full a pull may make a node's image disk, unless its job says otherwise; 100 turns the guard off
+    #[arg(long, default_value_t = DEFAULT_MAX_DISK_PERCENT, value_parser = clap::value_parser!(u32).range(..=100))]
+    pub max_disk_percent: u32,
+    /// Leave the user of pods in tenants' namespaces to the cluster's admission, as OpenShift requires
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    pub cluster_assigns_users: bool,
     /// The image that holds Trivy
     #[arg(long, default_value = "ghcr.io/aquasecurity/trivy:0.70.0", value_parser = image)]
     pub trivy_image: String,
@@ -87,6 +96,9 @@ impl Flags {
             selinux_type: self.worker_selinux_type.clone(),
             runtime_socket: self.runtime_socket.clone(),
             max_nodes: self.max_nodes.into(),
+            max_tasks_per_node: self.max_tasks_per_node.into(),
+            max_disk_percent: self.max_disk_percent,
+            assigns_users: self.cluster_assigns_users,
             scanning: Scanning {
                 trivy_image: self.trivy_image.clone(),
                 trivy,

@@ -22,9 +22,12 @@ use crate::api::Kind;
 use crate::cluster::leader::Election;
 use crate::cluster::{Api, Cache, Common, Query};
 use crate::controllers::job::Jobs;
-use crate::pods::MANAGED;
+use crate::pods::{MANAGED, Pod};
 use crate::protect::Protection;
 use crate::worker::launcher::stopped;
+
+/// Any tenant can put Stowage's label on its own pods.
+const POD_BYTES_PER_NAMESPACE: usize = 16 << 20;
 
 pub async fn run(flags: Flags) -> Result<(), String> {
     // Libraries log requests and replies at their lower levels, and errors that are reported here with more context.
@@ -54,7 +57,10 @@ fn wire(api: Api, flags: &Flags) -> Wiring {
     let common = Rc::new(Common {
         nodes: Cache::written_through(&api, Kind::NODE.plural),
         glances: Cache::written_through(&api, Kind::INVENTORY.plural),
-        pods: Cache::written_through(&api, Kind::POD.plural),
+        pods: Cache::written_through(&api, Kind::POD.plural)
+            .merging(|old, new: Pod| new.with_pull_errors_of(old))
+            .with_budget(POD_BYTES_PER_NAMESPACE, Pod::footprint)
+            .exempting(&flags.namespace),
         settings: RefCell::new(Rc::new(flags.settings())),
         metrics: Default::default(),
         api,

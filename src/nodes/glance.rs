@@ -15,6 +15,10 @@ pub struct Glance {
     pub observed: Timestamp,
     pub disk_percent: Option<u32>,
     pub images: Box<[Fingerprint]>,
+    /// The size of each of `images`, in MiB.
+    pub mebibytes: Box<[u32]>,
+    /// Whether any image has a `pulledAs`, which a removal must then read.
+    pub has_unlisted_names: bool,
     /// Names that went without Stowage removing them, and the second in which that was found. Newest first.
     pub losses: Box<[(Fingerprint, i64)]>,
 }
@@ -29,12 +33,21 @@ impl Glance {
     pub fn has(&self, image: Fingerprint) -> bool {
         self.images.binary_search(&image).is_ok()
     }
+
+    /// The size that an image has on the first node that holds it, rounded down.
+    pub fn size_anywhere(all: &Store<Self>, image: Fingerprint) -> Option<u64> {
+        let size = |glance: &Self| glance.mebibytes.get(glance.images.binary_search(&image).ok()?).copied();
+        all.values().find_map(|glance| size(glance)).map(|mebibytes| u64::from(mebibytes) << 20)
+    }
 }
 
 impl From<ImageInventory> for Glance {
     fn from(ImageInventory { metadata, status, .. }: ImageInventory) -> Self {
-        let mut images: Box<[_]> =
-            status.images.iter().flat_map(|image| &image.names).map(|name| Fingerprint::of(name)).collect();
+        let mut images = Vec::new();
+        for image in &status.images {
+            let mebibytes = u32::try_from(image.bytes >> 20).unwrap_or(u32::MAX);
+            images.extend(image.names.iter().chain(&image.pulled_as).map(|name| (Fingerprint::of(name), mebibytes)));
+        }
         images.sort_unstable();
         let lost = status.losses.iter().flat_map(|loss| loss.names.iter().map(|name| (name, loss.time.as_second())));
         Self {
@@ -43,7 +56,9 @@ impl From<ImageInventory> for Glance {
             node: metadata.name.into(),
             observed: status.observed_time,
             disk_percent: status.disk.map(|disk| disk.used_percent),
-            images,
+            mebibytes: images.iter().map(|(_, mebibytes)| *mebibytes).collect(),
+            images: images.iter().map(|(name, _)| *name).collect(),
+            has_unlisted_names: status.images.iter().any(|image| !image.pulled_as.is_empty()),
         }
     }
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Resources;
-use crate::api::{Labels, Object, Reason};
+use crate::api::{Labels, Meta, Object, Reason};
 use crate::image::Fingerprint;
 
 const SOCKET_ANNOTATION: &str = "stowage.dev/runtime-socket";
@@ -22,6 +22,8 @@ pub struct Node {
     /// When `ready` last changed.
     pub ready_changed: Timestamp,
     pub disk_pressure: bool,
+    /// When `disk_pressure` last changed.
+    pub pressure_changed: Timestamp,
     pub linux: bool,
     pub allocatable: Resources,
     /// A hint: the kubelet lists only the largest images, and lags by half a minute.
@@ -33,6 +35,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Whether a pod that is bound to this name was made for this node, and not for an earlier one that it replaced.
+    pub fn has_run(&self, pod: &Meta) -> bool {
+        pod.creation_timestamp >= self.created
+    }
+
     /// Why no pod of ours can work here, if none can.
     pub fn unfit(&self) -> Option<(Reason, &'static str)> {
         let is_virtual = self.labels.get("type") == Some("virtual-kubelet")
@@ -124,6 +131,7 @@ impl From<Object<Spec, Status>> for Node {
                 .and_then(|ready| ready.last_transition_time)
                 .unwrap_or(metadata.creation_timestamp),
             disk_pressure: holds("DiskPressure"),
+            pressure_changed: condition("DiskPressure").and_then(|it| it.last_transition_time).unwrap_or_default(),
             linux: matches!(system, "linux" | "") && status.node_info.operating_system != "windows",
             images: names.map(|name| Fingerprint::of(name)).collect(),
             annotated_socket: metadata.annotations.get(SOCKET_ANNOTATION).map(str::to_owned),

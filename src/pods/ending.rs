@@ -16,7 +16,7 @@ const PARTNER_GRACE: Duration = Duration::seconds(15);
 pub enum Ending {
     /// Not yet; look again at that time, if nothing happens sooner.
     Open(Option<Timestamp>),
-    Done(Summary),
+    Done(Box<Summary>),
     Broke(Fault),
 }
 
@@ -89,7 +89,13 @@ fn crash(container: &Container, reason: Reason) -> Option<Fault> {
 }
 
 fn installer_fault(pod: &Pod) -> Option<Fault> {
-    pod.container(INSTALLER).and_then(|installer| cannot_start(installer).or(crash(installer, Reason::PodCannotStart)))
+    let installer = pod.container(INSTALLER)?;
+    // Its disk guard reports as a worker does.
+    let reported = match &installer.state {
+        State::Exited { message, .. } => Summary::from_message(message).and_then(|summary| summary.fault),
+        _ => None,
+    };
+    reported.or(cannot_start(installer)).or(crash(installer, Reason::PodCannotStart))
 }
 
 pub fn worker_ending(pod: &Pod, now: Timestamp) -> Ending {
@@ -103,10 +109,10 @@ pub fn worker_ending(pod: &Pod, now: Timestamp) -> Ending {
         && let Some(summary) = Summary::from_message(message)
     {
         return match (scanner_crash, state(SCANNER)) {
-            _ if summary.fault.is_some() => Ending::Done(summary),
+            _ if summary.fault.is_some() => Ending::Done(Box::new(summary)),
             (Some(fault), _) => Ending::Broke(fault),
             (None, Some(State::Running)) => within_grace(at, "the scanner answered, but did not exit"),
-            (None, _) => Ending::Done(summary),
+            (None, _) => Ending::Done(Box::new(summary)),
         };
     }
     // Whoever deletes a pod also ends its containers. It is made again once it has gone.
@@ -130,7 +136,7 @@ pub fn worker_ending(pod: &Pod, now: Timestamp) -> Ending {
 pub fn template_ending(pod: &Pod) -> Ending {
     let broken = |container| crash(container, Reason::WorkerFailed).or(cannot_start(container));
     match (pod.phase, rejection(pod).or(pod.containers.iter().find_map(broken))) {
-        (PodPhase::Succeeded, _) => Ending::Done(Summary::default()),
+        (PodPhase::Succeeded, _) => Ending::Done(Box::default()),
         _ if pod.metadata.is_deleting() => Ending::Open(None),
         (_, Some(fault)) => Ending::Broke(fault),
         (PodPhase::Failed, None) => Ending::Broke(Fault::new(Reason::WorkerFailed, "the pod failed")),
@@ -212,7 +218,7 @@ impl Pod {
 
     /// Whether Stowage's own image is what holds a kubelet-pull pod up.
     pub fn lacks_launcher(&self) -> bool {
-        rejection(self).is_none() && installer_fault(self).is_some()
+        rejection(self).is_none() && installer_fault(self).is_some_and(|fault| fault.reason != Reason::DiskFull)
     }
 }
 

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::{
     BINARY, Identity, NOBODY, SHARED_DIR, base_spec, installer, locked_down, overlay, secret_names, shared_volume,
 };
-use crate::protocol::PULL_CONTAINER;
+use crate::api::DiskLimit;
+use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_BYTES_VARIABLE, PULL_CONTAINER};
 use crate::settings::Settings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +36,21 @@ pub struct KubeletPod<'a> {
     pub placement: Value,
 }
 
+/// What the pod's init container checks before the kubelet goes on to the images.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskGuard {
+    pub limit: DiskLimit,
+    /// The images' size, as far as it is known.
+    pub bytes: u64,
+}
+
 impl KubeletPod<'_> {
+    /// For a pod that pulls only Stowage's own image, or what a real pod is about to pull to the same node.
     pub fn build(self, settings: &Settings) -> Value {
+        self.build_guarded(None, settings)
+    }
+
+    pub fn build_guarded(self, guard: Option<DiskGuard>, settings: &Settings) -> Value {
         let (volume, mount) = shared_volume();
         let verb = if self.launcher == Launcher::Hold { "hold" } else { "exit" };
         let container = |(position, puller): (usize, &Puller)| {
@@ -54,12 +68,19 @@ impl KubeletPod<'_> {
         let mut installer = installer(&settings.image, &settings.image_pull_policy);
         // An init container that asks no more than the first container adds nothing to the pod's requests.
         installer["resources"] = json!(self.pullers.first().map(|puller| &puller.resources));
+        installer["env"] = json!(guard.map(|DiskGuard { limit, bytes }| {
+            json!([
+                {"name": MAX_DISK_PERCENT_VARIABLE, "value": limit.percent().to_string()},
+                {"name": PULL_BYTES_VARIABLE, "value": bytes.to_string()},
+            ])
+        }));
+        let user = (!settings.assigns_users || self.identity.namespace == settings.namespace).then_some(NOBODY);
         let mut spec = base_spec();
         overlay(
             &mut spec,
             json!({
                 // With no user here, the kubelet refuses an image that would run as root, and does not report it as pulled.
-                "securityContext": {"runAsNonRoot": true, "runAsUser": NOBODY, "runAsGroup": NOBODY, "seccompProfile": {"type": "RuntimeDefault"}},
+                "securityContext": {"runAsNonRoot": true, "runAsUser": user, "runAsGroup": user, "seccompProfile": {"type": "RuntimeDefault"}},
                 "imagePullSecrets": secret_names(self.secrets),
                 "initContainers": (self.launcher != Launcher::Missing).then_some([installer]),
                 "containers": self.pullers.iter().enumerate().map(container).collect::<Value>(),

@@ -7,7 +7,7 @@ mod scanner;
 mod worker;
 
 pub use ending::{Ending, PullState, holdup, pull_states, rejection, template_ending, worker_ending};
-pub use kubelet::{KubeletPod, Launcher, Puller};
+pub use kubelet::{DiskGuard, KubeletPod, Launcher, Puller};
 pub use observed::{Container, Pod, PodPhase, State};
 pub use worker::{Built, JobPod, ORDER_MAP_ANNOTATION};
 

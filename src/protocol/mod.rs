@@ -9,7 +9,7 @@ pub use record::*;
 pub use rule::*;
 
 pub use crate::api::text::{clip, size, some_of};
-pub use crate::api::{Bits, Disk, Outcome, Reason, Scan, short_id};
+pub use crate::api::{Bits, Disk, DiskLimit, Outcome, Reason, Scan, short_id};
 
 /// Raised when an older reader would misread a message. New optional fields do not raise it.
 pub const VERSION: u32 = 1;
@@ -23,5 +23,8 @@ pub const SOCKET_PATH: &str = "/run/cri/cri.sock";
 /// Where a custom scanner's pipes are.
 pub const PIPES_DIR: &str = "/run/eraser.sh/shared-data";
 pub const SCRATCH_DIR: &str = "/tmp";
+/// The variables that tell a kubelet-pull pod's init container of the disk guard.
+pub const MAX_DISK_PERCENT_VARIABLE: &str = "STOWAGE_MAX_DISK_PERCENT";
+pub const PULL_BYTES_VARIABLE: &str = "STOWAGE_PULL_BYTES";
 /// Names the containers of kubelet-pull pods, whose images are not in use once they have exited.
 pub const PULL_CONTAINER: &str = "stowage-pull-";

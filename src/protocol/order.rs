@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Rule, Scan, VERSION};
-use crate::api::Duration;
+use crate::api::{DiskLimit, Duration, is_default};
 use crate::image::{Pattern, Reference};
 
 /// What is protected changes, so an order to remove is good for this long.
@@ -53,27 +53,64 @@ pub enum Task {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct PullTask {
     pub images: Vec<Wanted>,
     pub secrets: Vec<String>,
     pub fetch: Fetch,
+    /// Without it, the disk guard is off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_disk_percent: Option<DiskLimit>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<LeaseTerms>,
+    /// Whether the job has no retry left on this node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_last_attempt: bool,
+}
+
+/// For the containerd leases that hold a task's downloads.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LeaseTerms {
+    /// Starts each lease's ID. It is the same for every attempt, so that each clears up after one that was killed.
+    pub prefix: String,
+    pub lifetime: Duration,
 }
 
 /// What to do about an image that has to be pulled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fetch {
     Pull,
-    PullOrLeaveDenied,
+    /// Pull, and leave to the kubelet what the registry does not give to the runtime.
+    #[serde(rename = "PullOrLeaveDenied")]
+    PullOrLeave,
+    /// Leave it to the kubelet.
     Leave,
+    /// Only say that it would be pulled.
     Report,
 }
 
+/// One image to pull.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Wanted {
     /// Its position in the job's list.
     pub index: usize,
+    #[serde(serialize_with = "Reference::serialize_as_written")]
     pub image: Reference,
+    /// Whether to ask the registry even if the node has it.
     pub always: bool,
+    /// Its size on another node, if any has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    /// Its registry has used up the job's retries with 429s, and is not to be asked.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_rate_limited: bool,
+}
+
+/// As many digits of an image ID as it takes to see that a tag has moved.
+pub fn id_mark(id: &str) -> &str {
+    let id = super::short_id(id);
+    id.get(..8).unwrap_or(id)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

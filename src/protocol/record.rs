@@ -3,11 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Bits, Disk, Outcome, Reason, VERSION, Verdict, clip};
-use crate::image::Stored;
+use crate::api::is_default;
+use crate::image::{Reference, Stored};
 
 /// The kubelet cuts a termination message at 4096 bytes.
 const SUMMARY_LIMIT: usize = 4000;
 const RECORD_PREFIX: &str = "record: ";
+const PARTIAL_PREFIX: &str = "partial record: ";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{reason}: {message}")]
@@ -38,7 +40,11 @@ pub struct Summary {
     pub fault: Option<Fault>,
     /// In a termination message, as many as fit, and at least one.
     pub image_faults: Vec<ImageFault>,
+    /// A reservation about the node as a whole.
     pub warning: Option<Fault>,
+    /// Reservations about single images and Secrets. In a termination message, as many as fit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub warnings: Vec<ImageFault>,
     pub bytes_pulled: u64,
     pub bytes_freed: u64,
     pub removed: u64,
@@ -50,6 +56,12 @@ pub struct Summary {
     pub left: Bits,
     /// The starts of the IDs that those images have now.
     pub known: Vec<String>,
+    /// Pulls that have ended, one way or another.
+    #[serde(skip_serializing_if = "is_default")]
+    pub finished: Bits,
+    /// Pulls that failed, or are left to the kubelet, because their registry answered 429.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rate_limited: Bits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,8 +83,12 @@ impl Summary {
     pub fn to_message(&self) -> String {
         let mut short = self.clone();
         short.image_faults.truncate(8);
+        short.warnings.truncate(4);
         let mut room = 600;
         while encode(&short).len() > SUMMARY_LIMIT && room > 0 {
+            if short.warnings.pop().is_some() {
+                continue;
+            }
             if short.image_faults.len() > 1 {
                 short.image_faults.pop();
                 continue;
@@ -90,6 +106,12 @@ impl Summary {
         decode(message)
     }
 
+    /// `index` is the image's position in the job's list.
+    pub fn note_failed_pull(&mut self, index: usize, image: &str, fault: Fault) {
+        if fault.reason.may_pass() { &mut self.again } else { &mut self.lost }.insert(index);
+        self.image_faults.push(ImageFault { index: Some(index), image: image.to_owned(), fault });
+    }
+
     pub fn is_clean(&self) -> bool {
         self.fault.is_none() && self.image_faults.is_empty()
     }
@@ -104,9 +126,46 @@ pub struct Record {
     pub candidates: Vec<String>,
     pub scanned: Vec<Scanned>,
     pub node: Option<Snapshot>,
+    /// It was put together from partial lines.
+    #[serde(skip)]
+    pub is_partial: bool,
 }
 
 impl Record {
+    /// That of a task which could not begin.
+    pub fn stopped_by(fault: Fault) -> Self {
+        Self { summary: Summary { fault: Some(fault), ..Summary::default() }, ..Self::default() }
+    }
+
+    /// Adds the results of some more pulls.
+    pub fn absorb(&mut self, part: Self) {
+        let (all, more) = (&mut self.summary, part.summary);
+        all.bytes_pulled = all.bytes_pulled.saturating_add(more.bytes_pulled);
+        all.image_faults.extend(more.image_faults);
+        all.warnings.extend(more.warnings);
+        all.known.extend(more.known);
+        all.lost.extend(more.lost.iter());
+        all.again.extend(more.again.iter());
+        all.left.extend(more.left.iter());
+        all.finished.extend(more.finished.iter());
+        all.rate_limited.extend(more.rate_limited.iter());
+        self.items.extend(part.items);
+    }
+
+    /// The log line for the result of one pull.
+    pub fn to_partial_line(&self) -> String {
+        format!("{PARTIAL_PREFIX}{}", encode(self))
+    }
+
+    /// The pulls that have ended, from the log of a worker that has not.
+    pub fn from_partial_lines(log: &str) -> Self {
+        let mut all = Self { is_partial: true, ..Self::default() };
+        for part in log.lines().filter_map(|line| decode(line.strip_prefix(PARTIAL_PREFIX)?)) {
+            all.absorb(part);
+        }
+        all
+    }
+
     pub fn to_line(&self) -> String {
         format!("{RECORD_PREFIX}{}", encode(self))
     }
@@ -123,6 +182,23 @@ pub struct Item {
     pub outcome: Outcome,
     pub bytes: u64,
     pub why: String,
+    /// The tags besides `image` that go with it when it is removed.
+    #[serde(default, rename = "otherTags", skip_serializing_if = "is_default")]
+    pub other_tags: Vec<String>,
+}
+
+impl Item {
+    /// With no ID, size or reason.
+    pub fn new(image: &str, outcome: Outcome) -> Self {
+        Self {
+            image: image.to_owned(),
+            id: String::new(),
+            outcome,
+            bytes: 0,
+            why: String::new(),
+            other_tags: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,6 +221,9 @@ pub struct Snapshot {
     pub in_use: Vec<Stored>,
     pub unused: Vec<Stored>,
     pub disk: Option<Disk>,
+    /// The names with both a tag and a digest that the node's containers were started from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pinned_tags: Vec<Reference>,
 }
 
 #[cfg(test)]
@@ -173,7 +252,10 @@ mod tests {
             let summary = Summary {
                 fault: Some(fault.clone()),
                 warning: Some(fault.clone()),
+                warnings: vec![ImageFault { index: None, image: text.clone(), fault: fault.clone() }; faults],
                 image_faults: vec![ImageFault { index: Some(499), image: text, fault }; faults],
+                finished: all.clone(),
+                rate_limited: all.clone(),
                 bytes_pulled: bytes,
                 bytes_freed: bytes,
                 removed: bytes,

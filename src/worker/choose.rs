@@ -16,6 +16,10 @@ pub struct Holdings {
     pub in_use: InUse,
     /// By ID. Needed for `keepNewest` alone.
     pub built: HashMap<String, Timestamp>,
+    /// The IDs that several artifacts share, each of which is an entry of `images` and can be removed by itself.
+    pub split_artifacts: HashSet<String>,
+    /// The IDs that several artifacts share, where the runtime can only remove them together.
+    pub joined_artifacts: HashSet<String>,
 }
 
 #[derive(Debug, Default)]
@@ -27,7 +31,16 @@ pub struct Choice<'a> {
 }
 
 pub fn item(image: &Stored, outcome: Outcome, why: impl Into<String>) -> Item {
-    Item { image: image.title().to_owned(), id: image.id.clone(), outcome, bytes: image.bytes, why: why.into() }
+    let mut item =
+        Item { id: image.id.clone(), bytes: image.bytes, why: why.into(), ..Item::new(image.title(), outcome) };
+    if matches!(outcome, Outcome::Removed | Outcome::WouldRemove) {
+        item.other_tags = image.tags.iter().filter(|tag| **tag != item.image).cloned().collect();
+        item.other_tags.sort();
+    }
+    if !item.other_tags.is_empty() {
+        item.why = format!("{}; also tagged {}", item.why, item.other_tags.join(", "));
+    }
+    item
 }
 
 pub fn choose<'a>(
@@ -45,6 +58,8 @@ pub fn choose<'a>(
             Some((Outcome::Kept, "the runtime pins it"))
         } else if let Some(rule) = selection.protect.iter().find(|rule| rule.covers(image)) {
             Some((rule.outcome, &rule.reason))
+        } else if node.joined_artifacts.contains(&image.id) && !matches_every_name(selection, image) {
+            Some((Outcome::Kept, "it shares its ID with other artifacts, and the runtime can only remove them all"))
         } else if newest.contains(image.id.as_str()) {
             Some((Outcome::Kept, "it is among the newest of its repository"))
         } else {
@@ -71,6 +86,15 @@ pub fn choose<'a>(
     }
     choice.doomed.sort_by_key(|(image, _)| (last_active(image), Reverse(image.bytes), &image.id));
     choice
+}
+
+fn matches_every_name(selection: &Selection, image: &Stored) -> bool {
+    let is_matched = |name: Stored| selection.remove.iter().any(|pattern| pattern.matches(&name));
+    let unnamed = || Stored { id: image.id.clone(), ..Stored::default() };
+    // Nothing tells which digest belongs to which tag, so with fewer tags than digests, some artifact has no tag.
+    image.tags.iter().all(|tag| is_matched(Stored { tags: vec![tag.clone()], ..unnamed() }))
+        && (image.tags.len() >= image.digests.len()
+            || image.digests.iter().all(|digest| is_matched(Stored { digests: vec![digest.clone()], ..unnamed() })))
 }
 
 /// The IDs of the `count` newest images of each repository: by build time, then by tag, as versions compare.
@@ -161,7 +185,7 @@ mod tests {
                 images: images.clone(),
                 pinned: with(1).map(|image| image.id.clone()).collect(),
                 in_use: InUse { containers: with(2).map(|image| &image.id).collect(), sandboxes: with(3).map(Stored::title).collect() },
-                built: HashMap::new(),
+                ..Holdings::default()
             };
             let protect = vec![Rule::keep("keep", with(4).map(|image| image.title().parse().unwrap()))];
             let choice = choose(&node, &Selection { protect, ..everything() }, None);

@@ -42,12 +42,6 @@ impl Keyring {
         read
     }
 
-    /// [`Self::read`], for a caller that needs every Secret.
-    pub fn load(folder: &Path, secrets: &[String]) -> Result<Self, Fault> {
-        let PullSecrets { keyring, faults } = Self::read(folder, secrets);
-        faults.into_iter().next().map_or(Ok(keyring), Err)
-    }
-
     fn add_secret(&mut self, folder: &Path, secret: &str) -> Result<(), Fault> {
         let read = |key: &str| {
             let bytes = std::fs::read(folder.join(key)).ok().filter(|bytes| !bytes.is_empty())?;

@@ -1,23 +1,45 @@
 //! A client for the runtime's CRI socket.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use http::uri::PathAndQuery;
 use serde_json::Value;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Status};
+use tonic::{Code, Request, Response, Status};
 
+use super::containerd::{Containerd, Lease};
+use super::messages::image_service_client::ImageServiceClient;
+use super::messages::runtime_service_client::RuntimeServiceClient;
 use super::messages::*;
 use crate::image::Stored;
-use crate::protocol::{Fault, Reason};
+use crate::protocol::{Disk, Fault, Reason};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+const LARGEST_REPLY: usize = 64 << 20;
 
+/// Measures the filesystem that holds the runtime's images.
+pub type MeasureDisk = Box<dyn Fn() -> Option<Disk>>;
+
+/// The node's container runtime.
 pub struct Runtime {
-    grpc: tonic::client::Grpc<Channel>,
+    channel: Channel,
     host_socket: String,
+    measure_disk: MeasureDisk,
     pub name: String,
+    /// containerd's own services, which the same socket serves. Other runtimes have only CRI.
+    pub containerd: Option<Containerd>,
+}
+
+/// An image, with what the runtime says of its configuration.
+#[derive(Clone, Debug)]
+pub struct Inspected {
+    pub image: Stored,
+    pub built: Option<jiff::Timestamp>,
+    /// In Go's words, such as `amd64`.
+    pub architecture: Option<String>,
+    /// Whether its configuration is known to list no layer, as that of an OCI artifact does.
+    pub is_artifact: bool,
 }
 
 impl From<Image> for Stored {
@@ -29,69 +51,82 @@ impl From<Image> for Stored {
 
 impl Runtime {
     /// `host_socket` is the same socket's path on the node, which is the one that a user can act on.
-    pub async fn connect(socket: &str, host_socket: &str) -> Result<Self, Fault> {
+    pub async fn connect(socket: &str, host_socket: &str, measure_disk: MeasureDisk) -> Result<Self, Fault> {
         let channel = Endpoint::from_shared(format!("unix://{socket}")).map(|endpoint| endpoint.connect_lazy());
         let channel =
             channel.map_err(|error| Fault::new(Reason::RuntimeUnreachable, format!("{host_socket}: {error}")))?;
-        let grpc = tonic::client::Grpc::new(channel).max_decoding_message_size(64 << 20);
-        let mut runtime = Self { grpc, host_socket: host_socket.to_owned(), name: String::new() };
-        let version =
-            runtime.call_within::<_, VersionResponse>(CONNECT_TIMEOUT, "RuntimeService/Version", Empty {}).await;
+        let host_socket = host_socket.to_owned();
+        let mut runtime = Self { channel, host_socket, measure_disk, name: String::new(), containerd: None };
+        let version = within(CONNECT_TIMEOUT, runtime.runtime_service().version(Empty {})).await;
         runtime.name = version.map_err(|status| runtime.unreachable(&status))?.runtime_name;
+        runtime.containerd = (runtime.name == "containerd").then(|| Containerd::new(runtime.channel.clone()));
         Ok(runtime)
     }
 
+    pub fn disk(&self) -> Option<Disk> {
+        (self.measure_disk)()
+    }
+
     pub async fn images(&self) -> Result<Vec<Image>, Fault> {
-        Ok(self.ask::<_, Images>("ImageService/ListImages", Empty {}).await?.images)
+        Ok(self.list(self.image_service().list_images(Empty {})).await?.images)
     }
 
-    pub async fn image(&self, name: &str) -> Result<Option<Stored>, Fault> {
-        let reply: Images = self.ask("ImageService/ImageStatus", image_request(name, false)).await?;
-        Ok(reply.images.into_iter().next().map(Stored::from))
+    /// The image with this name or ID, if the node has it.
+    pub async fn image(&self, name: &str) -> Result<Option<Inspected>, Fault> {
+        let reply = self.status(self.image_service().image_status(image_request(name, true))).await?;
+        let config = document(&reply.info, "info")["imageSpec"].take();
+        Ok(reply.image.map(|image| Inspected {
+            image: image.into(),
+            built: text(&config["created"]).and_then(|text| text.parse().ok()),
+            architecture: text(&config["architecture"]),
+            is_artifact: config.is_object() && config["rootfs"]["diff_ids"][0].is_null(),
+        }))
     }
 
-    /// When the image was built, if the runtime says.
-    pub async fn built(&self, id: &str) -> Result<Option<jiff::Timestamp>, Fault> {
-        let reply = self.ask("ImageService/ImageStatus", image_request(id, true)).await?;
-        Ok(verbose_text(&reply, "info", "/imageSpec/created").and_then(|text| text.parse().ok()))
-    }
-
-    /// Takes as long as it takes: the job's `nodeTimeout` ends the pod.
-    pub async fn pull(&self, name: &str, auth: Option<AuthConfig>) -> Result<(), Status> {
-        let request = PullImageRequest { image: Some(ImageSpec { image: name.to_owned() }), auth };
-        self.call::<_, Empty>("ImageService/PullImage", request).await.map(drop)
+    /// Takes as long as it takes: the job's `nodeTimeout` ends the pod. Dropping the future cancels the pull.
+    pub async fn pull(&self, name: &str, auth: Option<AuthConfig>, lease: Option<&Lease<'_>>) -> Result<(), Status> {
+        let pull = PullImageRequest { image: image_request(name, false).image, auth };
+        let request = match lease {
+            Some(lease) => lease.adopt(pull),
+            None => Request::new(pull),
+        };
+        self.image_service().pull_image(request).await.map(drop)
     }
 
     pub async fn remove(&self, id: &str) -> Result<(), Status> {
-        self.call_within::<_, Empty>(CALL_TIMEOUT, "ImageService/RemoveImage", image_request(id, false)).await.map(drop)
+        call(self.image_service().remove_image(image_request(id, false))).await.map(drop)
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, Fault> {
-        Ok(self.ask::<_, Containers>("RuntimeService/ListContainers", Empty {}).await?.containers)
+        Ok(self.list(self.runtime_service().list_containers(Empty {})).await?.containers)
+    }
+
+    pub async fn remove_container(&self, id: &str) -> Result<(), Status> {
+        call(self.runtime_service().remove_container(IdRequest { id: id.to_owned(), verbose: false })).await.map(drop)
     }
 
     /// The images that a container mounts as volumes.
     pub async fn mounted_images(&self, container: &str) -> Result<Vec<String>, Fault> {
         let request = IdRequest { id: container.to_owned(), verbose: false };
-        let reply: ContainerStatusResponse = self.ask("RuntimeService/ContainerStatus", request).await?;
+        let reply = self.status(self.runtime_service().container_status(request)).await?;
         let mounts = reply.status.into_iter().flat_map(|status| status.mounts);
         Ok(mounts.filter_map(|mount| Some(mount.image?.image)).collect())
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>, Fault> {
-        Ok(self.ask::<_, Sandboxes>("RuntimeService/ListPodSandbox", Empty {}).await?.items)
+        Ok(self.list(self.runtime_service().list_pod_sandbox(Empty {})).await?.items)
     }
 
     pub async fn image_of_sandbox(&self, sandbox: &str) -> Result<Option<String>, Fault> {
-        let reply =
-            self.ask("RuntimeService/PodSandboxStatus", IdRequest { id: sandbox.to_owned(), verbose: true }).await?;
-        Ok(verbose_text(&reply, "info", "/image"))
+        let request = IdRequest { id: sandbox.to_owned(), verbose: true };
+        let reply = self.status(self.runtime_service().pod_sandbox_status(request)).await?;
+        Ok(text(&document(&reply.info, "info")["image"]))
     }
 
     /// The image for new sandboxes. containerd 2 does not say.
     pub async fn configured_sandbox_image(&self) -> Result<Option<String>, Fault> {
-        let reply = self.ask("RuntimeService/Status", StatusRequest { verbose: true }).await?;
-        Ok(verbose_text(&reply, "config", "/sandboxImage"))
+        let reply = self.status(self.runtime_service().status(StatusRequest { verbose: true })).await?;
+        Ok(text(&document(&reply.info, "config")["sandboxImage"]))
     }
 
     pub fn unreachable(&self, status: &Status) -> Fault {
@@ -100,49 +135,53 @@ impl Runtime {
         Fault::new(Reason::RuntimeUnreachable, format!("no CRI answer from {}: {cause}", self.host_socket))
     }
 
-    /// A question. Whatever has just gone away gives an empty answer.
-    async fn ask<Q, A>(&self, method: &str, request: Q) -> Result<A, Fault>
-    where
-        Q: prost::Message + 'static,
-        A: prost::Message + Default + 'static,
-    {
-        match self.call_within(CALL_TIMEOUT, method, request).await {
-            Err(status) if status.code() == Code::NotFound && method.ends_with("Status") => Ok(A::default()),
-            reply => reply.map_err(|status| self.unreachable(&status)),
-        }
+    async fn list<T>(&self, request: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Fault> {
+        call(request).await.map_err(|status| self.unreachable(&status))
     }
 
-    async fn call_within<Q, A>(&self, limit: Duration, method: &str, request: Q) -> Result<A, Status>
-    where
-        Q: prost::Message + 'static,
-        A: prost::Message + Default + 'static,
-    {
-        let late = |_| Status::deadline_exceeded(format!("{method} took over {} s", limit.as_secs()));
-        tokio::time::timeout(limit, self.call(method, request)).await.map_err(late)?
+    /// Whatever has just gone away gives an empty answer.
+    async fn status<T: Default>(&self, request: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Fault> {
+        found(call(request).await).map(Option::unwrap_or_default).map_err(|status| self.unreachable(&status))
     }
 
-    async fn call<Q, A>(&self, method: &str, request: Q) -> Result<A, Status>
-    where
-        Q: prost::Message + 'static,
-        A: prost::Message + Default + 'static,
-    {
-        let path = PathAndQuery::try_from(format!("/runtime.v1.{method}"))
-            .map_err(|error| Status::from_error(error.into()))?;
-        let mut grpc = self.grpc.clone();
-        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-        let reply = grpc.unary(tonic::Request::new(request), path, tonic_prost::ProstCodec::default()).await?;
-        Ok(reply.into_inner())
+    fn runtime_service(&self) -> RuntimeServiceClient<Channel> {
+        RuntimeServiceClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_REPLY)
+    }
+
+    fn image_service(&self) -> ImageServiceClient<Channel> {
+        ImageServiceClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_REPLY)
+    }
+}
+
+/// Waits for a reply, but not for ever.
+pub(super) async fn call<T>(request: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
+    within(CALL_TIMEOUT, request).await
+}
+
+async fn within<T>(limit: Duration, request: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
+    let late = |_| Status::deadline_exceeded(format!("the runtime took over {} s to answer", limit.as_secs()));
+    tokio::time::timeout(limit, request).await.map_err(late)?.map(Response::into_inner)
+}
+
+/// Turns the error `NotFound` into `None`.
+pub(super) fn found<T>(reply: Result<T, Status>) -> Result<Option<T>, Status> {
+    match reply {
+        Err(status) if status.code() == Code::NotFound => Ok(None),
+        reply => reply.map(Some),
     }
 }
 
 fn image_request(name: &str, verbose: bool) -> ImageRequest {
-    ImageRequest { image: Some(ImageSpec { image: name.to_owned() }), verbose }
+    ImageRequest { image: Some(ImageSpec { image: name.to_owned(), ..ImageSpec::default() }), verbose }
 }
 
-/// Verbose answers hold JSON documents, whose shape is each runtime's own.
-fn verbose_text(reply: &Verbose, key: &str, pointer: &str) -> Option<String> {
-    let document: Value = serde_json::from_str(reply.info.get(key)?).ok()?;
-    document.pointer(pointer)?.as_str().filter(|text| !text.is_empty()).map(str::to_owned)
+/// One of the JSON documents in a verbose answer, or null.
+fn document(info: &HashMap<String, String>, key: &str) -> Value {
+    info.get(key).and_then(|json| serde_json::from_str(json).ok()).filter(Value::is_object).unwrap_or_default()
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().filter(|text| !text.is_empty()).map(str::to_owned)
 }
 
 #[cfg(test)]
@@ -154,7 +193,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("dead.sock");
         drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
-        let fault = Runtime::connect(socket.to_str().unwrap(), "/run/dead.sock").await.err().unwrap();
+        let fault =
+            Runtime::connect(socket.to_str().unwrap(), "/run/dead.sock", Box::new(|| None)).await.err().unwrap();
         assert_eq!(fault.reason, Reason::RuntimeUnreachable);
         assert!(fault.message.contains("/run/dead.sock") && fault.message.contains("refused"), "{fault}");
     }

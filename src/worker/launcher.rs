@@ -1,12 +1,38 @@
 //! The commands of the kubelet-pull pod.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Copies this binary into a folder that other containers mount.
-pub fn install(folder: &Path) -> std::io::Result<()> {
-    std::fs::copy("/proc/self/exe", folder.join("stowage")).map(drop)
+use super::{TERMINATION_LOG, disk};
+use crate::limits::disk::DiskLimit;
+use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_BYTES_VARIABLE, Record};
+
+/// The init container's work: it keeps the kubelet from pulling to a full disk, and copies this binary into a folder
+/// that the other containers mount.
+#[derive(Debug, clap::Args)]
+pub struct Install {
+    folder: PathBuf,
+    /// Fail if the image disk is this full, or would be with `pull_bytes` more
+    #[arg(long, env = MAX_DISK_PERCENT_VARIABLE, default_value_t = 100)]
+    max_disk_percent: u32,
+    /// The size of the pod's images, as far as it is known
+    #[arg(long, env = PULL_BYTES_VARIABLE, default_value_t = 0)]
+    pull_bytes: u64,
+}
+
+impl Install {
+    pub fn run(&self) -> Result<(), String> {
+        if let Some((limit, disk)) = DiskLimit::new(self.max_disk_percent).zip(disk::measure())
+            && let Err(fault) = limit.check(&disk, self.pull_bytes)
+        {
+            let message = Record::stopped_by(fault.clone()).summary.to_message();
+            std::fs::write(TERMINATION_LOG, message).map_err(|error| format!("{fault}; and {error}"))?;
+            return Err(fault.to_string());
+        }
+        let copied = std::fs::copy("/proc/self/exe", self.folder.join("stowage"));
+        copied.map(drop).map_err(|error| format!("cannot install: {error}"))
+    }
 }
 
 /// Waits for SIGTERM or SIGINT. A container's first process has no default action for them.

@@ -1,113 +1,260 @@
-//! Pulling images through the runtime.
+//! A task's pulls: which images are there already, which the runtime fetches, and which are left to the kubelet.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::path::Path;
 
 use futures::StreamExt;
 
-use super::credentials::Keyring;
-use super::cri::Runtime;
-use super::{report, say};
-use crate::image::{PullFailure, Reference, Stored};
-use crate::protocol::{
-    Fault, Fetch, ImageFault, Item, Outcome, PullTask, Reason, Record, SECRETS_DIR, Wanted, short_id,
-};
+use super::credentials::{Keyring, PullSecrets};
+use super::cri::{Inspected, Runtime};
+use super::download::{Downloader, Failure};
+use super::{print_line, report, say};
+use crate::image::{PullFailure, Reference};
+use crate::protocol::{Fault, Fetch, ImageFault, Item, Outcome, PullTask, Reason, Record, Wanted, id_mark};
 
 const AT_ONCE: usize = 6;
-/// How many digits of an ID are enough to see that a tag has moved.
-const MARK: usize = 8;
 
+/// What became of one image.
 enum Fetched {
-    Present(Stored),
-    Pulled(Stored),
+    Present(Inspected),
+    Pulled(Inspected),
     WouldPull,
-    /// To the kubelet; with the image that the name has now.
-    Left(Option<Stored>),
+    /// With the image that the name has now.
+    LeftToKubelet(Option<Inspected>),
+    /// `bytes` is its compressed size, if the pull got far enough to tell.
+    NoRoom {
+        fault: Fault,
+        bytes: Option<u64>,
+        before: Option<Inspected>,
+    },
     Failed(Fault),
 }
 
-pub async fn pull(runtime: &Runtime, task: &PullTask, record: &mut Record) -> Result<(), Fault> {
-    let keyring = Keyring::load(Path::new(SECRETS_DIR), &task.secrets)?;
-    let mut held: std::collections::HashSet<_> = runtime.images().await?.into_iter().map(|image| image.id).collect();
-    let fetches = task.images.iter().map(async |wanted| (wanted, fetch(runtime, &keyring, wanted, task.fetch).await));
+struct Pulls<'a> {
+    downloader: Downloader<'a>,
+    /// The IDs of the node's images. A second name for one of them downloads nothing.
+    held: RefCell<HashSet<String>>,
+    /// Registries that have answered 429 to this task.
+    rate_limited: RefCell<HashSet<String>>,
+    /// The known sizes of the images that have been left to the kubelet, added up.
+    promised_bytes: Cell<u64>,
+    downloads: Cell<usize>,
+}
+
+pub async fn pull(runtime: &Runtime, task: &PullTask, secrets: &Path, record: &mut Record) -> Result<(), Fault> {
+    // The kubelet, too, goes on without a Secret that it cannot use.
+    let PullSecrets { keyring, faults } = Keyring::read(secrets, &task.secrets);
+    for fault in faults {
+        warn(record, "", fault);
+    }
+    let pulls = Pulls {
+        downloader: Downloader { runtime, keyring: &keyring, task, is_stopping: Cell::new(false) },
+        held: RefCell::new(runtime.images().await?.into_iter().map(|image| image.id).collect()),
+        rate_limited: RefCell::default(),
+        promised_bytes: Cell::new(0),
+        downloads: Cell::new(0),
+    };
+    let mut smallest_first: Vec<_> = task.images.iter().collect();
+    smallest_first.sort_by_key(|wanted| wanted.bytes);
+    let fetches = smallest_first.into_iter().map(async |wanted| (wanted, pulls.fetch(wanted).await));
     let mut fetches = futures::stream::iter(fetches).buffer_unordered(AT_ONCE);
+    let mut stopped = Vec::new();
     while let Some((wanted, fetched)) = fetches.next().await {
-        let summary = &mut record.summary;
-        match fetched.unwrap_or_else(Fetched::Failed) {
-            Fetched::Present(image) => report(record, item(wanted, Outcome::Present, Some(&image))),
-            Fetched::WouldPull => report(record, item(wanted, Outcome::WouldPull, None)),
-            Fetched::Pulled(image) => {
-                // A second name for an image that the node had downloads nothing.
-                summary.bytes_pulled += if held.insert(image.id.clone()) { image.bytes } else { 0 };
-                report(record, item(wanted, Outcome::Pulled, Some(&image)));
-            }
-            Fetched::Left(image) => {
-                say(&format!("Left to the kubelet {}", wanted.image));
-                summary.left.insert(wanted.index);
-                summary.known.extend(image.map(|image| short_id(&image.id).chars().take(MARK).collect()));
-            }
-            Fetched::Failed(fault) => {
-                say(&format!("Failed {} {fault}", wanted.image));
-                if fault.reason.may_pass() { &mut summary.again } else { &mut summary.lost }.insert(wanted.index);
-                summary.image_faults.push(ImageFault {
-                    index: Some(wanted.index),
-                    image: wanted.image.to_string(),
-                    fault,
-                });
-            }
+        match fetched {
+            Fetched::NoRoom { bytes, .. } => stopped.push((bytes.or(wanted.bytes), wanted, fetched)),
+            fetched => pulls.finish(wanted, fetched, record),
         }
+    }
+    // These may have lacked room only because they ran together.
+    let ran_together = pulls.downloads.get() > 1;
+    stopped.sort_by_key(|(bytes, wanted, _)| (bytes.unwrap_or(u64::MAX), wanted.index));
+    for (_, wanted, first_try) in stopped {
+        pulls.downloader.is_stopping.set(false);
+        pulls.finish(wanted, if ran_together { pulls.fetch(wanted).await } else { first_try }, record);
     }
     Ok(())
 }
 
+impl Pulls<'_> {
+    async fn fetch(&self, wanted: &Wanted) -> Fetched {
+        self.try_fetch(wanted).await.unwrap_or_else(Fetched::Failed)
+    }
+
+    async fn try_fetch(&self, wanted: &Wanted) -> Result<Fetched, Fault> {
+        let Downloader { runtime, task, .. } = self.downloader;
+        let before = match (self.usable_image(&wanted.image).await?, task.fetch) {
+            (Some(image), _) if !wanted.always || task.fetch == Fetch::Report => return Ok(Fetched::Present(image)),
+            (None, Fetch::Report) => return Ok(Fetched::WouldPull),
+            (before, Fetch::Leave) => return Ok(self.leave_to_kubelet(wanted, before)),
+            (before, _) => before,
+        };
+        let registry = wanted.image.name().host;
+        let downloaded = if wanted.is_rate_limited || self.rate_limited.borrow().contains(registry) {
+            let message = format!("not asked for, since {registry} answers 429 Too Many Requests");
+            Err(Failure::Error { fault: Fault::new(Reason::PullFailed, message), had_begun: false })
+        } else {
+            self.downloads.update(|count| count + 1);
+            self.downloader.download(wanted, before.is_some()).await
+        };
+        match (downloaded, before) {
+            (Ok(()), before) => {
+                let vanished = || Fault::new(Reason::PullFailed, "the runtime reported success, but lacks the image");
+                let after = runtime.image(wanted.image.as_str()).await?.ok_or_else(vanished)?;
+                let is_same = before.is_some_and(|before| before.image.id == after.image.id);
+                Ok(if is_same { Fetched::Present(after) } else { Fetched::Pulled(after) })
+            }
+            (Err(Failure::NoRoom { fault, bytes }), before) => Ok(Fetched::NoRoom { fault, bytes, before }),
+            (Err(Failure::Error { fault, had_begun }), before) => {
+                if PullFailure::is_rate_limit(&fault.message) && !wanted.is_rate_limited {
+                    self.rate_limited.borrow_mut().insert(registry.to_owned());
+                }
+                let is_for_kubelet = task.fetch == Fetch::PullOrLeave
+                    && !wanted.is_rate_limited
+                    && kubelet_may_succeed(fault.reason, had_begun, task.is_last_attempt);
+                if !is_for_kubelet {
+                    return Err(fault);
+                }
+                say(&format!("The runtime cannot pull {} {fault}", wanted.image));
+                Ok(self.leave_to_kubelet(wanted, before))
+            }
+        }
+    }
+
+    /// The image of this name, unless containerd shows that parts of it are gone.
+    async fn usable_image(&self, name: &Reference) -> Result<Option<Inspected>, Fault> {
+        let runtime = self.downloader.runtime;
+        let Some(found) = look_up(runtime, name).await? else { return Ok(None) };
+        if let Some(containerd) = &runtime.containerd
+            && !found.is_artifact
+            && matches!(containerd.is_complete(&found.image.id).await, Ok(false))
+        {
+            say(&format!("Incomplete {name}"));
+            self.held.borrow_mut().remove(&found.image.id);
+            return Ok(None);
+        }
+        Ok(Some(found))
+    }
+
+    /// A kubelet's pull cannot be stopped, so the disk guard can only keep it from starting.
+    fn leave_to_kubelet(&self, wanted: &Wanted, before: Option<Inspected>) -> Fetched {
+        let Downloader { runtime, task, .. } = self.downloader;
+        let bytes = wanted.bytes.filter(|_| before.is_none()).unwrap_or(0).saturating_add(self.promised_bytes.get());
+        let guard = task.max_disk_percent.zip(runtime.disk());
+        match guard.map_or(Ok(()), |(limit, disk)| limit.check(&disk, bytes)) {
+            Ok(()) => {
+                self.promised_bytes.set(bytes);
+                Fetched::LeftToKubelet(before)
+            }
+            Err(fault) => Fetched::NoRoom { fault, bytes: None, before },
+        }
+    }
+
+    /// Each image's result also goes to the log at once, in case this worker never ends.
+    fn finish(&self, wanted: &Wanted, fetched: Fetched, record: &mut Record) {
+        let mut part = Record::default();
+        part.summary.finished.insert(wanted.index);
+        let was_refused = matches!(fetched, Fetched::LeftToKubelet(_) | Fetched::Failed(_));
+        if was_refused && self.rate_limited.borrow().contains(wanted.image.name().host) {
+            part.summary.rate_limited.insert(wanted.index);
+        }
+        match fetched {
+            Fetched::Present(found) => report_image(&mut part, wanted, Outcome::Present, &found),
+            // Nothing shows that the tag has moved, and an image that the node has needs no room.
+            Fetched::NoRoom { fault, bytes: None, before: Some(found) } => {
+                let message = format!("the node has it, but its tag may have moved: {}", fault.message);
+                warn(&mut part, wanted.image.as_str(), Fault::new(fault.reason, message));
+                report_image(&mut part, wanted, Outcome::Present, &found);
+            }
+            Fetched::Pulled(found) => {
+                if self.held.borrow_mut().insert(found.image.id.clone()) {
+                    part.summary.bytes_pulled = found.image.bytes;
+                }
+                report_image(&mut part, wanted, Outcome::Pulled, &found);
+            }
+            Fetched::WouldPull => report(&mut part, Item::new(wanted.image.as_str(), Outcome::WouldPull)),
+            Fetched::LeftToKubelet(before) => {
+                say(&format!("Left to the kubelet {}", wanted.image));
+                part.summary.left.insert(wanted.index);
+                part.summary.known.extend(before.map(|found| id_mark(&found.image.id).to_owned()));
+            }
+            Fetched::NoRoom { fault, .. } | Fetched::Failed(fault) => fail(&mut part, wanted, fault),
+        }
+        print_line(&part.to_partial_line());
+        record.absorb(part);
+    }
+}
+
+/// Whether a pod might pull what the runtime could not, given the node's own credentials.
+///
+/// No answer from a registry rules that out: some hide a private image behind `not found`, and a mirror's error can
+/// hide the registry's refusal. But a download that broke off is first tried again here, where the disk is watched.
+fn kubelet_may_succeed(reason: Reason, had_begun: bool, is_last_attempt: bool) -> bool {
+    match reason {
+        Reason::PullDenied | Reason::ImageNotFound => true,
+        Reason::PullFailed => !had_begun || is_last_attempt,
+        _ => false,
+    }
+}
+
+/// Reports what the kubelet has pulled. `known` has the [`id_mark`]s of the images that these names had before.
 pub async fn measure(runtime: &Runtime, images: &[Wanted], known: &[String], record: &mut Record) -> Result<(), Fault> {
     for wanted in images {
-        let image = runtime.image(wanted.image.as_str()).await?;
-        let is_old = image.as_ref().is_some_and(|image| known.iter().any(|mark| short_id(&image.id).starts_with(mark)));
-        let item = item(wanted, if is_old { Outcome::Present } else { Outcome::Pulled }, image.as_ref());
-        record.summary.bytes_pulled += if is_old { 0 } else { item.bytes };
-        report(record, item);
+        match look_up(runtime, &wanted.image).await? {
+            Some(found) if known.iter().any(|mark| mark == id_mark(&found.image.id)) => {
+                report_image(record, wanted, Outcome::Present, &found);
+            }
+            Some(found) => {
+                record.summary.bytes_pulled = record.summary.bytes_pulled.saturating_add(found.image.bytes);
+                report_image(record, wanted, Outcome::Pulled, &found);
+            }
+            None => {
+                let message =
+                    "the node lacks it after the kubelet's pull: it was removed again, or a webhook renamed it";
+                fail(record, wanted, Fault::new(Reason::PullFailed, message));
+            }
+        }
     }
     Ok(())
 }
 
-fn item(wanted: &Wanted, outcome: Outcome, image: Option<&Stored>) -> Item {
-    let Stored { id, bytes, .. } = image.cloned().unwrap_or_default();
-    Item { image: wanted.image.to_string(), id, outcome, bytes, why: String::new() }
-}
-
-async fn fetch(runtime: &Runtime, keyring: &Keyring, wanted: &Wanted, how: Fetch) -> Result<Fetched, Fault> {
-    let name = wanted.image.as_str();
-    let before = match (runtime.image(name).await?, how) {
-        (Some(image), _) if !wanted.always || how == Fetch::Report => return Ok(Fetched::Present(image)),
-        (None, Fetch::Report) => return Ok(Fetched::WouldPull),
-        (before, Fetch::Leave) => return Ok(Fetched::Left(before)),
-        (before, _) => before,
-    };
-    match download(runtime, keyring, &wanted.image).await {
-        Err(fault) if fault.reason == Reason::PullDenied && how == Fetch::PullOrLeaveDenied => {
-            return Ok(Fetched::Left(before));
+/// CRI-O may have found a short name in another registry than Docker Hub. containerd would take it for an ID's start.
+async fn look_up(runtime: &Runtime, name: &Reference) -> Result<Option<Inspected>, Fault> {
+    match runtime.image(name.as_str()).await? {
+        None if runtime.containerd.is_none() && name.as_written() != name.as_str() => {
+            runtime.image(name.as_written()).await
         }
-        outcome => outcome?,
+        found => Ok(found),
     }
-    let vanished = || Fault::new(Reason::PullFailed, "the runtime reported success, but does not have the image");
-    let image = runtime.image(name).await?.ok_or_else(vanished)?;
-    Ok(if before.is_some_and(|old| old.id == image.id) { Fetched::Present(image) } else { Fetched::Pulled(image) })
 }
 
-/// Tries each credential that matches, as the kubelet does.
-async fn download(runtime: &Runtime, keyring: &Keyring, image: &Reference) -> Result<(), Fault> {
-    let mut credentials: Vec<_> = keyring.matching(image).cloned().map(Some).collect();
-    if credentials.is_empty() {
-        credentials.push(None);
+fn report_image(record: &mut Record, wanted: &Wanted, outcome: Outcome, found: &Inspected) {
+    let name = wanted.image.as_str();
+    // A runtime checks the platform only where an index gives it a choice.
+    if let Some((built_for, node)) = found.architecture.as_deref().zip(node_architecture())
+        && ![node, "unknown"].contains(&built_for)
+    {
+        let message = format!("it is built for {built_for}, and the node is {node}: its programs will not run there");
+        warn(record, name, Fault::new(Reason::NoPlatformMatch, message));
     }
-    let mut faults = Vec::new();
-    for credential in credentials {
-        let Err(status) = runtime.pull(image.as_str(), credential).await else { return Ok(()) };
-        faults.push(match std::error::Error::source(&status) {
-            Some(_) => runtime.unreachable(&status),
-            None => Fault::new(PullFailure::classify(status.message()).into(), keyring.scrub(status.message())),
-        });
+    report(record, Item { id: found.image.id.clone(), bytes: found.image.bytes, ..Item::new(name, outcome) });
+}
+
+/// In Go's words, which images use.
+fn node_architecture() -> Option<&'static str> {
+    match std::env::consts::ARCH {
+        "x86_64" => Some("amd64"),
+        "aarch64" => Some("arm64"),
+        _ => None,
     }
-    // A credential that got past the door says more than one that was turned away.
-    faults.into_iter().min_by_key(|fault| fault.reason == Reason::PullDenied).map_or(Ok(()), Err)
+}
+
+fn warn(record: &mut Record, image: &str, fault: Fault) {
+    say(&format!("Warning {image} {fault}"));
+    record.summary.warnings.push(ImageFault { index: None, image: image.to_owned(), fault });
+}
+
+fn fail(record: &mut Record, wanted: &Wanted, fault: Fault) {
+    say(&format!("Failed {} {fault}", wanted.image));
+    record.summary.note_failed_pull(wanted.index, wanted.image.as_str(), fault);
 }

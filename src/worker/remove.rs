@@ -4,8 +4,8 @@ use futures::future::join_all;
 
 use super::choose::{Holdings, choose, item};
 use super::cri::Runtime;
-use super::usage::{Usage, disk};
-use super::{report, say};
+use super::usage::{Usage, remove_spent_pullers};
+use super::{artifacts, report, say};
 use crate::image::Stored;
 use crate::protocol::{
     Disk, Fault, ImageFault, Item, Outcome, Reason, Record, RemoveTask, Selection, short_id, size, some_of,
@@ -18,16 +18,29 @@ pub async fn holdings(runtime: &Runtime, usage: &mut Usage, selection: &Selectio
     let images = runtime.images().await?;
     let mut node = Holdings {
         pinned: images.iter().filter(|image| image.pinned).map(|image| image.id.clone()).collect(),
-        images: images.into_iter().map(Stored::from).collect(),
         in_use: usage.look(runtime).await?,
         ..Holdings::default()
     };
+    for image in images.into_iter().map(Stored::from) {
+        if !artifacts::is_several(runtime, &image).await? {
+            node.images.push(image);
+        } else if let Some(containerd) = &runtime.containerd
+            && let Some(each) = artifacts::split(containerd, &image).await
+        {
+            node.images.extend(each);
+            node.split_artifacts.insert(image.id);
+        } else {
+            node.joined_artifacts.insert(image.id.clone());
+            node.images.push(image);
+        }
+    }
     if node.pinned.is_empty() && node.in_use.sandboxes.is_empty() {
         let message = format!("nothing was removed: {} neither names nor pins its sandbox image", runtime.name);
         return Err(Fault::new(Reason::ProtectionUnknown, message));
     }
     for image in node.images.iter().filter(|_| selection.keep_newest > 0) {
-        node.built.extend(runtime.built(&image.id).await?.map(|time| (image.id.clone(), time)));
+        let built = runtime.image(&image.id).await?.and_then(|found| found.built);
+        node.built.extend(built.map(|time| (image.id.clone(), time)));
     }
     Ok(node)
 }
@@ -52,7 +65,7 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
     choice.spared.into_iter().for_each(|spared| report(record, spared));
     // A dry run cannot watch the disk, so it takes each image's size for the space that it would free.
     let mut imagined = 0;
-    let above_target = |imagined: u64| match (task.target_disk_percent, disk()) {
+    let above_target = |imagined: u64| match (task.target_disk_percent, runtime.disk()) {
         (None, _) => Ok(None),
         (Some(_), None) => Err(Fault::new(Reason::WorkerFailed, "the image disk cannot be measured")),
         (Some(target), Some(disk)) => Ok(is_above(&disk, imagined, target).then_some(disk)),
@@ -64,7 +77,7 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
             imagined += batch.iter().map(|(image, _)| image.bytes).sum::<u64>();
             batch.iter().for_each(|(image, why)| report(record, item(image, Outcome::WouldRemove, why)));
         } else {
-            remove_batch(runtime, usage, batch, record).await?;
+            remove_batch(runtime, usage, &node, batch, record).await?;
         }
     }
     if let (Some(target), Some(disk)) = (task.target_disk_percent, above_target(imagined)?) {
@@ -76,23 +89,25 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
 async fn remove_batch(
     runtime: &Runtime,
     usage: &mut Usage,
+    node: &Holdings,
     batch: &[(&Stored, String)],
     record: &mut Record,
 ) -> Result<(), Fault> {
     // A pod may have started since the last look.
     let in_use = usage.look(runtime).await?;
     let remove = async |(image, why): &(&Stored, String)| match in_use.why(image) {
-        Some(why) => item(image, Outcome::InUse, why),
-        None => match runtime.remove(&image.id).await {
-            Ok(()) => item(image, Outcome::Removed, why),
-            Err(status) => item(image, Outcome::Failed, status.message()),
+        Some(why) => Some(item(image, Outcome::InUse, why)),
+        None => match remove_image(runtime, node, image).await {
+            Ok(Removal::Done) => Some(item(image, Outcome::Removed, why)),
+            Ok(Removal::WasNotThere) => None,
+            Err(cause) => Some(item(image, Outcome::Failed, cause)),
         },
     };
-    for item in join_all(batch.iter().map(remove)).await {
+    for item in join_all(batch.iter().map(remove)).await.into_iter().flatten() {
         let summary = &mut record.summary;
         if item.outcome == Outcome::Removed {
             summary.removed += 1;
-            summary.bytes_freed += item.bytes;
+            summary.bytes_freed = summary.bytes_freed.saturating_add(item.bytes);
         } else if item.outcome == Outcome::Failed {
             let fault = Fault::new(Reason::RemoveFailed, &item.why);
             summary.image_faults.push(ImageFault { index: None, image: item.image.clone(), fault });
@@ -100,6 +115,43 @@ async fn remove_batch(
         report(record, item);
     }
     Ok(())
+}
+
+enum Removal {
+    Done,
+    /// CRI lists it, but containerd has no record of it.
+    WasNotThere,
+}
+
+/// The result is what a look afterwards shows. A runtime may report success and keep the image, or the reverse.
+async fn remove_image(runtime: &Runtime, node: &Holdings, image: &Stored) -> Result<Removal, String> {
+    if let Some(containerd) = runtime.containerd.as_ref().filter(|_| node.split_artifacts.contains(&image.id)) {
+        let answer = artifacts::remove(containerd, image).await;
+        return match containerd.target_of(image.title()).await {
+            Ok(None) => Ok(Removal::Done),
+            Ok(Some(_)) => Err(answer.err().map_or("containerd still has it".to_owned(), |it| it.message().to_owned())),
+            Err(status) => Err(status.message().to_owned()),
+        };
+    }
+    let mut answer = runtime.remove(&image.id).await;
+    if answer.is_err() && remove_spent_pullers(runtime, image).await {
+        answer = runtime.remove(&image.id).await;
+    }
+    let after = runtime.image(&image.id).await.map_err(|fault| format!("it may be gone or not: {}", fault.message))?;
+    let Some(left) = after else { return Ok(Removal::Done) };
+    // Until containerd restarts, its CRI goes on listing a short name, even one that has been deleted.
+    if let Some(containerd) = runtime.containerd.as_ref().filter(|_| answer.is_ok())
+        && let Ok(deleted) = containerd.delete_short_names(&left.image).await
+        && let Ok(false) = containerd.has_record_of(&left.image).await
+    {
+        let was_there = deleted > 0 || left.image.names().count() < image.names().count();
+        return Ok(if was_there { Removal::Done } else { Removal::WasNotThere });
+    }
+    let names = if left.image.names().next().is_some() { some_of(left.image.names()) } else { "its ID".to_owned() };
+    Err(match answer {
+        Err(status) => format!("{}; the node still has it as {names}", status.message()),
+        Ok(()) => format!("the runtime reported success, but still has it as {names}"),
+    })
 }
 
 fn is_above(disk: &Disk, freed: u64, percent: u32) -> bool {

@@ -1,12 +1,14 @@
 //! Which images the node is using. The runtime would remove any of them if asked.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::cri::Runtime;
-use super::messages::{CONTAINER_EXITED, Container};
-use crate::image::{Name, Stored};
-use crate::protocol::{Disk, Fault, PULL_CONTAINER, Snapshot};
+use super::messages::{Container, ContainerState};
+use crate::image::{Name, Reference, Stored};
+use crate::protocol::{Fault, PULL_CONTAINER, Snapshot};
+
+const MAX_PINNED_TAGS: usize = 500;
 
 /// Texts that runtimes give for images: IDs, with or without their prefix, and names in any form.
 #[derive(Clone, Debug, Default)]
@@ -55,6 +57,8 @@ impl InUse {
 pub struct Usage {
     volumes: HashMap<String, Vec<String>>,
     sandboxes: HashMap<String, Option<String>>,
+    /// The names with both a tag and a digest that containers were started from. A runtime lists only the digest.
+    pinned_tags: BTreeSet<Reference>,
 }
 
 impl Usage {
@@ -74,7 +78,12 @@ impl Usage {
                 self.volumes.insert(container.id.clone(), runtime.mounted_images(&container.id).await?);
             }
             used.extend(self.volumes.get(&container.id).into_iter().flatten().cloned());
-            used.extend([container.image.unwrap_or_default().image, container.image_ref, container.image_id]);
+            let image = container.image.unwrap_or_default();
+            let has_both = |name: &Reference| name.name().tag.is_some() && name.name().digest.is_some();
+            if image.user_specified_image.contains('@') {
+                self.pinned_tags.extend(image.user_specified_image.parse().ok().filter(has_both));
+            }
+            used.extend([image.image, container.image_ref, container.image_id]);
         }
         Ok(InUse { containers: used.into_iter().collect(), sandboxes: self.sandboxes.values().flatten().collect() })
     }
@@ -84,24 +93,27 @@ impl Usage {
         let taken = Some(jiff::Timestamp::now());
         let images = runtime.images().await?.into_iter().map(Stored::from);
         let (in_use, unused) = images.partition(|image| used.why(image).is_some());
-        Ok(Snapshot { began: Some(began), taken, in_use, unused, disk: disk() })
+        let pinned_tags = self.pinned_tags.iter().take(MAX_PINNED_TAGS).cloned().collect();
+        Ok(Snapshot { began: Some(began), taken, in_use, unused, disk: runtime.disk(), pinned_tags })
     }
 }
 
-fn is_spent_puller(container: &Container) -> bool {
-    container.state == CONTAINER_EXITED
-        && container.metadata.as_ref().is_some_and(|it| it.name.starts_with(PULL_CONTAINER))
+/// CRI-O does not remove an image while any container has it, not even an exited one of Stowage's helper pods.
+/// Returns whether there was any such container.
+pub async fn remove_spent_pullers(runtime: &Runtime, image: &Stored) -> bool {
+    let mut has_removed = false;
+    for container in runtime.containers().await.unwrap_or_default().into_iter().filter(is_spent_puller) {
+        let names = [container.image.unwrap_or_default().image, container.image_ref, container.image_id];
+        if names.iter().collect::<Mentions>().include(image) {
+            has_removed |= runtime.remove_container(&container.id).await.is_ok();
+        }
+    }
+    has_removed
 }
 
-/// This container's root is a snapshot on the image filesystem, so no host folder has to be mounted to measure it.
-pub fn disk() -> Option<Disk> {
-    let stats = rustix::fs::statvfs("/").ok().filter(|stats| stats.f_blocks > 0)?;
-    let used = stats.f_blocks.saturating_sub(stats.f_bavail);
-    Some(Disk {
-        capacity_bytes: stats.f_blocks.saturating_mul(stats.f_frsize),
-        used_bytes: used.saturating_mul(stats.f_frsize),
-        used_percent: u32::try_from(used.saturating_mul(100).div_ceil(stats.f_blocks)).ok()?,
-    })
+fn is_spent_puller(container: &Container) -> bool {
+    container.state() == ContainerState::ContainerExited
+        && container.metadata.as_ref().is_some_and(|it| it.name.starts_with(PULL_CONTAINER))
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod eraser;
 mod faults;
 mod job;
 mod kueue;
+mod limits;
 mod policy;
 #[path = "../support/mod.rs"]
 pub mod support;

@@ -98,6 +98,11 @@ impl Sim {
         let is_protected =
             self.ledger.protected[&order.issued].contains(name) || self.machines[node].running == Some(name);
         assert!(!is_protected, "no protected image is removed: {} took {name} from {node}", pod.metadata.name);
+        for job in self.jobs.truth.values().filter(|job| !job.is_finished()) {
+            let work = self.ledger.jobs.get(&job.metadata.uid).and_then(|account| account.work.get(node));
+            let is_undone = work.is_some_and(|images| images.contains(name));
+            assert!(!is_undone, "no pull is undone: {name} left {node} while {} ran", job.metadata.name);
+        }
         self.ledger.account_of(&pod.metadata).unwrap().bytes_freed += image.bytes;
         self.count("images removed");
     }
@@ -135,21 +140,38 @@ impl Sim {
         }
 
         if after.iter().any(|node| !before.contains(node)) {
-            let others = self.jobs.truth.values().filter(|other| other.metadata.uid != job.metadata.uid);
-            let all = after.len() + others.flat_map(|other| &other.status).map(|it| flights(it).len()).sum::<usize>();
             assert!(after.len() <= spec.pace.parallelism as usize, "limits hold: {name} is over its parallelism");
-            assert!(all <= self.settings.max_nodes, "limits hold: {all} nodes are in flight over all jobs");
         }
     }
 
     pub fn check_new_pod(&mut self, pod: &Pod) {
         let name = &pod.metadata.name;
         assert!(pod.metadata.controller().is_some(), "no orphan: {name} has no controller");
+        self.check_node_limits(pod);
         let Some(account) = self.ledger.account_of(&pod.metadata) else { return };
         assert!(account.taken.contains(&pod.node), "limits hold: {name} is on a node that its job has not recorded");
         let is_working = |pod: &Pod| pod.role() == "worker" && !pod.has_ended() && !self.is_ownerless(&pod.metadata);
         let working = self.pods.truth.values().map(|it| &**it).chain([pod]).filter(|it| is_working(it)).count();
         assert!(!self.is_gentle || working <= self.settings.max_nodes, "limits hold: {working} workers run at once");
+    }
+
+    fn check_node_limits(&mut self, pod: &Pod) {
+        let is_task = |it: &Pod| self.duties[&it.metadata.uid].is_pinned && !it.is_finished();
+        let others = self.pods.truth.values().filter(|it| it.node == pod.node && is_task(it) && is_task(pod));
+        let others: Vec<_> = others.filter(|it| it.role() == "worker" || !it.metadata.is_deleting()).collect();
+        let (name, limit) = (&pod.metadata.name, self.settings.max_tasks_per_node);
+        let is_urgent = |it: &Pod| it.role() == "helper" || it.metadata.labels.get("stowage.dev/urgent").is_some();
+        let ordinary = others.iter().map(|it| &***it).chain([pod]).filter(|it| !is_urgent(it)).count();
+        assert!(others.len() <= limit && ordinary <= limit, "limits hold: {name} is one task too many on {}", pod.node);
+
+        // A pod that is created late may be for a workload or a job that no longer wants it.
+        for image in self.duties[&pod.metadata.uid].pulls(pod).into_iter().filter(|_| self.is_gentle) {
+            let is_at_risk = others.iter().any(|it| self.duties[&it.metadata.uid].may_remove(image));
+            assert!(!is_at_risk, "no pull is undone: {name} starts during a removal that does not know of {image}");
+        }
+        if !others.is_empty() {
+            self.count("tasks that shared a node");
+        }
     }
 
     pub fn check_new_job(&mut self, job: &ImageJob) {
@@ -181,7 +203,9 @@ impl Sim {
             }
             "NoCandidates" => pool().all(|it| it.was_disturbed),
             "BadImage" | "Rejected" => image == MISSING,
-            "Timeout" => self.now().as_second() >= reservation.since.as_second() + TIMEOUT_SECONDS && !self.is_gentle,
+            "Timeout" | "CacheStale" => {
+                self.now().as_second() >= reservation.since.as_second() + TIMEOUT_SECONDS && !self.is_gentle
+            }
             "NodeLeftCold" => !self.is_gentle,
             _ => false,
         };

@@ -21,7 +21,7 @@ use sim::{Sim, Tally};
 const SCHEDULES: u64 = 10_000;
 const FAILURES_SHOWN: usize = 10;
 /// An invariant holds trivially if what it guards never happens.
-const MUST_HAPPEN: [&str; 16] = [
+const MUST_HAPPEN: [&str; 17] = [
     "restarts",
     "lost requests",
     "lost replies",
@@ -32,6 +32,7 @@ const MUST_HAPPEN: [&str; 16] = [
     "images removed",
     "images spared by a rule",
     "jobs finished",
+    "tasks that shared a node",
     "Ready answers",
     "Retry or Rejected answers",
     "answers left by Kueue",

@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use stowage::api::{Flight, ImageJob, ImageJobStatus, Kind, Reason};
+use stowage::api::{Flight, ImageJob, ImageJobStatus, Kind, Meta, Reason};
 use stowage::cluster::{Action, Plan, Refusals, Wake};
-use stowage::controllers::job::plan::{Claims, Notes};
+use stowage::controllers::job::plan::Notes;
+use stowage::controllers::job::turns;
 use stowage::controllers::workload::presence::{self, Recent};
-use stowage::controllers::workload::{WARMING, keys_for, needs_a_pass};
+use stowage::controllers::workload::{self, WARMING, keys_for, needs_a_pass};
 use stowage::eraser::{InForce, runs};
+use stowage::limits::Slots;
 use stowage::pods::Pod;
 use stowage::protocol::Fault;
 
 use crate::server::Write;
-use crate::sim::{SECOND, Sim, Step};
+use crate::sim::{SECOND, Sim, Step, decode};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
@@ -26,15 +28,29 @@ pub enum Key {
     Schedule,
 }
 
+impl Key {
+    fn of_workload(key: String) -> Self {
+        if key == WARMING { Self::Warming } else { Self::Workload(key) }
+    }
+
+    /// The key under which its pass asks for slots.
+    pub fn asker(&self) -> String {
+        match self {
+            Self::Job(name) => turns::asker(name),
+            Self::Workload(key) => workload::asker(key),
+            Self::Warming => workload::asker(WARMING),
+            other => format!("{other:?}"),
+        }
+    }
+}
+
 /// All that a restart loses.
 #[derive(Default)]
 pub struct Manager {
     pub is_up: bool,
     pub due: BTreeMap<Key, i64>,
     passes: BTreeMap<Key, Pass>,
-    /// The job that is between counting its room and writing its status.
-    turn: Option<Key>,
-    pub claims: Claims,
+    pub slots: Slots,
     pub notes: BTreeMap<String, Notes>,
     pub refusals: Refusals,
     pub recent: Recent,
@@ -91,11 +107,7 @@ impl Manager {
                 steps.push(Step::Begin(key.clone()));
             }
         }
-        for (key, pass) in &self.passes {
-            if self.turn.is_none() || !matches!(pass.chains[0].stages[0][0], Work::PlanJob(_)) {
-                steps.push(Step::Continue(key.clone()));
-            }
-        }
+        steps.extend(self.passes.keys().cloned().map(Step::Continue));
     }
 }
 
@@ -131,20 +143,13 @@ impl Sim {
         match stage.swap_remove(self.rng.usize(..stage.len())) {
             Work::PlanJob(uid) => {
                 let pass = self.plan_job(&key, &uid);
-                let first = pass.chains.first().and_then(|chain| chain.stages.front()?.first());
-                self.manager.turn = matches!(first, Some(Work::Send(Write::Status(..)))).then(|| key.clone());
                 return self.resume(key, pass);
             }
             Work::StartPod(job, status, flight) => match self.build_pod(&job, &status, &flight) {
                 Ok(pod) => stage.extend(sends(pod.into_iter().collect())),
                 Err(()) => chain.has_failed = true,
             },
-            Work::Send(write) => {
-                if self.manager.turn.as_ref() == Some(&key) {
-                    self.manager.turn = None;
-                }
-                chain.has_failed |= !self.send(write);
-            }
+            Work::Send(write) => chain.has_failed |= !self.send(write),
         }
         pass.has_failed |= chain.has_failed;
         if chain.stages[0].is_empty() {
@@ -158,6 +163,7 @@ impl Sim {
         if !pass.chains.is_empty() {
             self.manager.passes.insert(key, pass);
         } else if pass.has_failed {
+            self.manager.slots.withdraw(&key.asker());
             self.manager.due.entry(key).or_insert(self.clock + SECOND / 5);
         } else if let Some(time) = pass.wake.0 {
             self.manager.due.entry(key).or_insert(time.as_millisecond());
@@ -175,6 +181,13 @@ impl Sim {
             _ => None,
         };
         let is_refused = created.is_some() && self.mishap(30);
+        if let Write::Act(Action::Create(Kind::POD, manifest)) = &write {
+            let (key, now) = (decode::<Meta>(&manifest["metadata"]).key(), self.now());
+            self.manager.slots.note_creation(&key, now);
+            if is_refused {
+                self.manager.slots.note_refusal(&key);
+            }
+        }
         let fault = match if self.is_calm { u8::MAX } else { self.rng.u8(..30) } {
             _ if is_refused => "refusals",
             0 => "lost requests",
@@ -218,6 +231,8 @@ impl Sim {
             }
         }
         for pod in self.pods.changed().into_iter().flatten() {
+            keys.extend(self.manager.slots.askers(turns::ASKER_PREFIX).into_iter().map(Key::Job));
+            keys.extend(self.manager.slots.askers(workload::ASKER_PREFIX).into_iter().map(Key::of_workload));
             keys.extend(pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| Key::Job(job.name.clone())));
             keys.extend(pod.metadata.owner_of_kind("AdmissionCheck").map(|_| Key::Check));
             keys.extend(workload_of(&pod).into_iter().flat_map(|key| [key, Key::Warming]));
@@ -235,12 +250,11 @@ impl Sim {
         keys.extend(self.lists.changed().filter(|lists| !lists.is_empty()).map(|_| Key::List));
         let (checks, configs) = (self.checks.changed(), self.configs.changed());
         let all_of_kueue = self.workloads.take_recovery() || checks.is_some() || configs.is_some();
-        if checks.is_some_and(|checks| !checks.is_empty()) || configs.is_some() {
+        if all_of_kueue {
             keys.push(Key::Check);
         }
         for [old, new] in self.workloads.take_changes() {
-            let key = |key| if key == WARMING { Key::Warming } else { Key::Workload(key) };
-            keys.extend(keys_for(old.as_deref(), new.as_deref()).map(key));
+            keys.extend(keys_for(old.as_deref(), new.as_deref()).map(Key::of_workload));
         }
         if all_of_kueue {
             keys.extend(self.pods.cache.values().filter_map(|pod| workload_of(pod)));

@@ -47,14 +47,32 @@ impl Machine {
 pub struct Duty {
     order: Option<Order>,
     pool: Option<String>,
+    /// Otherwise the scheduler chooses its node, which the manager cannot limit.
+    pub is_pinned: bool,
     pub log: Option<Record>,
 }
 
 impl Duty {
+    /// Whether its order would let it remove this image.
+    pub fn may_remove(&self, image: &str) -> bool {
+        let Some(Order { task: Task::Remove(task), .. }) = &self.order else { return false };
+        image != MISSING && !task.selection.protect.iter().any(|rule| rule.covers(&stored(image)))
+    }
+
+    /// A pod with no order is there for the kubelet's pulls.
+    pub fn pulls<'a>(&'a self, pod: &'a Pod) -> Vec<&'a str> {
+        match self.order.as_ref().map(|order| &order.task) {
+            Some(Task::Pull(task)) => task.images.iter().map(|wanted| wanted.image.as_str()).collect(),
+            Some(_) => Vec::new(),
+            None => pod.images().collect(),
+        }
+    }
+
     pub fn of(manifest: &Value) -> Self {
         let order = manifest["metadata"]["annotations"]["stowage.dev/order"].as_str();
         let pool = manifest["spec"]["nodeSelector"]["pool"].as_str().map(str::to_owned);
-        Self { order: order.map(|text| serde_json::from_str(text).unwrap()), pool, log: None }
+        let is_pinned = manifest["spec"]["nodeName"].is_string();
+        Self { order: order.map(|text| serde_json::from_str(text).unwrap()), pool, is_pinned, log: None }
     }
 }
 
@@ -237,7 +255,7 @@ impl Sim {
         let (machine, now) = (&self.machines[&*pod.node], Some(self.now()));
         let images = machine.images.iter().map(|image| stored(image));
         let (in_use, unused) = images.partition(|image| machine.running == Some(image.title()));
-        record.node = Some(Snapshot { began: now, taken: now, in_use, unused, disk: None });
+        record.node = Some(Snapshot { began: now, taken: now, in_use, unused, ..Snapshot::default() });
         let is_clean = record.summary.is_clean();
         pod.phase = if is_clean { PodPhase::Succeeded } else { PodPhase::Failed };
         pod.containers[0].state = self.exited(i32::from(!is_clean), record.summary.to_message());

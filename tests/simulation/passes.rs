@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use stowage::api::{Flight, ImageInventory, ImageJob, ImageJobStatus, Kind, Meta, Owner, Reason};
-use stowage::cluster::{Action, in_namespace};
+use stowage::cluster::{Action, Plan, SlotRequest, in_namespace};
 use stowage::controllers::job::inventory;
 use stowage::controllers::job::order::{Inputs, Launch, pod_name};
 use stowage::controllers::{check, job, list, policy, schedule, workload};
 use stowage::eraser::state_name;
-use stowage::kueue::World;
+use stowage::kueue::{Staleness, World};
 use stowage::nodes::Node;
 use stowage::pods::{Pod, State, WORKER};
-use stowage::protect::{self, Protection};
+use stowage::protect::{self, Protection, TenantImages};
 use stowage::protocol::{Fault, Record, Rule};
 
 use crate::manager::{Chain, Key, Pass, Work, sends};
@@ -24,8 +24,8 @@ impl Sim {
         let mut pass = Pass::default();
         match key {
             Key::Job(name) => self.gather(name, &mut pass),
-            Key::Workload(key) => self.plan_workloads(Some(key), &mut pass),
-            Key::Warming => self.plan_workloads(None, &mut pass),
+            Key::Workload(key) => self.plan_workloads(key, &mut pass),
+            Key::Warming => self.plan_workloads(workload::WARMING, &mut pass),
             Key::Check => self.plan_check(&mut pass),
             Key::Policy => self.plan_policy(&mut pass),
             Key::List => self.plan_list(&mut pass),
@@ -35,7 +35,10 @@ impl Sim {
     }
 
     fn gather(&mut self, name: &str, pass: &mut Pass) {
-        let Some(job) = self.jobs.cache.get(name).cloned() else { return drop(self.manager.notes.remove(name)) };
+        let Some(job) = self.jobs.cache.get(name).cloned() else {
+            self.manager.slots.withdraw(&job::turns::asker(name));
+            return drop(self.manager.notes.remove(name));
+        };
         let mut notes = self.manager.notes.remove(name).unwrap_or_default();
         let pods = self.pods.cache.clone();
         let has_exited = |pod: &&Pod| matches!(pod.container(WORKER).map(|it| &it.state), Some(State::Exited { .. }));
@@ -61,8 +64,10 @@ impl Sim {
         }
         let uid = &self.pods.truth.get(&pod.metadata.key())?.metadata.uid;
         let mut record = self.duties[uid].log.clone()?;
-        if let (Some(snapshot), Some(node)) = (record.node.take(), self.nodes.cache.get(&pod.node).cloned()) {
-            let visit = inventory::Visit { job, time: snapshot.taken?, snapshot: &snapshot, items: &record.items };
+        let State::Exited { at: exited, .. } = pod.container(WORKER)?.state else { return None };
+        let node = self.nodes.cache.get(&pod.node).filter(|node| node.has_run(&pod.metadata)).cloned();
+        if let (Some(snapshot), Some(node)) = (record.node.take(), node) {
+            let visit = inventory::Visit::new(job, &pod.metadata, exited, &snapshot, &record.items, self.now());
             let old =
                 self.inventories.remove(&node.name).filter(|it| it.metadata.controller().unwrap().uid == node.uid);
             let owner = Owner { uid: node.uid.clone(), controller: true, ..Owner::default() };
@@ -93,17 +98,16 @@ impl Sim {
             pods: &pods,
             notes: &self.manager.notes[name],
             refusals: &self.manager.refusals,
-            room: self.manager.claims.room(&self.jobs.cache, &job, self.settings.max_nodes),
+            all_pods: &self.pods.cache,
             settings: &self.settings,
         };
-        let job::plan::JobPlan { plan, starts, .. } = job::plan::plan(&view, now);
+        let job::plan::JobPlan { plan, starts, .. } = job::plan::plan(&view, &mut self.manager.slots, now);
         let mut rest = sends(plan.actions);
         for flight in starts {
             let status = plan.status.as_ref().or(job.status.as_ref()).unwrap();
             rest.push(Work::StartPod(job.clone(), Rc::new(status.clone()), flight));
         }
         let write = plan.status.map(|status| {
-            self.manager.claims.note(&self.jobs.cache, &job, &status);
             Work::Send(Write::Status(Kind::IMAGE_JOB.target(&job.metadata), Status::Job(Box::new(status))))
         });
         pass.chains.push(Chain::new([write.into_iter().collect(), rest]));
@@ -118,11 +122,12 @@ impl Sim {
         status: &ImageJobStatus,
         flight: &Flight,
     ) -> Result<Option<Action>, ()> {
-        let Some(node) = self.nodes.cache.get(&flight.node).cloned() else { return Ok(None) };
+        let is_member = |node: &&Rc<Node>| status.progress.as_ref().is_some_and(|it| it.members.contains(&node.uid));
+        let Some(node) = self.nodes.cache.get(&flight.node).filter(is_member).cloned() else { return Ok(None) };
         let (launch, now) = (Launch { job, status, flight, node: &node, settings: &self.settings }, self.now());
         let removes = launch.needs_protection();
-        let protection = if removes { self.protection(&node) } else { Protection::Known(Vec::new()) };
-        match launch.build(Inputs { protection, inventory: None, template: None }, now) {
+        let protection = if removes { self.protection(job, &node) } else { Protection::Known(Vec::new()) };
+        match launch.build(Inputs { protection, inventory: None, template: None, sizes: &BTreeMap::new() }, now) {
             Ok(built) => {
                 if removes {
                     self.note_protected(job, &node);
@@ -138,30 +143,34 @@ impl Sim {
         }
     }
 
-    fn protection(&self, node: &Node) -> Protection {
+    fn protection(&self, job: &ImageJob, node: &Node) -> Protection {
         let source = |is_broken: bool, rules: Vec<Rule>| {
             if is_broken { Protection::Unknown("a watch has failed".to_owned()) } else { Protection::Known(rules) }
         };
         let machine = &self.machines[&*node.name];
-        let bound = protect::bound_pods(machine.pending.into_iter().chain(machine.running));
+        let mut bound = TenantImages::default();
+        bound.add("users", machine.pending.into_iter().chain(machine.running));
         let world = self.world();
-        source(false, vec![bound])
-            .and(source(self.jobs.broken, protect::running_jobs(&self.jobs.cache, node)))
+        source(false, vec![bound.into_bound_pods_rule()])
+            .and(source(self.jobs.broken, protect::concurrent_jobs(&self.jobs.cache, &job.metadata, node)))
             .and(source(self.policies.broken, protect::policies(&self.policies.cache, node)))
-            .and(source(world.is_none(), world.iter().map(World::protection).collect()))
+            .and(source(world.stale.is_some(), vec![world.protection()]))
     }
 
-    fn world(&self) -> Option<World> {
-        (!self.checks.broken && !self.configs.broken && !self.workloads.broken).then(|| World {
+    fn world(&self) -> World {
+        let is_stale = self.checks.broken || self.configs.broken || self.workloads.broken;
+        let (cause, includes_workloads) = ("a watch has failed".to_owned(), self.workloads.broken);
+        World {
             checks: self.checks.cache.clone(),
             configs: self.configs.cache.clone(),
             workloads: self.workloads.cache.clone(),
+            stale: is_stale.then_some(Staleness { cause, since: self.last_severed, includes_workloads }),
             ..self.queues.clone()
-        })
+        }
     }
 
-    fn plan_workloads(&mut self, key: Option<&str>, pass: &mut Pass) {
-        let (Some(kueue), now) = (self.world(), self.now()) else { return };
+    fn plan_workloads(&mut self, key: &str, pass: &mut Pass) {
+        let (kueue, now) = (self.world(), self.now());
         let view = workload::View {
             kueue: &kueue,
             nodes: &self.nodes.cache,
@@ -171,18 +180,16 @@ impl Sim {
             refusals: &self.manager.refusals,
             settings: &self.settings,
         };
-        let plans = match key {
-            Some(key) => vec![workload::plan::plan(&view, key, now)],
-            None => workload::warming::plan(&view, now),
-        };
+        let plans = workload::plan_pass(&view, key, &mut self.manager.slots, now);
         for workload::plan::WorkloadPlan { target, plan, pulled, .. } in plans {
             self.manager.recent.note_pulls(&target.namespace, pulled, now);
             pass.add(plan, |status| Write::Status(target, Status::Workload(status)));
         }
     }
 
-    fn plan_check(&self, pass: &mut Pass) {
-        let Some(check) = self.checks.cache.values().next().filter(|_| !self.configs.broken) else { return };
+    fn plan_check(&mut self, pass: &mut Pass) {
+        let (asker, now) = (Key::Check.asker(), self.now());
+        let Some(check) = self.checks.cache.values().next() else { return self.manager.slots.withdraw(&asker) };
         let pods = in_namespace(&self.pods.cache, NAMESPACE).filter(|pod| pod.metadata.is_owned_by(&check.metadata));
         let kind = self.queues.version.check();
         let view = check::plan::View {
@@ -193,8 +200,11 @@ impl Sim {
             refusals: &self.manager.refusals,
             settings: &self.settings,
         };
-        let write = |status| Write::Status(kind.target(&check.metadata), Status::Check(status));
-        pass.add(check::plan::plan(&view, self.now()), write);
+        let mut plan = if self.configs.broken { Plan::default() } else { check::plan::plan(&view, now) };
+        check::plan::report_caches(&view, self.world().stale.as_ref(), &mut plan, now);
+        let request = SlotRequest { asker: &asker, pods: &self.pods.cache, settings: &self.settings, now };
+        check::plan::place_probe(&mut plan, &self.nodes.cache, &request, &mut self.manager.slots);
+        pass.add(plan, |status| Write::Status(kind.target(&check.metadata), Status::Check(status)));
     }
 
     fn plan_policy(&self, pass: &mut Pass) {

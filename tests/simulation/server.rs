@@ -114,7 +114,10 @@ impl Sim {
 
     fn act(&mut self, action: Action, is_heard: bool) -> bool {
         match action {
-            Action::Create(kind, manifest) => self.create_child(kind, &manifest, is_heard),
+            Action::Create(kind, mut manifest) => {
+                stowage::api::tidy(&mut manifest);
+                self.create_child(kind, &manifest, is_heard);
+            }
             Action::Delete(target) if target.kind == Kind::IMAGE_JOB => {
                 if self.jobs.find(&target).is_some() {
                     self.deleted.extend(remove(&mut self.jobs, &target.name));
@@ -163,8 +166,8 @@ impl Sim {
         if kind == Kind::POD {
             let pod: Pod = self.admit(decode(manifest));
             if !self.pods.truth.contains_key(&pod.metadata.key()) {
-                self.check_new_pod(&pod);
                 self.duties.insert(pod.metadata.uid.clone(), Duty::of(manifest));
+                self.check_new_pod(&pod);
                 self.pods.save(pod);
                 self.pods.reply(is_heard);
             }

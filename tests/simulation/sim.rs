@@ -63,6 +63,8 @@ pub struct Sim {
     pub inventories: BTreeMap<String, ImageInventory>,
     /// A bit for each watch that is silent for now, without the manager knowing.
     stalled: u16,
+    /// When a watch last failed.
+    pub last_severed: Timestamp,
     pub uids: u32,
     pub deleted: BTreeSet<String>,
     /// Requests that timed out, and have yet to be served.
@@ -100,7 +102,8 @@ impl Sim {
         let mut sim = Self { rng: Rng::with_seed(seed), clock: START, is_traced, ..Self::default() };
         sim.is_gentle = sim.one_in(4);
         let (namespace, image, max_nodes) = (NAMESPACE.to_owned(), OWN_IMAGE.to_owned(), sim.rng.usize(1..=3));
-        sim.settings = Settings { namespace, image, max_nodes, ..Settings::default() };
+        let max_tasks_per_node = sim.rng.usize(1..=2);
+        sim.settings = Settings { namespace, image, max_nodes, max_tasks_per_node, ..Settings::default() };
         sim.choose_cast();
         sim.build_machines();
         sim.install_kueue();
@@ -147,6 +150,7 @@ impl Sim {
                 let watch = self.busy_watch();
                 self.trace(format_args!("watch {watch} fails"));
                 self.watches()[watch].sever();
+                self.last_severed = self.now();
                 self.stalled |= 1 << watch;
             }
             7 | 8 => {

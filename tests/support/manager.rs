@@ -72,12 +72,16 @@ pub fn restart_manager() {
     drop(stop_manager());
 }
 
-/// Upgrades the release to these values and the installed image, and to that image alone when the result is dropped.
+/// Upgrades the release to these values and those that the cluster needs, and to the latter when the result is dropped.
 pub fn helm_values(values: Value) -> Undo {
     fn upgrade(mut values: Value) {
         let installed: Value =
             serde_json::from_str(&run("helm", &["get", "values", "stowage", "-n", NAMESPACE, "-o", "json"])).unwrap();
-        values["image"] = installed["image"].clone();
+        for key in ["image", "maxDiskPercent"] {
+            if let Some(value) = installed.get(key) {
+                values[key] = value.clone();
+            }
+        }
         let arguments = ["upgrade", "stowage", CHART, "-n", NAMESPACE, "--force-conflicts", "-f", "-"];
         super::attempt("helm", &arguments, &values.to_string()).unwrap();
         until_manager_settles();

@@ -1,6 +1,7 @@
 //! What the tests share. Everything here panics on failure, with what it saw.
 
 mod api;
+mod failing_registry;
 mod gate;
 mod manager;
 mod nodes;
@@ -8,6 +9,7 @@ pub mod stand_in;
 pub mod team;
 
 pub use api::*;
+pub use failing_registry::FailingRegistry;
 pub use gate::Gate;
 pub use manager::*;
 pub use nodes::*;

@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use sha2::{Digest, Sha256};
+
 use super::{CLUSTER, Json, Object, Undo, Value, cluster, env, json, list, run, undo};
 
 static NODES: LazyLock<Vec<String>> = LazyLock::new(|| {
@@ -55,6 +57,45 @@ pub fn has(node: &str, image: &str) -> bool {
 /// Which of the first nodes have an image, by number.
 pub fn holders(image: &str) -> Vec<usize> {
     (1..=nodes().len()).filter(|number| has(node(*number), image)).collect()
+}
+
+/// How full the disk of a node that has `CLUSTER_NODE_DISK` set to a size is, as its kubelet reckons.
+pub fn disk_percent(node: &str) -> u64 {
+    percent_used(&cluster(&["on_node", node, "stat", "--file-system", "--format=%b %a", "/var/lib"]))
+}
+
+/// From a line of `stat`: all blocks, and those that are available.
+pub fn percent_used(line: &str) -> u64 {
+    let [all, free] = line.split_whitespace().map(|it| it.parse::<u64>().unwrap()).collect::<Vec<_>>()[..] else {
+        panic!("{line}")
+    };
+    ((all - free) * 100).div_ceil(all)
+}
+
+/// Gives a node's runtime a manifest with no layers for each name and config. Local driver only.
+pub fn import(node: &str, images: impl IntoIterator<Item = (String, Value)>) {
+    let layout = tempfile::tempdir_in(env("CLUSTER_DIR")).unwrap();
+    let (root, blobs) = (layout.path().to_str().unwrap(), layout.path().join("blobs/sha256"));
+    std::fs::create_dir_all(&blobs).unwrap();
+    let blob = |kind: &str, content: Value| {
+        let text = content.to_string();
+        let hash = format!("{:x}", Sha256::digest(&text));
+        std::fs::write(blobs.join(&hash), &text).unwrap();
+        json!({"mediaType": format!("application/vnd.oci.image.{kind}.v1+json"), "digest": format!("sha256:{hash}"), "size": text.len()})
+    };
+    let manifest = |(name, config): (String, Value)| {
+        let (config, annotations) = (blob("config", config), json!({"io.containerd.image.name": name}));
+        let mut manifest =
+            blob("manifest", json!({"schemaVersion": 2, "config": config, "layers": [], "annotations": annotations}));
+        manifest["annotations"] = annotations;
+        manifest
+    };
+    let index = json!({"schemaVersion": 2, "manifests": images.into_iter().map(manifest).collect::<Value>()});
+    std::fs::write(layout.path().join("index.json"), index.to_string()).unwrap();
+    std::fs::write(layout.path().join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#).unwrap();
+    let archive = format!("{root}/images.tar");
+    run("tar", &["-C", root, "-cf", &archive, "blobs", "index.json", "oci-layout"]);
+    ctr(node, &["images", "import", "--no-unpack", "--all-platforms", &archive]);
 }
 
 /// Where the open registry listens. Local driver only.

@@ -4,5 +4,5 @@ description: Pulls container images onto nodes before they are needed, and remov
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-kubeVersion: ">=1.33.0-0"
+kubeVersion: ">=1.30.0-0"
 keywords: [images, pre-pull, cleanup, kueue, eraser]

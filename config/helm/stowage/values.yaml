@@ -12,6 +12,11 @@ replicas: 1
 logLevel: info
 # How many nodes all jobs together may work on at once.
 maxNodes: 250
+# How many of Stowage's pods may work on one node at once. A pull that holds up a new node or a workload gets one more.
+maxTasksPerNode: 2
+# No pull takes a node's image disk past this level. Keep it below the kubelet's thresholds, which are 85 by default.
+# 100 turns the guard off.
+maxDiskPercent: 83
 # The runtime's socket on nodes that have no stowage.dev/runtime-socket annotation. If empty, it follows from each
 # node's version strings.
 runtimeSocket: ""
@@ -20,6 +25,10 @@ worker:
   priorityClassName: ""
   # Where SELinux is enforcing, spc_t lets the worker reach the socket.
   selinuxType: ""
+
+openshift:
+  # Let OpenShift choose the users of unprivileged pods, and let the worker use the privileged SCC, as spc_t.
+  enabled: false
 
 kueue:
   # Serve admission checks. This lets the manager create pods in every namespace.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use jiff::Timestamp;
 
-use crate::cluster::{Common, Controller, Error, Next, Plan, Queue, in_namespace};
+use crate::cluster::{Common, Controller, Error, Next, Plan, Queue, SlotRequest, in_namespace};
 use crate::kueue::Kueue;
 
 pub struct Checks {
@@ -35,7 +35,12 @@ impl Controller for Checks {
     }
 
     async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let Some(check) = self.kueue.checks.get(name) else { return Ok(Next::default()) };
+        let asker = format!("{}:{name}", Self::NAME);
+        let withdraw = || self.common.api.slots.borrow_mut().withdraw(&asker);
+        let Some(check) = self.kueue.checks.get(name) else {
+            withdraw();
+            return Ok(Next::default());
+        };
         let (api, settings, kind) = (&self.common.api, self.common.settings(), self.kueue.version().check());
         let plan = {
             let all = self.common.pods.all();
@@ -49,8 +54,10 @@ impl Controller for Checks {
             let has_configs = self.kueue.configs.trouble().is_none();
             let mut plan = if has_configs { plan::plan(&view, now) } else { Plan::default() };
             plan::report_caches(&view, self.kueue.staleness().as_ref(), &mut plan, now);
+            let request = SlotRequest { asker: &asker, pods: &all, settings: &settings, now };
+            plan::place_probe(&mut plan, &self.common.nodes.all(), &request, &mut api.slots.borrow_mut());
             plan
         };
-        api.carry_out(&kind.target(&check.metadata), plan).await
+        api.carry_out(&kind.target(&check.metadata), plan).await.inspect_err(|_| withdraw())
     }
 }

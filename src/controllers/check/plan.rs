@@ -1,11 +1,15 @@
 //! `Active` follows the check's parameters, `HelperReady` its probe pod, and `CachesSynced` the manager's caches. Pure.
 
+use std::rc::Rc;
+
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::api::{AdmissionCheck, AdmissionCheckStatus, Duration, ImageCheckConfig, Kind, Reason, Store, Truth, text};
-use crate::cluster::{Action, Plan, Refusals};
+use crate::cluster::{Action, Plan, Refusals, SlotRequest};
 use crate::kueue::{CONTROLLER_NAME, Staleness, config_of};
+use crate::limits::{Slots, running_tasks};
+use crate::nodes::Node;
 use crate::pods::{Ending, Identity, KubeletPod, Launcher, Pod, Puller, template_ending};
 use crate::protocol::Fault;
 use crate::settings::Settings;
@@ -98,6 +102,36 @@ pub fn report_caches(
         }
     }
     plan.status = (conditions != old).then_some(AdmissionCheckStatus { conditions });
+}
+
+/// Sends a new probe pod to the least busy node that works, once that has a slot for it. With no such node, the pod is
+/// left to the scheduler, whose complaint the check then shows.
+pub fn place_probe(
+    plan: &mut Plan<AdmissionCheckStatus>,
+    nodes: &Store<Node>,
+    request: &SlotRequest<'_>,
+    slots: &mut Slots,
+) {
+    for action in &mut plan.actions {
+        let Action::Create(_, probe) = action else { continue };
+        let running = running_tasks(request.pods, request.settings);
+        let works = |node: &&Rc<Node>| {
+            node.unfit().is_none() && !node.disk_pressure && node.taints.iter().all(|taint| taint.effect != "NoExecute")
+        };
+        // The time varies the choice, so that one broken node does not fail every probe.
+        let (time, tasks_on) =
+            (request.now.to_string(), |name: &str| running.iter().filter(|it| it.node == name).count());
+        let node = nodes
+            .values()
+            .filter(works)
+            .min_by_key(|node| (tasks_on(&node.name), text::digest(&[&time, &node.name], 8)));
+        // An earlier request for this pod may still be served, so a second one must name the same node.
+        let key = format!("{}/{}", request.settings.namespace, probe["metadata"]["name"].as_str().unwrap_or_default());
+        if let Some(node) = slots.reserved_node(&key).or(node.map(|node| node.name.as_str())) {
+            probe["spec"]["nodeName"] = json!(node);
+        }
+    }
+    request.hold_back(slots, vec![(plan, Timestamp::MIN)]);
 }
 
 /// The node that the probe ran on, or its fault, once there is either.

@@ -4,13 +4,14 @@ use super::order::pod_name;
 use super::plan::{Pass, STALL};
 use crate::api::{Bits, Duration, Flight, Mode, Outcome, PullMethod, Reason, Step, whole_seconds};
 use crate::nodes::Node;
-use crate::pods::{Ending, Pod, template_ending, worker_ending};
-use crate::protocol::{Fault, Record, Summary};
+use crate::pods::{Ending, Pod, State, WORKER, template_ending, worker_ending};
+use crate::protocol::{Fault, ORDER_LIFE, Record, Summary};
 
 /// A node is NotReady for a moment whenever its runtime restarts.
 const UNREADY_GRACE: Duration = Duration::seconds(60);
 /// How long the kubelet may keep complaining of a pod before it is given up.
 const START_GRACE: Duration = Duration::seconds(60);
+const LOG_POLL: Duration = Duration::seconds(1);
 const FIRST_BACKOFF: Duration = Duration::seconds(4);
 const LONGEST_BACKOFF: Duration = Duration::seconds(300);
 
@@ -58,11 +59,11 @@ impl Pass<'_> {
                 Duration::default()
             }
             Move::Retry => {
-                flight.attempt += 1;
+                flight.attempt = flight.attempt.saturating_add(1);
                 FIRST_BACKOFF.doubled(flight.attempt - 1, LONGEST_BACKOFF)
             }
         };
-        flight.serial += 1;
+        flight.serial = flight.serial.wrapping_add(1);
         flight.due = whole_seconds(delay.after(self.now));
         self.fly(flight);
     }
@@ -70,6 +71,9 @@ impl Pass<'_> {
     fn consider(&mut self, flight: &mut Flight) -> Move {
         let name = pod_name(self.view.job, flight);
         let pod = self.view.pods.get(&name);
+        if self.view.nodes.get(&flight.node).is_some_and(|node| !self.progress.members.contains(&node.uid)) {
+            return Move::Land(Landing::Skipped(Reason::NodeGone, "the node was replaced by another of its name"));
+        }
         // A result counts even if its node has gone since.
         if let Some(next) = pod.and_then(|pod| self.judge(flight, pod)) {
             return next;
@@ -81,7 +85,10 @@ impl Pass<'_> {
             return Move::Land(Landing::Skipped(Reason::NodeNotReady, "the node stopped being Ready"));
         }
         match pod {
-            Some(pod) => self.overdue(node, pod).map_or(Move::Stay, |fault| self.setback(flight, fault)),
+            Some(pod) => match self.overdue(flight, node, pod) {
+                Some(fault) => self.give_up_pod(flight, pod, fault),
+                None => Move::Stay,
+            },
             None => self.launch(flight, node, &name),
         }
     }
@@ -103,6 +110,11 @@ impl Pass<'_> {
         if let Some(next) = self.before_scan(flight) {
             return next;
         }
+        if flight.step == Step::KubeletPull
+            && let Some(next) = self.before_kubelet_pull(flight)
+        {
+            return next;
+        }
         if flight.step == Step::Template && self.view.notes.template.is_none() {
             return self.setback(flight, Fault::new(Reason::TemplateGone, "the job's PodTemplate was deleted"));
         }
@@ -110,7 +122,7 @@ impl Pass<'_> {
         if let Some(refusal) =
             refusal.filter(|it| it.definite || self.has_reached(self.spec.pace.node_timeout, it.first))
         {
-            return self.setback(flight, refusal.fault.clone());
+            return self.setback(flight, with_advice(&refusal.fault));
         }
         if self.out.plan.wake.reached(flight.due, self.now) {
             self.out.starts.push(flight.clone());
@@ -119,9 +131,10 @@ impl Pass<'_> {
     }
 
     /// Why a pod that has not ended is given up, if it is.
-    fn overdue(&mut self, node: &Node, pod: &Pod) -> Option<Fault> {
+    fn overdue(&mut self, flight: &Flight, node: &Node, pod: &Pod) -> Option<Fault> {
         let (created, timeout) = (pod.metadata.creation_timestamp, self.spec.pace.node_timeout);
         let warning = self.view.notes.warnings.get(&pod.metadata.name).filter(|_| !pod.has_started());
+        let removes = flight.step == Step::Remove && !self.spec.narrowing.dry_run;
         if !pod.has_started() && self.has_reached(STALL, created) {
             self.out.plan.wake.by(STALL.after(self.now));
         }
@@ -135,6 +148,12 @@ impl Pass<'_> {
             }
             Some(warning) if self.has_reached(START_GRACE.min(timeout), created) => {
                 Some(Fault::new(Reason::PodCannotStart, warning))
+            }
+            // Its worker would refuse the order, and until then it keeps every pull off the node.
+            _ if removes && !pod.has_started() && self.has_reached(ORDER_LIFE, created) => {
+                let message =
+                    format!("nothing was removed: pod {} did not start within {ORDER_LIFE}", pod.metadata.name);
+                Some(Fault::new(Reason::OrderExpired, message))
             }
             _ if !self.has_reached(timeout, created) => None,
             _ => {
@@ -156,40 +175,61 @@ impl Pass<'_> {
                 wake.inspect(|time| self.out.plan.wake.by(*time));
                 return None;
             }
-            Ending::Broke(fault) => return Some(self.setback(flight, fault)),
+            Ending::Broke(fault) => return Some(self.give_up_pod(flight, pod, fault)),
             Ending::Done(_) if flight.step == Step::Template => return Some(Move::Land(Landing::Succeeded)),
-            Ending::Done(summary) => summary,
+            Ending::Done(summary) => *summary,
         };
-        let Some(record) = self.view.notes.records.get(&pod.metadata.name) else {
-            // It ended after the logs were read.
-            self.out.plan.wake.by(self.now);
-            return Some(Move::Stay);
-        };
-        Some(self.conclude(flight, summary, record.as_ref()))
+        let Some(record) = self.view.notes.records.get(&pod.metadata.name) else { return Some(self.await_log()) };
+        // A log that lacks the whole record has only partial ones.
+        let record = record.as_ref().filter(|record| !record.is_partial);
+        Some(self.conclude(flight, pod, summary, record))
     }
 
-    fn conclude(&mut self, flight: &mut Flight, mut summary: Summary, record: Option<&Record>) -> Move {
+    /// The log wakes the job when it is in. This is for a pod that changed after the logs were asked for.
+    fn await_log(&mut self) -> Move {
+        self.out.plan.wake.by(LOG_POLL.after(self.now));
+        Move::Stay
+    }
+
+    /// After a pod that has broken or run out of time. A pulling worker's log says how far it got.
+    fn give_up_pod(&mut self, flight: &mut Flight, pod: &Pod, fault: Fault) -> Move {
+        let records = match pod.container(WORKER).map(|worker| &worker.state) {
+            Some(State::Exited { .. }) if flight.step == Step::Pull => &self.view.notes.records,
+            Some(State::Running) if flight.step == Step::Pull && fault.reason == Reason::Timeout => {
+                &self.view.notes.overdue_records
+            }
+            _ => return self.setback(flight, fault),
+        };
+        match records.get(&pod.metadata.name) {
+            Some(Some(so_far)) if !so_far.summary.finished.is_empty() || fault.reason == Reason::Timeout => {
+                self.after_broken_pull(flight, pod, so_far, &fault)
+            }
+            Some(_) => self.setback(flight, fault),
+            None => self.await_log(),
+        }
+    }
+
+    fn conclude(&mut self, flight: &mut Flight, pod: &Pod, mut summary: Summary, record: Option<&Record>) -> Move {
         if let Some(record) = record.filter(|record| !record.summary.image_faults.is_empty()) {
             summary.image_faults.clone_from(&record.summary.image_faults);
+        }
+        if let Some(record) = record.filter(|record| !record.summary.warnings.is_empty()) {
+            summary.warnings.clone_from(&record.summary.warnings);
         }
         let will_repeat = flight.step == Step::Remove && !summary.is_clean() && flight.attempt < self.spec.retries;
         // The next attempt will report again whatever is still there.
         let items = record
             .iter()
             .flat_map(|record| &record.items)
-            .filter(|item| !will_repeat || item.outcome == Outcome::Removed);
+            .filter(|item| !will_repeat || item.outcome == Outcome::Removed)
+            .filter(|item| !flight.timed_out || item.outcome == Outcome::Pulled);
         self.add_work(flight, &summary, items);
         if let Some(fault) = summary.fault {
             return self.setback(flight, fault);
         }
         match flight.step {
-            Step::Pull => {
-                flight.kubelet.extend(summary.left.intersection(&flight.todo));
-                flight.known.extend(summary.known.into_iter().take(50));
-                self.after_attempt(flight, &summary.lost, &summary.again, &summary.image_faults)
-            }
-            Step::Measure if record.is_none() => self.unmeasured(flight),
-            Step::Measure => self.after_pulls(flight),
+            Step::Pull => self.after_pull_pod(flight, pod, &summary),
+            Step::Measure => self.after_measuring(flight, &summary, record),
             Step::Survey | Step::Scan => match record {
                 Some(record) => self.after_scan_step(flight, record),
                 None => self.setback(
@@ -200,7 +240,9 @@ impl Pass<'_> {
             _ if will_repeat => Move::Retry,
             _ => {
                 summary.image_faults.iter().for_each(|each| self.note_failure(&flight.node, &each.image, &each.fault));
-                summary.warning.inspect(|warning| self.note_warning(&flight.node, warning));
+                if let Some(warning) = &summary.warning {
+                    self.note_warning(&flight.node, "", warning);
+                }
                 Move::Land(if summary.image_faults.is_empty() { Landing::Succeeded } else { Landing::Failed })
             }
         }
@@ -223,14 +265,19 @@ impl Pass<'_> {
             Step::Scan if matches!(fault.reason, Reason::PodCannotStart | Reason::WorkerFailed) => {
                 self.scanner_failed(flight, &fault.message)
             }
+            // The kubelet reports on no image until it is done with all, so a worker looks which have landed.
+            Step::KubeletPull if fault.reason == Reason::Timeout && flight.todo.len() > 1 => {
+                flight.timed_out = true;
+                flight.kubelet.extend(flight.todo.clone().iter());
+                self.after_pull_step(flight)
+            }
             step => {
-                let todo = flight.todo.clone();
-                let images: Vec<_> = todo.pick(&self.spec.pulling.pull).map(|(_, image)| image.as_str()).collect();
-                self.note_failure(&flight.node, images.first().copied().unwrap_or_default(), &fault);
-                self.lose(flight, &todo);
+                self.fail_together(flight, &fault);
                 // After any other fault, the node's next pod would fare no better.
-                let is_of_pulls =
-                    matches!(fault.reason, Reason::SecretNotFound | Reason::SecretInvalid | Reason::Timeout);
+                let is_of_pulls = matches!(
+                    fault.reason,
+                    Reason::SecretNotFound | Reason::SecretInvalid | Reason::Timeout | Reason::DiskFull
+                );
                 if is_pulling(step) && is_of_pulls { self.after_pull_step(flight) } else { Move::Land(Landing::Failed) }
             }
         }
@@ -249,7 +296,7 @@ impl Pass<'_> {
             Landing::Skipped(..) => &mut self.status.skipped,
             Landing::Succeeded => &mut self.status.succeeded,
         };
-        *count += 1;
+        *count = count.saturating_add(1);
     }
 }
 
@@ -257,6 +304,16 @@ const UNDER_PRESSURE: Landing = Landing::Skipped(
     Reason::DiskPressure,
     "the node is under disk pressure: its kubelet admits no pod, and removes unused images itself",
 );
+
+/// Pod Security and GKE Autopilot both refuse a worker for its socket.
+fn with_advice(refusal: &Fault) -> Fault {
+    if !refusal.message.to_lowercase().contains("hostpath") {
+        return refusal.clone();
+    }
+    let advice = "workers need the runtime's socket, so allow host paths in Stowage's namespace; where that cannot \
+        be done, as on GKE Autopilot, only pullMethod: Kubelet works";
+    Fault::new(refusal.reason, format!("{advice}. {}", refusal.message))
+}
 
 fn is_pulling(step: Step) -> bool {
     matches!(step, Step::Pull | Step::KubeletPull | Step::Measure)

@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde_json::json;
+use serde_json::value::RawValue;
 
 use crate::api::{
-    Duration, ImageInventory, InventoryImage, InventoryStatus, Kind, Loss, Meta, Outcome, Removal, text, whole_seconds,
+    Duration, ImageInventory, InventoryImage, InventoryStatus, Kind, Loss, Meta, Object, Outcome, Removal, text,
+    whole_seconds,
 };
 use crate::cluster::{Action, Api, Error};
-use crate::image::{Fingerprint, Stored};
+use crate::image::{Fingerprint, Name, Stored};
 use crate::nodes::Node;
 use crate::protocol::{Item, Snapshot};
 
@@ -22,21 +24,66 @@ const MAX_LOSSES: usize = 50;
 /// How long before a removing job reports it another job may have missed the image.
 const REMOVAL_SPAN: Duration = Duration::seconds(600);
 
+/// How far a node's clock may be from the control plane's before it counts as wrong.
+const CLOCK_SKEW: Duration = Duration::seconds(30);
+const MAX_PULLED_AS: usize = 4;
+
 /// What one worker found and did.
 pub struct Visit<'a> {
-    pub job: &'a str,
-    pub time: Timestamp,
-    pub snapshot: &'a Snapshot,
-    pub items: &'a [Item],
+    job: &'a str,
+    /// When the work began, and when the images were listed.
+    began: Option<Timestamp>,
+    time: Timestamp,
+    /// By the manager's clock.
+    now: Timestamp,
+    snapshot: &'a Snapshot,
+    items: &'a [Item],
+}
+
+impl<'a> Visit<'a> {
+    /// The node's clock orders the visits of jobs that run together. If it puts this one before its pod was created,
+    /// or in the future, the manager's clock is used in its place.
+    pub fn new(
+        job: &'a str,
+        pod: &Meta,
+        exited: Timestamp,
+        snapshot: &'a Snapshot,
+        items: &'a [Item],
+        now: Timestamp,
+    ) -> Self {
+        let time = snapshot.taken.unwrap_or(exited);
+        if (CLOCK_SKEW.before(pod.creation_timestamp)..=CLOCK_SKEW.after(now)).contains(&time) {
+            Self { job, began: snapshot.began, time, now, snapshot, items }
+        } else {
+            Self { job, began: Some(pod.creation_timestamp), time: now, now, snapshot, items }
+        }
+    }
+}
+
+/// An inventory, with its status decoded if it can be.
+type StoredInventory = Object<Option<()>, Option<Box<RawValue>>>;
+
+fn decode(stored: &StoredInventory) -> Result<ImageInventory, serde_json::Error> {
+    let status = serde_json::from_str(stored.status.as_ref().map_or("{}", |json| json.get()))?;
+    Ok(ImageInventory { metadata: stored.metadata.clone(), spec: None, status })
+}
+
+/// One that cannot be decoded counts as none, so every image is new until the next visit replaces it.
+pub(super) async fn read(api: &Api, node: &Node) -> Result<Option<ImageInventory>, Error> {
+    Ok(api.get(Kind::INVENTORY, "", &node.name).await?.and_then(|stored| decode(&stored).ok()))
 }
 
 pub(super) async fn refresh(api: &Api, node: &Node, visit: &Visit<'_>) -> Result<(), Error> {
-    let mut inventory = api.get::<ImageInventory>(Kind::INVENTORY, "", &node.name).await?;
-    // That of an earlier node of the same name is about to be collected.
-    if let Some(stale) =
-        inventory.take_if(|inventory| inventory.metadata.controller().is_none_or(|owner| owner.uid != node.uid))
-    {
-        api.perform(vec![Action::Delete(Kind::INVENTORY.target(&stale.metadata))]).await?;
+    let mut inventory = None;
+    if let Some(stored) = api.get::<StoredInventory>(Kind::INVENTORY, "", &node.name).await? {
+        let is_ours = stored.metadata.controller().is_some_and(|owner| owner.uid == node.uid);
+        let decoded =
+            decode(&stored).inspect_err(|error| tracing::warn!(node = node.name, %error, "replacing an inventory"));
+        inventory = decoded.ok().filter(|_| is_ours);
+        // It is damaged, or is that of an earlier node of the same name.
+        if inventory.is_none() {
+            api.perform(vec![Action::Delete(Kind::INVENTORY.target(&stored.metadata))]).await?;
+        }
     }
     let inventory = match inventory {
         Some(inventory) => inventory,
@@ -57,6 +104,7 @@ pub(super) async fn refresh(api: &Api, node: &Node, visit: &Visit<'_>) -> Result
 
 /// Pure, and the same if a visit is told twice or late.
 pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
+    let old = &without_future_times(old, visit);
     let removal = |item: &Item| Removal {
         image: text::clip(&item.image, 600),
         id: text::clip(&item.id, 80),
@@ -86,7 +134,45 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
     }
 }
 
+/// A time that a wrong clock left would outrank every later visit, and make an image new for ever.
+fn without_future_times(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
+    let (mut status, just_before) = (old.clone(), Duration::seconds(1).before(whole_seconds(visit.time)));
+    let images = status.images.iter_mut().flat_map(|image| [Some(&mut image.first_seen), image.last_used.as_mut()]);
+    let losses = status.losses.iter_mut().flat_map(|loss| [&mut loss.time, &mut loss.last_seen]);
+    let removals = status.removals.iter_mut().map(|removal| &mut removal.time);
+    for time in images.flatten().chain(losses).chain(removals).chain([&mut status.observed_time]) {
+        if *time > CLOCK_SKEW.after(visit.now) {
+            *time = just_before;
+        }
+    }
+    status
+}
+
 impl Visit<'_> {
+    /// The names that this visit links to the image, and that the runtime does not list.
+    fn unlisted_names(&self, image: &Stored, old: Option<&InventoryImage>) -> Vec<String> {
+        let pulls = || self.items.iter().filter(|item| matches!(item.outcome, Outcome::Pulled | Outcome::Present));
+        let by_stowage = pulls().filter(|item| item.id == image.id).map(|item| item.image.as_str());
+        let by_pods = self
+            .snapshot
+            .pinned_tags
+            .iter()
+            .filter(|name| image.bare_digests().any(|it| name.name().digest == Some(it)));
+        // A name that has just been pulled may have moved to another image.
+        let earlier = old.iter().flat_map(|old| &old.pulled_as).filter(|name| pulls().all(|item| item.image != **name));
+        let mut names = Vec::new();
+        for name in by_stowage.chain(earlier.map(String::as_str)).chain(by_pods.map(|name| name.as_str())) {
+            let parts = Name::split(name);
+            let is_listed = (parts.tag.is_none() || parts.digest.is_none())
+                && image.names().any(|listed| Fingerprint::of(listed) == Fingerprint::of(name));
+            if !is_listed && names.len() < MAX_PULLED_AS && !names.iter().any(|known| known == name) {
+                names.push(name.to_owned());
+            }
+        }
+        names.sort();
+        names
+    }
+
     fn ids(&self, outcome: Outcome) -> BTreeSet<&str> {
         self.items.iter().filter(|item| item.outcome == outcome).map(|item| item.id.as_str()).collect()
     }
@@ -100,7 +186,7 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
     let pulls: BTreeSet<_> = pulls.map(|item| (&item.id, Fingerprint::of(&item.image))).collect();
     let is_back = |image: &InventoryImage| {
         // Two jobs that fetch an image together both report a pull.
-        let was_there = visit.snapshot.began.is_some_and(|began| image.first_seen < whole_seconds(began));
+        let was_there = visit.began.is_some_and(|began| image.first_seen < whole_seconds(began));
         was_there && image.names.iter().any(|name| pulls.contains(&(&image.id, Fingerprint::of(name))))
     };
     let is_lost =
@@ -128,6 +214,7 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
         InventoryImage {
             id: text::clip(&image.id, 80),
             names: image.names().map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect(),
+            pulled_as: visit.unlisted_names(image, old.copied()),
             bytes: image.bytes,
             in_use,
             first_seen: old.filter(|_| !pulled.contains(image.id.as_str())).map_or(time, |old| old.first_seen),
@@ -148,7 +235,9 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     });
     let mut room = MAX_NAME_BYTES;
     images.retain(|image| {
-        room.checked_sub(image.names.iter().map(|name| name.len() + 3).sum()).inspect(|left| room = *left).is_some()
+        room.checked_sub(image.names.iter().chain(&image.pulled_as).map(|name| name.len() + 3).sum())
+            .inspect(|left| room = *left)
+            .is_some()
     });
     images.truncate(MAX_IMAGES);
     images.sort_by(|a, b| (b.bytes, &a.id).cmp(&(a.bytes, &b.id)));
@@ -158,11 +247,11 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{at, stored};
+    use crate::testing::{at, hash, stored};
     use crate::worker::choose::item;
 
     fn visit(old: &InventoryStatus, time: i64, snapshot: &Snapshot, items: &[Item]) -> InventoryStatus {
-        updated(old, &Visit { job: "job", time: at(time), snapshot, items })
+        updated(old, &Visit::new("job", &Meta::default(), at(time), snapshot, items, at(time)))
     }
 
     #[test]
@@ -214,6 +303,36 @@ mod tests {
         let missed = visit(&before, 20, &with(&[], 19), &[]);
         assert_eq!((missed.losses[0].last_seen, missed.losses[0].time), (at(10), at(20)));
         assert_eq!(visit(&missed, 19, &with(&[], 18), &removal).losses, [], "the remover reported second");
+    }
+
+    #[test]
+    fn a_wrong_clock_neither_enters_an_inventory_nor_stays_in_it() {
+        let [old, new] = [1, 2].map(|n| stored(n, &[&format!("a.io/app:{n}")]));
+        let snapshot =
+            |taken| Snapshot { taken: Some(at(taken)), unused: vec![old.clone(), new.clone()], ..Snapshot::default() };
+        let in_use = Snapshot { in_use: vec![old.clone()], ..Snapshot::default() };
+        let from_the_future = visit(&InventoryStatus::default(), 9_000_000, &in_use, &[]);
+        let pod = Meta { creation_timestamp: at(1000), ..Meta::default() };
+        for (by_the_node, expected) in [(1002, 1002), (5, 1003), (9_000_000, 1003)] {
+            let status =
+                updated(&from_the_future, &Visit::new("job", &pod, at(0), &snapshot(by_the_node), &[], at(1003)));
+            assert_eq!((status.observed_time, status.image_count), (at(expected), 2));
+            assert!(status.images.iter().all(|it| it.first_seen <= at(expected) && it.last_used < Some(at(expected))));
+        }
+    }
+
+    #[test]
+    fn remembers_the_tag_that_was_written_beside_a_digest() {
+        let [by_job, by_pod] = [7, 8].map(|digest| format!("a.io/app:{digest}@{}", hash(digest)));
+        let images = [7, 8].map(|digest| stored(digest - 6, &[&format!("a.io/app@{}", hash(digest))]));
+        let tagged = stored(3, &["a.io/app:3"]);
+        let snapshot =
+            Snapshot { unused: [&images[..], std::slice::from_ref(&tagged)].concat(), ..Snapshot::default() };
+        let items = [Item { id: hash(1), ..Item::new(&by_job, Outcome::Pulled) }, item(&tagged, Outcome::Pulled, "")];
+        let with_pod = Snapshot { pinned_tags: vec![by_pod.parse().unwrap()], ..snapshot.clone() };
+        let later = visit(&visit(&InventoryStatus::default(), 1, &with_pod, &items), 2, &snapshot, &[]);
+        let names: Vec<_> = later.images.iter().map(|image| image.pulled_as.clone()).collect();
+        assert_eq!(names, [vec![by_job], vec![by_pod], vec![]]);
     }
 
     #[test]

@@ -2,13 +2,16 @@
 
 mod flight;
 pub mod inventory;
+mod logs;
 pub mod order;
 pub mod plan;
 mod pulls;
+mod rate_limit;
 mod scans;
 mod tally;
 #[cfg(test)]
 mod tests;
+pub mod turns;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -19,17 +22,19 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::logs::{Logs, Wanted};
 use self::order::{Inputs, Launch};
-use self::plan::{Claims, Notes, View};
-use crate::api::{Duration, Flight, ImageInventory, ImageJob, ImageJobStatus, Kind, Mode, Owner, Reason};
+use self::plan::{Notes, View};
+use self::turns::{ASKER_PREFIX, asker};
+use crate::api::{Duration, Flight, ImageJob, ImageJobStatus, Kind, Mode, Owner, Reason, Step, Target};
 use crate::cluster::metrics::JobNews;
 use crate::cluster::{Action, Cache, Common, Controller, Error, Next, Query, Queue, in_namespace};
 use crate::nodes::Node;
 use crate::pods::{Pod, State, WORKER};
-use crate::protect::{self, Protection};
-use crate::protocol::{Fault, Record};
+use crate::protect::{self, Protection, TenantImages};
+use crate::protocol::Fault;
 
-const READS_AT_ONCE: usize = 8;
+const STARTS_AT_ONCE: usize = 8;
 
 pub struct Jobs {
     common: Rc<Common>,
@@ -40,8 +45,7 @@ pub struct Jobs {
     on_news: Box<dyn Fn(&JobNews)>,
     /// By the job's name. Anything here can be read again.
     notes: RefCell<BTreeMap<String, Notes>>,
-    /// Held from counting the nodes in flight to recording more, so that two jobs cannot take the same room.
-    turn: tokio::sync::Mutex<Claims>,
+    logs: Logs,
 }
 
 impl Jobs {
@@ -60,16 +64,10 @@ impl Jobs {
             .wake_for(&common.pods, |pod| pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| job.name.clone()));
         queue.wake_on(&jobs, unfinished.clone());
         queue.wake_on(&common.nodes, unfinished);
+        common.wake_waiting(&queue, ASKER_PREFIX);
+        let logs = Logs::new(common.clone(), queue.clone());
         let (protection, on_news) = (Box::new(protection), Box::new(on_news));
-        Self {
-            common,
-            jobs,
-            queue,
-            protection,
-            on_news,
-            notes: RefCell::default(),
-            turn: tokio::sync::Mutex::default(),
-        }
+        Self { common, jobs, queue, protection, on_news, notes: RefCell::default(), logs }
     }
 
     fn pods_of(&self, job: &ImageJob) -> BTreeMap<String, Pod> {
@@ -84,19 +82,23 @@ impl Jobs {
         let (api, namespace, now) = (&self.common.api, &self.common.settings().namespace, Timestamp::now());
         let progress = job.status.as_ref().and_then(|status| status.progress.as_ref());
         let pods = self.pods_of(job);
-        let flying: Vec<_> =
-            progress.iter().flat_map(|it| &it.flights).filter_map(|it| pods.get(&order::pod_name(job, it))).collect();
-        notes.records.retain(|name, _| flying.iter().any(|pod| pod.metadata.name == *name));
-        let unread = flying.iter().filter(|pod| !notes.records.contains_key(&pod.metadata.name));
-        let ended = unread.filter_map(|pod| match pod.container(WORKER)?.state {
-            State::Exited { at, .. } => {
-                Some(async move { (pod.metadata.name.clone(), self.collect(job, pod, at).await) })
+        let flights = progress.iter().flat_map(|progress| &progress.flights);
+        let flights: Vec<_> = flights.filter_map(|it| Some((it, pods.get(&order::pod_name(job, it))?))).collect();
+        let timeout = plan::spec_of(job).pace.node_timeout;
+        let logs = flights.iter().filter_map(|&(flight, pod)| match pod.container(WORKER)?.state {
+            State::Exited { at, .. } => Some(Wanted { pod, exited: Some(at) }),
+            State::Running if flight.step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
+                Some(Wanted { pod, exited: None })
             }
             _ => None,
         });
-        let records: Vec<_> = futures::stream::iter(ended).buffer_unordered(READS_AT_ONCE).collect().await;
-        notes.records.extend(records);
+        (notes.records, notes.overdue_records) = Default::default();
+        for (log, record) in self.logs.read(&job.metadata.name, logs.collect()).await {
+            let records = if log.exited.is_some() { &mut notes.records } else { &mut notes.overdue_records };
+            records.insert(log.pod.metadata.name.clone(), record);
+        }
 
+        let flying: Vec<_> = flights.into_iter().map(|(_, pod)| pod).collect();
         let is_stalled = |pod: &&Pod| !pod.has_started() && now >= plan::STALL.after(pod.metadata.creation_timestamp);
         if flying.iter().any(is_stalled) && now >= Duration::seconds(2).after(notes.warnings_read) {
             notes.warnings_read = now;
@@ -106,8 +108,10 @@ impl Jobs {
                 ..Query::default()
             };
             let events = api.list::<PodEvent>(Kind::EVENT, &query).await.unwrap_or_default();
+            // The kubelet warns of a missing pull secret, and starts the pod all the same.
             let ours = events
                 .into_iter()
+                .filter(|event| event.reason != "FailedToRetrieveImagePullSecret")
                 .filter(|event| flying.iter().any(|pod| pod.metadata.uid == event.involved_object.uid));
             notes.warnings = ours.map(|event| (event.involved_object.name, event.message)).collect();
         }
@@ -119,23 +123,6 @@ impl Jobs {
         Ok(())
     }
 
-    /// Reads a worker's record, and puts its image list into the node's inventory before the job counts the node.
-    async fn collect(&self, job: &ImageJob, pod: &Pod, ended: Timestamp) -> Option<Record> {
-        let (api, meta) = (&self.common.api, &pod.metadata);
-        let log = thrice(async || api.log(&meta.namespace, &meta.name, WORKER).await).await;
-        let mut record = Record::from_log(
-            &log.inspect_err(|error| tracing::warn!(pod = meta.name, %error, "cannot read a log")).ok()?,
-        )?;
-        if let (Some(snapshot), Some(node)) = (record.node.take(), self.common.nodes.get(&pod.node)) {
-            let time = snapshot.taken.unwrap_or(ended);
-            let visit = inventory::Visit { job: &job.metadata.name, time, snapshot: &snapshot, items: &record.items };
-            if let Err(error) = thrice(async || inventory::refresh(api, &node, &visit).await).await {
-                tracing::warn!(node = node.name, %error, "cannot refresh the inventory");
-            }
-        }
-        Some(record)
-    }
-
     /// Makes a flight's pod. What is protected is worked out last, so that it is as fresh as it can be.
     async fn start(
         &self,
@@ -143,30 +130,39 @@ impl Jobs {
         status: &ImageJobStatus,
         flight: &Flight,
         notes: &Notes,
+        sizes: &BTreeMap<usize, u64>,
     ) -> Result<bool, Error> {
         let (api, settings) = (&self.common.api, self.common.settings());
-        let Some(node) = self.common.nodes.get(&flight.node) else { return Ok(false) };
+        let is_member = |node: &Rc<Node>| status.progress.as_ref().is_some_and(|it| it.members.contains(&node.uid));
+        let Some(node) = self.common.nodes.get(&flight.node).filter(is_member) else { return Ok(false) };
         let launch = Launch { job, status, flight, node: &node, settings: &settings };
-        let mut inputs =
-            Inputs { protection: Protection::Known(Vec::new()), inventory: None, template: notes.template.as_ref() };
+        let mut inputs = Inputs {
+            protection: Protection::Known(Vec::new()),
+            inventory: None,
+            template: notes.template.as_ref(),
+            sizes,
+        };
         if launch.needs_protection() {
-            let bound = api
-                .list::<Pod>(Kind::POD, &Query { fields: format!("spec.nodeName={}", node.name), ..Query::default() })
-                .await;
-            let rule = |pods: Vec<Pod>| {
-                vec![protect::bound_pods(pods.iter().filter(|pod| !pod.is_finished()).flat_map(Pod::images))]
+            let (query, mut needed) =
+                (Query { fields: format!("spec.nodeName={}", node.name), ..Query::default() }, TenantImages::default());
+            let note = |pod: Pod| {
+                if !pod.is_finished() {
+                    needed.add(&pod.metadata.namespace, pod.images());
+                }
             };
-            let mut protection =
-                Protection::from(bound.map(rule).map_err(|error| format!("cannot list the node's pods: {error}")));
-            if launch.needs_inventory() {
-                match api.get::<ImageInventory>(Kind::INVENTORY, "", &node.name).await {
+            let mut protection = match api.for_each(Kind::POD, &query, note).await {
+                Ok(()) => Protection::Known(vec![needed.into_bound_pods_rule()]),
+                Err(error) => Protection::Unknown(format!("cannot list the node's pods: {error}")),
+            };
+            if launch.needs_inventory(&self.common.glances.all()) {
+                match inventory::read(api, &node).await {
                     Ok(inventory) => inputs.inventory = inventory,
                     Err(error) => {
                         protection = Protection::Unknown(format!("cannot read the node's inventory: {error}"))
                     }
                 }
             }
-            let pulled = self.jobs.whole().map(|jobs| protect::running_jobs(&jobs, &node));
+            let pulled = self.jobs.whole().map(|jobs| protect::concurrent_jobs(&jobs, &job.metadata, &node));
             inputs.protection = protection.and(pulled.into()).and((self.protection)(&node));
         }
         let name = order::pod_name(job, flight);
@@ -178,9 +174,15 @@ impl Jobs {
                 return Ok(true);
             }
         };
-        let refused = api
-            .perform(built.config_map.map(|map| Action::Create(Kind::CONFIG_MAP, map)).into_iter().collect())
-            .await?;
+        let mut refused = false;
+        if let Some(map) = built.config_map {
+            // An earlier pod of this name may have left one, whose order knows nothing of the pulls since.
+            let (namespace, unknown) = (settings.namespace.clone(), String::new);
+            let earlier =
+                Target { kind: Kind::CONFIG_MAP, namespace, name, uid: unknown(), resource_version: unknown() };
+            api.perform(vec![Action::Delete(earlier)]).await?;
+            refused = api.perform(vec![Action::Create(Kind::CONFIG_MAP, map)]).await?;
+        }
         Ok(refused || api.perform(vec![Action::Create(Kind::POD, built.pod)]).await?)
     }
 
@@ -189,32 +191,34 @@ impl Jobs {
         let Some(job) = self.jobs.get(name) else { return Ok(Next::default()) };
         self.gather(&job, notes).await?;
 
-        let mut turn = self.turn.lock().await;
         let Some(job) = self.jobs.get(name).filter(|now| now.metadata.uid == job.metadata.uid) else {
             return Ok(Next::at_once());
         };
-        let view = View {
-            job: &job,
-            nodes: &self.common.nodes.all(),
-            pods: &self.pods_of(&job),
-            notes,
-            refusals: &api.refusals.borrow().clone(),
-            room: turn.room(&self.jobs.all(), &job, settings.max_nodes),
-            settings: &settings,
-        };
-        let outcome = plan::plan(&view, Timestamp::now());
+        let outcome = plan::plan(
+            &View {
+                job: &job,
+                nodes: &self.common.nodes.all(),
+                pods: &self.pods_of(&job),
+                notes,
+                refusals: &api.refusals.borrow(),
+                all_pods: &self.common.pods.all(),
+                settings: &settings,
+            },
+            &mut api.slots.borrow_mut(),
+            Timestamp::now(),
+        );
         if let Some(status) = &outcome.plan.status {
-            turn.note(&self.jobs.all(), &job, status);
             api.apply_status(&Kind::IMAGE_JOB.target(&job.metadata), status).await?;
             (self.on_news)(&outcome.news);
         }
-        drop(turn);
 
         let Some(status) = outcome.plan.status.as_ref().or(job.status.as_ref()) else {
             return Ok(outcome.plan.wake.into());
         };
-        let starts = outcome.starts.iter().map(|flight| self.start(&job, status, flight, notes));
-        let starts = futures::stream::iter(starts).buffer_unordered(READS_AT_ONCE).collect::<Vec<_>>();
+        let pulls = outcome.starts.iter().any(|flight| flight.step == Step::Pull);
+        let sizes = if pulls { order::known_sizes(&job, &self.common.glances.all()) } else { BTreeMap::new() };
+        let starts = outcome.starts.iter().map(|flight| self.start(&job, status, flight, notes, &sizes));
+        let starts = futures::stream::iter(starts).buffer_unordered(STARTS_AT_ONCE).collect::<Vec<_>>();
         let (started, performed) = futures::join!(starts, api.perform(outcome.plan.actions));
         if started.into_iter().try_fold(performed?, |refused, start| start.map(|this| refused || this))? {
             return Ok(Next::at_once());
@@ -235,29 +239,23 @@ impl Controller for Jobs {
     async fn reconcile(&self, name: &str) -> Result<Next, Error> {
         let mut notes = self.notes.borrow_mut().remove(name).unwrap_or_default();
         let outcome = self.pass(name, &mut notes).await;
-        if self.jobs.get(name).is_some_and(|job| !job.is_finished()) {
+        let is_running = self.jobs.get(name).is_some_and(|job| !job.is_finished());
+        if is_running {
             self.notes.borrow_mut().insert(name.to_owned(), notes);
+        } else {
+            self.logs.forget(name);
+        }
+        if !is_running || outcome.is_err() {
+            self.common.api.slots.borrow_mut().withdraw(&asker(name));
         }
         outcome
     }
-}
-
-/// For reads and writes that a job can do without, and so must not wait for.
-async fn thrice<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
-    for pause in [100, 500] {
-        match attempt().await {
-            Err(error @ Error::Refused { .. }) if !error.is(403) && !error.is(404) => {}
-            Err(Error::Unanswered(_)) if pause == 100 => {}
-            outcome => return outcome,
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(pause)).await;
-    }
-    attempt().await
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodEvent {
     involved_object: Owner,
+    reason: String,
     message: String,
 }

@@ -2,18 +2,19 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
 use super::order::pod_name;
+use super::turns::asker;
 use crate::api::*;
 use crate::cluster::metrics::{JobEnd, JobNews};
 use crate::cluster::{Action, Plan, Refusals};
 use crate::image::Pattern;
+use crate::limits::Slots;
 use crate::nodes::Node;
-use crate::pods::{ORDER_MAP_ANNOTATION, Pod};
+use crate::pods::{ORDER_MAP_ANNOTATION, Pod, State};
 use crate::protocol::Record;
 use crate::settings::Settings;
 
@@ -22,6 +23,8 @@ pub const STALL: Duration = Duration::seconds(4);
 /// Two seconds, and one for the fraction that `creationTimestamp` drops.
 const TEMPLATE_WAIT: Duration = Duration::seconds(3);
 const KEPT_PODS: usize = 50;
+/// How long a pod that succeeded stays for its log. One that failed stays as long as its job.
+const SUCCESS_KEPT: Duration = Duration::seconds(30 * 60);
 const CONDITIONS: [&str; 3] = ["Progressing", "Complete", "Failed"];
 
 pub struct View<'a> {
@@ -31,16 +34,18 @@ pub struct View<'a> {
     pub pods: &'a BTreeMap<String, Pod>,
     pub notes: &'a Notes,
     pub refusals: &'a Refusals,
-    /// How many nodes this job may have in flight, given the other jobs.
-    pub room: usize,
+    /// All of Stowage's pods, which show who holds a slot.
+    pub all_pods: &'a Store<Pod>,
     pub settings: &'a Settings,
 }
 
 /// What had to be read outside the caches.
 #[derive(Clone, Debug, Default)]
 pub struct Notes {
-    /// By pod. `None` if its log could not be read.
+    /// By the name of a pod whose worker has exited. `None` if its log could not be read.
     pub records: BTreeMap<String, Option<Record>>,
+    /// The same for a pulling worker that is past its `nodeTimeout`, with the pulls that it has finished.
+    pub overdue_records: BTreeMap<String, Option<Record>>,
     /// The latest Warning about each pod that has not started.
     pub warnings: BTreeMap<String, String>,
     pub warnings_read: Timestamp,
@@ -63,34 +68,9 @@ pub(super) struct Pass<'a> {
     pub status: ImageJobStatus,
     pub progress: Progress,
     pub out: JobPlan,
-}
-
-/// Nodes that a status write may have put in flight. Its reply can be lost, and until the watch reports it the cache
-/// shows that room as free. By job: the resource version that was written over, and how many.
-#[derive(Debug, Default)]
-pub struct Claims(BTreeMap<String, (String, usize)>);
-
-impl Claims {
-    /// To be called before the write.
-    pub fn note(&mut self, jobs: &Store<ImageJob>, job: &ImageJob, status: &ImageJobStatus) {
-        // Any later version shows the write, or rules it out.
-        self.0.retain(|name, claim| jobs.get(name).is_some_and(|job| job.metadata.resource_version == claim.0));
-        let claim = self.0.entry(job.metadata.name.clone()).or_insert((job.metadata.resource_version.clone(), 0));
-        claim.1 = claim.1.max(in_flight(status));
-    }
-
-    pub fn room(&self, jobs: &Store<ImageJob>, job: &ImageJob, limit: usize) -> usize {
-        let others = jobs.values().filter(|other| other.metadata.uid != job.metadata.uid && !other.is_finished());
-        let flying = others.map(|other| {
-            let claim = self.0.get(&other.metadata.name).filter(|claim| claim.0 == other.metadata.resource_version);
-            other.status.as_ref().map_or(0, in_flight).max(claim.map_or(0, |claim| claim.1))
-        });
-        limit.saturating_sub(flying.sum())
-    }
-}
-
-fn in_flight(status: &ImageJobStatus) -> usize {
-    status.progress.as_ref().map_or(0, |progress| progress.flights.len())
+    /// How many flights are due for a pod and may not have it yet, and why the first of them may not.
+    pub waiting: usize,
+    pub holdup: Option<String>,
 }
 
 /// The work of a job, including one that has no spec.
@@ -101,8 +81,10 @@ pub fn spec_of(job: &ImageJob) -> Cow<'_, ImageJobSpec> {
     })
 }
 
-pub fn plan(view: &View<'_>, now: Timestamp) -> JobPlan {
+/// `slots` learns which pods the job wants, and holds a slot for each of the plan's `starts`.
+pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
     let (job, spec) = (view.job, spec_of(view.job));
+    slots.withdraw(&asker(&job.metadata.name));
     let mut pass = Pass {
         view,
         spec: &spec,
@@ -110,6 +92,8 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> JobPlan {
         status: ImageJobStatus::default(),
         progress: Progress::default(),
         out: JobPlan::default(),
+        waiting: 0,
+        holdup: None,
     };
     if job.metadata.is_deleting() {
         return pass.out;
@@ -117,7 +101,15 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> JobPlan {
     let old =
         job.status.clone().map(|status| ImageJobStatus { conditions: status.conditions.only(&CONDITIONS), ..status });
     match old.clone() {
-        Some(status) if job.is_finished() => pass.status = status,
+        Some(status) if job.is_finished() => pass.status = ImageJobStatus { progress: None, ..status },
+        Some(ImageJobStatus { progress: Some(progress), .. }) if progress.members == Members::default() => {
+            if !pass.begin() {
+                return pass.out;
+            }
+            let cause = progress.damage.as_deref().unwrap_or("it names no nodes");
+            let message = format!("Started again, since status.progress cannot be read: {cause}");
+            pass.out.plan.actions.push(Action::warning(&pass.target(), Reason::Restarted, message));
+        }
         Some(ImageJobStatus { progress: Some(progress), .. }) => {
             (pass.status, pass.progress) = (old.clone().unwrap_or_default(), progress)
         }
@@ -125,7 +117,7 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> JobPlan {
         _ => {}
     }
     if !job.is_finished() {
-        pass.run();
+        pass.run(slots);
     }
     pass.tidy_pods();
     // A job that Eraser finished keeps its status as it is.
@@ -166,36 +158,28 @@ impl Pass<'_> {
         true
     }
 
-    fn done(&self) -> i64 {
-        self.status.succeeded + self.status.failed + self.status.skipped
+    pub fn untaken(&self) -> i64 {
+        self.status.untaken(self.progress.flights.len())
     }
 
-    fn untaken(&self) -> i64 {
-        self.status.desired - self.done() - self.progress.flights.len() as i64
-    }
-
-    fn run(&mut self) {
+    fn run(&mut self, slots: &mut Slots) {
+        // Anyone who may write the status can put any number there.
+        let ImageJobStatus { desired, succeeded, failed, skipped, .. } = &mut self.status;
+        for count in [desired, succeeded, failed, skipped] {
+            *count = 0.max(*count);
+        }
         for flight in std::mem::take(&mut self.progress.flights) {
             self.fly(flight);
         }
-        let limit = self.view.room.min(self.spec.pace.parallelism as usize);
-        let mut next = self
-            .view
-            .nodes
-            .range((Bound::Excluded(self.progress.cursor.clone()), Bound::Unbounded))
-            .map(|entry| entry.1);
-        while self.untaken() > 0 && self.progress.flights.len() < limit {
-            let Some(node) = next.find(|node| self.progress.members.contains(&node.uid)) else {
-                let message = format!("{} nodes were deleted before their turn", self.untaken());
-                self.status.skipped += self.untaken();
-                self.note_skip("", Reason::NodeGone, &message);
-                break;
-            };
-            self.progress.cursor.clone_from(&node.name);
-            self.take(node);
+        self.take_nodes();
+        let is_done = self.status.done() >= self.status.desired;
+        if is_done {
+            // Only counts that someone else wrote can leave a flight over.
+            (self.progress.flights, self.out.starts) = Default::default();
         }
-        self.status.active = self.progress.flights.len() as i64;
-        if self.done() >= self.status.desired {
+        self.ask_for_slots(slots);
+        self.status.active = self.progress.flights.len().saturating_sub(self.waiting) as i64;
+        if is_done {
             self.finish();
         } else {
             self.status.progress = Some(self.progress.clone());
@@ -204,7 +188,7 @@ impl Pass<'_> {
 
     fn finish(&mut self) {
         let ImageJobStatus { desired, succeeded, failed, skipped, .. } = self.status;
-        let needed = i64::from(self.spec.success_percent);
+        let needed = i128::from(self.spec.success_percent);
         let counts = format!("{succeeded} of {desired} nodes succeeded, {failed} failed, {skipped} skipped");
         let first = |problems: &[Problem]| problems.first().map_or(String::new(), |problem| format!(". {problem}"));
         let (reason, message) = match &self.progress.scanner_fault {
@@ -213,7 +197,7 @@ impl Pass<'_> {
             None if skipped == desired && !self.spec.pulling.pull.is_empty() && needed > 0 => {
                 (Reason::NoNodes, format!("Every matching node was skipped{}", first(&self.status.skips)))
             }
-            None if succeeded * 100 < needed * (succeeded + failed) => {
+            None if i128::from(succeeded) * 100 < needed * (i128::from(succeeded) + i128::from(failed)) => {
                 (Reason::NodesFailed, counts + &first(&self.status.failures))
             }
             None if self.status.mode == Some(Mode::DryRun) => {
@@ -242,11 +226,11 @@ impl Pass<'_> {
 
     /// Fills in what follows from the counts and the spec.
     fn describe(&mut self) {
-        let (done, generation) = (self.done(), self.view.job.metadata.generation);
+        let (done, generation) = (self.status.done(), self.view.job.metadata.generation);
         let status = &mut self.status;
         status.observed_generation = generation;
         status.summary = Some(Columns {
-            nodes: format!("{done}/{}", status.desired),
+            nodes: format!("{}/{}", status.succeeded, status.desired),
             pulled: text::size(status.bytes_pulled),
             freed: text::size(status.bytes_freed),
         });
@@ -258,14 +242,11 @@ impl Pass<'_> {
             return;
         }
         let counts = format!("{done} of {} nodes done", status.desired);
-        let (holds, reason, message) = match status.active {
+        let (holds, reason, message) = match self.holdup.as_ref().filter(|_| self.waiting > 0) {
             _ if self.spec.pace.parallelism == 0 => (false, Reason::Paused, format!("{counts}; parallelism is 0")),
-            0 => (
-                true,
-                Reason::Waiting,
-                format!("{counts}; other jobs have as many nodes in flight as the manager allows"),
-            ),
-            _ => (true, Reason::Running, counts),
+            Some(cause) if status.active == 0 => (true, Reason::Waiting, format!("{counts}; {cause}")),
+            Some(cause) => (true, Reason::Running, format!("{counts}; {cause}")),
+            None => (true, Reason::Running, counts),
         };
         status.conditions.set("Progressing", (holds, reason, &message), generation, self.now);
     }
@@ -277,12 +258,26 @@ impl Pass<'_> {
             self.view.pods.values().filter(|pod| !needed.contains(&pod.metadata.name) && !pod.metadata.is_deleting());
         // Such a pod's ConfigMap is large, and has no other way to go before the job does.
         let has_map = |pod: &Pod| pod.metadata.annotations.get(ORDER_MAP_ANNOTATION).is_some();
-        let (mut ended, open): (Vec<_>, Vec<_>) = spare.partition(|pod| pod.has_ended());
-        ended.sort_by_key(|pod| (!pod.has_failed(), pod.metadata.creation_timestamp));
-        for pod in open.into_iter().chain(ended.into_iter().skip(KEPT_PODS)) {
+        let (ended, mut unwanted): (Vec<_>, Vec<_>) = spare.partition(|pod| pod.has_ended());
+        let mut kept = Vec::new();
+        for pod in ended {
+            let expiry = SUCCESS_KEPT.after(exit_time(pod, self.spec.pace.node_timeout));
+            let has_expired = !pod.has_failed() && self.out.plan.wake.reached(expiry, self.now);
+            if has_expired { &mut unwanted } else { &mut kept }.push(pod);
+        }
+        kept.sort_by_key(|pod| (!pod.has_failed(), pod.metadata.creation_timestamp));
+        for pod in unwanted.into_iter().chain(kept.into_iter().skip(KEPT_PODS)) {
             let target = Kind::POD.target(&pod.metadata);
             let map = has_map(pod).then(|| Target { kind: Kind::CONFIG_MAP, uid: String::new(), ..target.clone() });
             self.out.plan.actions.extend(map.into_iter().chain([target]).map(Action::Delete));
         }
     }
+}
+
+/// The node's clock gives it, so it is kept within what the API server's clock allows.
+fn exit_time(pod: &Pod, timeout: Duration) -> Timestamp {
+    let created = pod.metadata.creation_timestamp;
+    let exits =
+        pod.containers.iter().filter_map(|it| if let State::Exited { at, .. } = it.state { Some(at) } else { None });
+    exits.max().unwrap_or(created).clamp(created, timeout.after(created))
 }

@@ -117,7 +117,7 @@ impl Pass<'_> {
                 self.note_failure(&flight.node, "", fault);
                 return Move::Land(Landing::Failed);
             }
-            self.note_warning(&flight.node, fault);
+            self.note_warning(&flight.node, "", fault);
         }
         Move::To(Step::AwaitScans)
     }
@@ -225,8 +225,19 @@ mod tests {
         let (mut pods, mut notes, mut run) = (BTreeMap::new(), Notes::default(), Run::default());
         for turn in turns.iter().cycle().take(200) {
             let (refusals, settings) = (&Default::default(), &Default::default());
-            let out =
-                plan(&View { job: &job, nodes: &all, pods: &pods, notes: &notes, refusals, room: 9, settings }, at(0));
+            let out = plan(
+                &View {
+                    job: &job,
+                    nodes: &all,
+                    pods: &pods,
+                    notes: &notes,
+                    refusals,
+                    all_pods: &Default::default(),
+                    settings,
+                },
+                &mut Default::default(),
+                at(0),
+            );
             run.status = out.plan.status.unwrap_or(run.status);
             job.status = Some(run.status.clone());
             let Some(flight) = out.starts.get(turn % out.starts.len().max(1)) else { continue };

@@ -8,6 +8,7 @@ use crate::cluster::Action;
 use crate::protocol::{Fault, Item, Summary};
 
 const MAX_ROWS: usize = 200;
+const MAX_OTHER_TAG_BYTES: usize = 32 << 10;
 const MAX_PROBLEMS: usize = 20;
 
 impl Pass<'_> {
@@ -21,17 +22,35 @@ impl Pass<'_> {
         if flight.step == Step::Remove && !self.spec.narrowing.dry_run {
             self.out.news.removed.push((flight.node.clone(), summary.removed));
         }
-        items.for_each(|item| self.add_row(&item.image, item.outcome, item.bytes));
+        for item in items {
+            self.add_row(&item.image, item.outcome, item.bytes);
+            self.add_other_tags(item);
+        }
+        for each in &summary.warnings {
+            self.note_warning(&flight.node, &each.image, &each.fault);
+        }
+    }
+
+    fn add_other_tags(&mut self, item: &Item) {
+        let rows = &mut self.status.images;
+        for tag in item.other_tags.iter().map(|tag| text::clip(tag, 600)) {
+            let bytes: usize = rows.iter().flat_map(|row| &row.other_tags).map(String::len).sum();
+            let row = rows.iter_mut().find(|row| row.image == item.image && row.outcome == item.outcome);
+            let Some(row) = row.filter(|_| bytes + tag.len() <= MAX_OTHER_TAG_BYTES) else { return };
+            if let Err(place) = row.other_tags.binary_search(&tag) {
+                row.other_tags.insert(place, tag);
+            }
+        }
     }
 
     pub(super) fn add_row(&mut self, image: &str, outcome: Outcome, bytes: u64) {
         let rows = &mut self.status.images;
         let found = rows.iter().position(|row| row.image == image && row.outcome == outcome);
         let mut row = found.map_or_else(
-            || ImageRow { image: text::clip(image, 600), outcome, nodes: 0, bytes: 0 },
+            || ImageRow { image: text::clip(image, 600), other_tags: Vec::new(), outcome, nodes: 0, bytes: 0 },
             |at| rows.remove(at),
         );
-        row.nodes += 1;
+        row.nodes = row.nodes.saturating_add(1).min(i64::MAX.cast_unsigned());
         row.bytes = row.bytes.saturating_add(bytes).min(i64::MAX.cast_unsigned());
         let place = rows.partition_point(|other| {
             (Reverse(other.bytes), &other.image, other.outcome) < (Reverse(row.bytes), &row.image, row.outcome)
@@ -52,13 +71,24 @@ impl Pass<'_> {
         self.warn(fault.reason, event);
     }
 
-    pub(super) fn note_warning(&mut self, node: &str, fault: &Fault) {
-        let event = note(&mut self.status.warnings, node, "", fault);
+    /// Each attempt repeats its warnings, and they are listed once.
+    pub(super) fn note_warning(&mut self, node: &str, image: &str, fault: &Fault) {
+        let is_same = |old: &Problem| old.node == node && old.image == image && old.message == fault.message;
+        if self.status.warnings.iter().any(is_same) {
+            return;
+        }
+        let event = note(&mut self.status.warnings, node, image, fault);
         self.warn(fault.reason, event);
     }
 
     pub(super) fn note_skip(&mut self, node: &str, reason: Reason, message: &str) {
-        note(&mut self.status.skips, node, "", &Fault::new(reason, message));
+        // The rows are few, and a node that was missed matters more than one that is never served.
+        let is_never_served = |reason| matches!(reason, Reason::Filtered | Reason::NotLinux | Reason::VirtualNode);
+        let skips = &mut self.status.skips;
+        if skips.len() >= MAX_PROBLEMS && !is_never_served(reason) {
+            skips.iter().rposition(|skip| is_never_served(skip.reason)).map(|index| skips.remove(index));
+        }
+        note(skips, node, "", &Fault::new(reason, message));
     }
 
     fn warn(&mut self, reason: Reason, message: Option<String>) {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::jobs::{self, Child, Purpose, Ticket};
 use super::plan::Pass;
-use super::standing::Standing;
+use super::standing::{Room, Standing};
 use crate::api::{Duration, Kind, MAX_ENTRIES, NodeChoice};
 use crate::cluster::Action;
 use crate::nodes::Node;
@@ -25,10 +25,18 @@ impl<'a> Pass<'a> {
         if self.spec.suspend {
             return;
         }
-        let needs = [Self::rollout, Self::newcomers, Self::retry, Self::scheduled, Self::full_disks, Self::refresh];
+        let needs = [
+            Self::rollout,
+            Self::newcomers,
+            Self::lack_of_room,
+            Self::retry,
+            Self::scheduled,
+            Self::full_disks,
+            Self::refresh,
+        ];
         let mut wanted = needs.into_iter().filter_map(|need| need(self));
         let Some((purpose, nodes)) = wanted.find(|(_, nodes)| !nodes.is_empty()) else { return };
-        let (policy, number) = (self.view.policy, self.status.progress.issued + 1);
+        let (policy, number) = (self.view.policy, self.status.progress.issued.saturating_add(1));
         let (name, refusals) = (jobs::name(&policy.metadata, purpose, number), self.view.refusals);
         self.refusal = refusals.definite(&name).map(|refusal| refusal.fault.message.clone());
         if refusals.standing(&name, &mut self.plan.wake, self.now).is_some() {
@@ -36,13 +44,19 @@ impl<'a> Pass<'a> {
         }
         let everywhere = nodes.len() == self.nodes.len();
         let ticket = Ticket { number, purpose, time: self.now, work: purpose.work(self.spec), everywhere };
-        let manifest = jobs::manifest(policy, &ticket, self.choice(&ticket, &nodes));
+        let chosen = self
+            .nodes
+            .iter()
+            .filter(|it| purpose == Purpose::Room && nodes.iter().any(|node| node.name == it.node.name));
+        let disk_percent = chosen.filter_map(|it| it.disk_percent).min();
+        let manifest = jobs::manifest(policy, &ticket, self.choice(&ticket, &nodes), disk_percent);
         self.plan.actions.push(Action::Create(Kind::IMAGE_JOB, manifest));
     }
 
     fn choice(&self, ticket: &Ticket, wanted: &[&Node]) -> NodeChoice {
         // A clean that ignores `unusedFor` must reach no other node.
-        if ticket.purpose == Purpose::Disk || !ticket.everywhere && wanted.len() <= MAX_ENTRIES {
+        if matches!(ticket.purpose, Purpose::Disk | Purpose::Room) || !ticket.everywhere && wanted.len() <= MAX_ENTRIES
+        {
             return jobs::by_name(&self.spec.nodes, wanted);
         }
         let is_other = |node: &&Node| wanted.binary_search_by_key(&&node.name, |wanted| &wanted.name).is_err();
@@ -93,9 +107,30 @@ impl<'a> Pass<'a> {
         is_due.then_some((Purpose::Pull, nodes))
     }
 
+    /// One clean after each pull that failed with `DiskFull`, so the backoff of the pulls paces these too.
+    fn lack_of_room(&mut self) -> Wanted<'a> {
+        self.spec.clean.as_ref().filter(|_| self.bad_schedule.is_none())?;
+        let needs_clean = |it: &&Standing<'_>| {
+            self.is_stuck(it)
+                && !it.node.disk_pressure
+                && self.view.settings.node_filter.allows(it.node)
+                && self.judge.room_on(it.node) == Some(Room::Lacking)
+        };
+        let nodes: Vec<_> = self.uncleaned().filter(needs_clean).map(|it| it.node).collect();
+        self.has_room(Purpose::Room).then_some((Purpose::Room, nodes))
+    }
+
     fn retry(&mut self) -> Wanted<'a> {
         let is_due = self.plan.wake.reached(self.status.progress.retry_time?, self.now);
-        is_due.then(|| (Purpose::Retry, self.open(Self::is_stuck)))
+        let nodes = self.open(|pass, it| {
+            pass.is_stuck(it)
+                && match pass.judge.room_on(it.node) {
+                    Some(Room::Freed) => true,
+                    Some(Room::Cleaning) => false,
+                    Some(Room::Lacking | Room::NothingFreed) | None => is_due,
+                }
+        });
+        Some((Purpose::Retry, nodes))
     }
 
     fn refresh(&mut self) -> Wanted<'a> {
@@ -106,7 +141,8 @@ impl<'a> Pass<'a> {
 
     /// The nodes that no clean of this policy has in hand.
     fn uncleaned(&self) -> impl Iterator<Item = &'a Standing<'a>> + use<'a> {
-        let cleans: Vec<_> = [Purpose::Clean, Purpose::Disk].into_iter().flat_map(|it| self.running(it)).collect();
+        let cleans: Vec<_> =
+            [Purpose::Clean, Purpose::Disk, Purpose::Room].into_iter().flat_map(|it| self.running(it)).collect();
         self.nodes.iter().filter(move |it| !cleans.iter().any(|child| child.covers(it.node)))
     }
 

@@ -7,12 +7,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::*;
+use crate::image::Reference;
+use crate::limits::STARTUP_TAINT_ANNOTATION;
 use crate::nodes::Node;
 use crate::pods::label;
 
 const TICKET_ANNOTATION: &str = "stowage.dev/ticket";
 const POLICY_LABEL: &str = "stowage.dev/policy";
 const PURPOSE_LABEL: &str = "stowage.dev/purpose";
+/// A disk can be at the clean's target and still lack room for an image. Each clean for room then frees this much more
+/// of the disk, in percent, so that the most recently used images are the last to go.
+const ROOM_STEP: u32 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,12 +29,15 @@ pub enum Purpose {
     Retry,
     Refresh,
     Clean,
+    /// A clean of disks that are above `whenDiskAbovePercent`.
     Disk,
+    /// A clean of nodes on which a pull failed with `DiskFull`.
+    Room,
 }
 
 impl Purpose {
     pub fn cleans(self) -> bool {
-        matches!(self, Self::Clean | Self::Disk)
+        matches!(self, Self::Clean | Self::Disk | Self::Room)
     }
 
     pub fn word(self) -> String {
@@ -97,9 +105,11 @@ impl<'a> Child<'a> {
 
     /// Whether it is at work on the node, or will be.
     pub fn covers(&self, node: &Node) -> bool {
-        let is_ahead = |progress: &Progress| node.name > progress.cursor && progress.members.contains(&node.uid);
+        let is_flying =
+            |progress: &Progress| self.flying.contains(node.name.as_str()) && progress.members.contains(&node.uid);
+        let is_ahead = |progress: &Progress| progress.is_untaken(&node.name, &node.uid);
         self.is_running()
-            && (self.flying.contains(node.name.as_str())
+            && (progress_of(self.job).is_some_and(is_flying)
                 || self.spec.nodes.matches(node) && progress_of(self.job).is_none_or(is_ahead))
     }
 
@@ -110,7 +120,7 @@ impl<'a> Child<'a> {
 
     /// Whether any node waits for its turn. A job that is left with a few slow nodes holds up no other.
     pub fn has_queue(&self) -> bool {
-        let is_waiting = |it: &ImageJobStatus| it.succeeded + it.failed + it.skipped + it.active < it.desired;
+        let is_waiting = |it: &ImageJobStatus| it.untaken(self.flying.len()) > 0;
         self.is_running() && self.job.status.as_ref().is_none_or(is_waiting)
     }
 
@@ -121,14 +131,37 @@ impl<'a> Child<'a> {
         let own = status.failures.iter().find(|problem| problem.node == node.name);
         own.or_else(|| status.failures.first().filter(|_| status.failed > listed() as i64))
     }
+
+    /// Whether any of its pulls on the node failed with `DiskFull`.
+    pub fn lacked_room_on(&self, node: &Node) -> bool {
+        let own =
+            self.job.status.iter().flat_map(|status| &status.failures).filter(|problem| problem.node == node.name);
+        own.chain(self.failure_on(node)).any(|problem| problem.reason == Reason::DiskFull)
+    }
+
+    pub fn has_freed_any(&self) -> bool {
+        self.job.status.as_ref().is_some_and(|status| status.bytes_freed > 0)
+    }
 }
 
 pub fn name(policy: &Meta, purpose: Purpose, number: u64) -> String {
     text::child_name(&[&policy.name, &purpose.word()], &[&policy.uid, &number.to_string()])
 }
 
-pub fn manifest(policy: &NodeImagePolicy, ticket: &Ticket, nodes: NodeChoice) -> Value {
+/// `disk_percent` is that of the least full of its nodes.
+pub fn manifest(policy: &NodeImagePolicy, ticket: &Ticket, nodes: NodeChoice, disk_percent: Option<u32>) -> Value {
     let meta = &policy.metadata;
+    let mut spec = ImageJobSpec { nodes, ..work_of(&policy.spec, ticket.purpose) };
+    if let (Purpose::Room, Some(target), Some(now)) =
+        (ticket.purpose, &mut spec.narrowing.target_disk_percent, disk_percent)
+    {
+        *target = now.saturating_sub(ROOM_STEP).min(*target);
+    }
+    let taint =
+        policy.spec.startup_taint.as_ref().filter(|_| !spec.pulling.pull.is_empty() || ticket.purpose == Purpose::Room);
+    let written: Vec<_> = spec.pulling.pull.iter().map(Reference::as_written).collect();
+    let mut spec = json!(spec);
+    spec["pull"] = json!((!written.is_empty()).then_some(written));
     let labels = [label(POLICY_LABEL, &meta.name), label(PURPOSE_LABEL, &ticket.purpose.word())];
     json!({
         "apiVersion": Kind::IMAGE_JOB.api_version,
@@ -136,10 +169,10 @@ pub fn manifest(policy: &NodeImagePolicy, ticket: &Ticket, nodes: NodeChoice) ->
         "metadata": {
             "name": name(meta, ticket.purpose, ticket.number),
             "labels": labels.into_iter().flatten().collect::<Value>(),
-            "annotations": {TICKET_ANNOTATION: json!(ticket).to_string()},
+            "annotations": {TICKET_ANNOTATION: json!(ticket).to_string(), STARTUP_TAINT_ANNOTATION: taint},
             "ownerReferences": [Kind::POLICY.controller(meta)],
         },
-        "spec": ImageJobSpec { nodes, ..work_of(&policy.spec, ticket.purpose) },
+        "spec": spec,
     })
 }
 
@@ -149,7 +182,7 @@ fn work_of(policy: &PolicySpec, purpose: Purpose) -> ImageJobSpec {
         Some(clean) if purpose.cleans() || policy.pulling.pull.is_empty() => {
             (spec.remove, spec.narrowing) = (clean.remove.clone(), clean.narrowing.clone());
             let narrowing = &mut spec.narrowing;
-            if purpose == Purpose::Disk {
+            if matches!(purpose, Purpose::Disk | Purpose::Room) {
                 narrowing.unused_for = None;
             } else if !purpose.cleans() {
                 // Only a look at the node, which is not worth a scan or a warning about the disk.

@@ -49,7 +49,7 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> (Plan<PolicyStatus>, Vec<Lift>) 
     if policy.metadata.is_deleting() {
         return Default::default();
     }
-    let judge = Judge::new(policy, view);
+    let judge = Judge::new(policy, view, now);
     let awaits_rollout = judge.awaits_rollout();
     let served = view.nodes.values().filter(|node| spec.nodes.matches(node) && node.unfit().is_none());
     let nodes: Vec<_> = served.map(|node| judge.standing(node, awaits_rollout)).collect();
@@ -104,7 +104,7 @@ impl Pass<'_> {
         status.progress.issued = ticket.number;
         match ticket.purpose {
             Purpose::Disk => chosen.for_each(|it| status.progress.relieved.insert(&it.node.uid)),
-            Purpose::Clean => {}
+            Purpose::Clean | Purpose::Room => {}
             _ => chosen.filter(|it| it.lacks.is_some()).for_each(|it| status.progress.tried.insert(&it.node.uid)),
         }
         if ticket.purpose.cleans() {
@@ -114,7 +114,7 @@ impl Pass<'_> {
             status.progress.relieved = NodeSet::default();
         }
         if ticket.purpose == Purpose::Retry && child.is_current {
-            (status.progress.retries, status.progress.retry_time) = (status.progress.retries + 1, None);
+            (status.progress.retries, status.progress.retry_time) = (status.progress.retries.saturating_add(1), None);
         }
         if ticket.purpose == Purpose::Clean && status.next_clean_time.is_some_and(|due| due <= ticket.time) {
             self.advance_schedule(ticket.time);

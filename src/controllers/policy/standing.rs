@@ -10,6 +10,7 @@ use crate::nodes::{Glance, Node};
 
 /// Evictions this close to the latest one count as a run.
 const EVICTION_SPAN: Duration = Duration::seconds(6 * 3600);
+const CLOCK_SKEW: Duration = Duration::seconds(30);
 const FIRST_HOLD: Duration = Duration::seconds(20);
 const LONGEST_HOLD: Duration = Duration::seconds(3600);
 
@@ -20,6 +21,16 @@ pub struct Judge<'a> {
     glances: &'a Store<Glance>,
     /// In the order of `pull`.
     wanted: Vec<Fingerprint>,
+    now: Timestamp,
+}
+
+/// What has been done about a node whose last pull failed with `DiskFull`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Room {
+    Lacking,
+    Cleaning,
+    Freed,
+    NothingFreed,
 }
 
 pub struct Standing<'a> {
@@ -43,9 +54,9 @@ impl Standing<'_> {
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(policy: &'a NodeImagePolicy, view: &View<'a>) -> Self {
+    pub fn new(policy: &'a NodeImagePolicy, view: &View<'a>, now: Timestamp) -> Self {
         let wanted = policy.spec.pulling.pull.iter().map(Reference::fingerprint).collect();
-        Self { policy, children: children(policy, view.jobs), glances: view.glances, wanted }
+        Self { policy, children: children(policy, view.jobs), glances: view.glances, wanted, now }
     }
 
     fn pullers(&self) -> impl DoubleEndedIterator<Item = &Child<'a>> {
@@ -62,7 +73,13 @@ impl<'a> Judge<'a> {
 
     pub fn standing(&self, node: &'a Node, awaits_rollout: bool) -> Standing<'a> {
         let (spec, glance) = (&self.policy.spec, Glance::of(self.glances, node));
-        let has = |image: Fingerprint| glance.map_or_else(|| node.images.contains(&image), |glance| glance.has(image));
+        // Under disk pressure the kubelet removes every unused image, so an inventory from before needs its word too.
+        let is_outdated =
+            |glance: &Glance| glance.observed < node.pressure_changed && node.pressure_changed <= self.now;
+        let has = |image: Fingerprint| match glance {
+            Some(glance) => glance.has(image) && (!is_outdated(glance) || node.images.contains(&image)),
+            None => node.images.contains(&image),
+        };
         let covering = self.pullers().find(|child| child.covers(node));
         let is_first = covering.is_some_and(|child| child.ticket.purpose == Purpose::Rollout);
         let evictions = glance.map_or(Vec::new(), |glance| self.evictions(glance));
@@ -77,9 +94,25 @@ impl<'a> Judge<'a> {
         }
     }
 
+    fn last_pull_on(&self, node: &Node) -> Option<&Child<'a>> {
+        self.pullers().rev().find(|child| child.was_for(node) && !child.covers(node))
+    }
+
     /// Why the last job that was done with a node failed there.
     pub fn failure_on(&self, node: &Node) -> Option<&'a Problem> {
-        self.pullers().rev().find(|child| child.was_for(node) && !child.covers(node))?.failure_on(node)
+        self.last_pull_on(node)?.failure_on(node)
+    }
+
+    /// `None` unless the last pull on the node failed with `DiskFull`.
+    pub fn room_on(&self, node: &Node) -> Option<Room> {
+        let pull = self.last_pull_on(node).filter(|pull| pull.lacked_room_on(node))?;
+        let since = self.children.iter().filter(|child| child.ticket.number > pull.ticket.number);
+        Some(match since.rev().find(|child| child.ticket.purpose == Purpose::Room && child.was_for(node)) {
+            None => Room::Lacking,
+            Some(clean) if clean.covers(node) => Room::Cleaning,
+            Some(clean) if clean.has_freed_any() => Room::Freed,
+            Some(_) => Room::NothingFreed,
+        })
     }
 
     /// When the node was found to have lost any of the images, newest first.
@@ -87,6 +120,8 @@ impl<'a> Judge<'a> {
         let since = self.policy.metadata.creation_timestamp.as_second();
         let ours = glance.losses.iter().filter(|(image, second)| *second > since && self.wanted.contains(image));
         let mut times: Vec<_> = ours.filter_map(|(_, second)| Timestamp::from_second(*second).ok()).collect();
+        // A wrong clock must not hold a node's pulls back for as long as it was ahead.
+        times.retain(|time| *time <= CLOCK_SKEW.after(self.now));
         times.dedup();
         times
     }

@@ -26,7 +26,7 @@ pub fn lifts(view: &View<'_>, wake: &mut Wake, now: Timestamp) -> Vec<Lift> {
     let Some(key) = view.policy.spec.startup_taint.as_ref().filter(|_| view.may_untaint) else { return Vec::new() };
     let peers =
         view.policies.values().filter(|it| it.spec.startup_taint.as_ref() == Some(key) && !it.metadata.is_deleting());
-    let peers: Vec<_> = peers.map(|policy| Judge::new(policy, view)).collect();
+    let peers: Vec<_> = peers.map(|policy| Judge::new(policy, view, now)).collect();
     let lift = |node: &Node| {
         let judges: Vec<_> = peers.iter().filter(|judge| judge.policy.spec.nodes.matches(node)).collect();
         judges.first().filter(|first| first.policy.metadata.uid == view.policy.metadata.uid)?;

@@ -1,6 +1,6 @@
 //! Helper pods: one for each cold node, in the tenant's namespace and with exactly the tenant's access. Pure.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -11,8 +11,9 @@ use crate::api::{Duration, Kind, Owner, Reason, text};
 use crate::cluster::{Action, Wake, in_namespace};
 use crate::image::{Fingerprint, Reference};
 use crate::kueue::{Access, Requirements, Workload};
-use crate::nodes::Quantity;
-use crate::pods::{self, Identity, KubeletPod, Launcher, Pod, PullState, Puller, pull_states};
+use crate::limits::nodes_under_removal;
+use crate::nodes::{Glance, Quantity};
+use crate::pods::{self, DiskGuard, Identity, KubeletPod, Launcher, Pod, PullState, Puller, pull_states};
 use crate::protocol::Fault;
 
 pub const HELPER: &str = "helper";
@@ -29,6 +30,8 @@ pub enum Progress {
     Warm,
     /// Its pod is yet to be made.
     Unstarted,
+    /// The node has the images, but a removal that runs there may not know to spare them.
+    UnderRemoval,
     /// With the last error, if the kubelet is retrying.
     Pulling(Option<Fault>),
     /// The registry says that an image is missing or denied.
@@ -50,13 +53,27 @@ pub struct Crew<'a> {
     pub wake: Wake,
     /// The size of the pods that this pass has asked for.
     created_bytes: usize,
+    under_removal: BTreeSet<String>,
+    /// The sizes that have been looked up in the inventories.
+    sizes: BTreeMap<Fingerprint, u64>,
+}
+
+/// A pod to make in the workload's namespace.
+pub struct NewPod {
+    pub role: &'static str,
+    pub name: String,
+    pub pullers: Vec<Puller>,
+    pub launcher: Launcher,
+    /// More of its spec: where it goes.
+    pub placement: Value,
+    pub guard: Option<DiskGuard>,
 }
 
 /// What is known of a pod that should exist.
 pub enum Found<'a> {
     Pod(&'a Pod),
     Absent,
-    /// It has just been refused, and is to be tried again shortly.
+    /// It has just been refused, or is being replaced, and is to be made shortly.
     Resting,
     Refused(Fault),
 }
@@ -73,6 +90,8 @@ impl<'a> Crew<'a> {
             pulled: Vec::new(),
             wake: Wake::default(),
             created_bytes: 0,
+            under_removal: nodes_under_removal(view.pods, view.settings),
+            sizes: BTreeMap::new(),
         }
     }
 
@@ -90,9 +109,13 @@ impl<'a> Crew<'a> {
 
     pub fn find(&mut self, name: &str) -> Found<'a> {
         let meta = &self.workload.metadata;
-        self.wanted.insert(name.to_owned());
         let pod =
             self.view.pods.get(&format!("{}/{name}", meta.namespace)).filter(|pod| pod.metadata.is_owned_by(meta));
+        // What it pulled has gone with a node that has been replaced. As it is not wanted, it is deleted.
+        if pod.is_some_and(|pod| self.view.nodes.get(&pod.node).is_some_and(|node| !node.has_run(&pod.metadata))) {
+            return Found::Resting;
+        }
+        self.wanted.insert(name.to_owned());
         match (pod, self.view.refusals.definite(name)) {
             (Some(pod), _) => Found::Pod(pod),
             (None, Some(refusal)) if refusal.last >= REFUSAL_PATIENCE.after(refusal.first) => {
@@ -109,6 +132,11 @@ impl<'a> Crew<'a> {
     pub fn run(&mut self, role: &'static str, errand: &Errand<'_>, may_start: bool) -> (Progress, Option<&'a Pod>) {
         let (node, namespace) = (errand.node, &self.workload.metadata.namespace);
         if errand.images.iter().all(|image| self.view.has(node, image.fingerprint(), namespace, self.now)) {
+            // The removal may have begun before this workload was known.
+            if role == HELPER && self.under_removal.contains(&node.name) {
+                self.wake.by(Duration::seconds(1).after(self.now));
+                return (Progress::UnderRemoval, None);
+            }
             return (Progress::Warm, None);
         }
         let work = format!("{} {:?} {:?}", node.name, errand.access, errand.images);
@@ -137,18 +165,32 @@ impl<'a> Crew<'a> {
                     resources: resources.clone(),
                     ..Puller::default()
                 };
-                self.create(
+                let pod = NewPod {
                     role,
                     name,
-                    errand.images.iter().map(puller).collect(),
+                    pullers: errand.images.iter().map(puller).collect(),
                     launcher,
-                    errand.access,
-                    pods::pinned(&node.name),
-                );
+                    placement: pods::pinned(&node.name),
+                    guard: self.disk_guard(errand),
+                };
+                self.create(pod, errand.access);
             }
             Found::Absent | Found::Resting => {}
         }
         (Progress::Unstarted, None)
+    }
+
+    fn disk_guard(&mut self, errand: &Errand<'_>) -> Option<DiskGuard> {
+        let (view, mut bytes) = (self.view, 0u64);
+        let limit = view.settings.disk_limit(None)?;
+        for image in errand.images.iter().map(Reference::fingerprint) {
+            if !view.has(errand.node, image, &self.workload.metadata.namespace, self.now) {
+                let size =
+                    self.sizes.entry(image).or_insert_with(|| Glance::size_anywhere(view.glances, image).unwrap_or(0));
+                bytes = bytes.saturating_add(*size);
+            }
+        }
+        Some(DiskGuard { limit, bytes })
     }
 
     /// `images` are those of the pod's containers, in order: a webhook may have rewritten the names in the pod.
@@ -162,18 +204,19 @@ impl<'a> Crew<'a> {
         for image in images {
             let this = match states.next().unwrap_or(PullState::Pulling) {
                 PullState::Pulled => {
-                    self.pulled.push((pod.node.clone(), image.fingerprint()));
+                    let node = self.view.nodes.get(&pod.node).map(|node| node.uid.clone());
+                    self.pulled.push((node.unwrap_or_default(), image.fingerprint()));
                     continue;
                 }
                 PullState::Pulling => Progress::Pulling(None),
                 PullState::Failed(fault) => match fault.reason {
                     Reason::ImageNotFound | Reason::PullDenied => Progress::Bad(image.clone(), fault),
-                    Reason::NoPlatformMatch => Progress::Cold(fault),
+                    Reason::NoPlatformMatch | Reason::DiskFull => Progress::Cold(fault),
                     _ => Progress::Pulling(Some(fault)),
                 },
             };
             progress = std::cmp::max_by_key(this, progress, |progress| match progress {
-                Progress::Warm | Progress::Unstarted => 0,
+                Progress::Warm | Progress::Unstarted | Progress::UnderRemoval => 0,
                 Progress::Pulling(error) => 1 + u8::from(error.is_some()),
                 Progress::Cold(_) => 3,
                 Progress::Bad(..) => 4,
@@ -182,15 +225,8 @@ impl<'a> Crew<'a> {
         progress
     }
 
-    pub fn create(
-        &mut self,
-        role: &'static str,
-        name: String,
-        pullers: Vec<Puller>,
-        launcher: Launcher,
-        access: &Access,
-        mut placement: Value,
-    ) {
+    pub fn create(&mut self, pod: NewPod, access: &Access) {
+        let NewPod { role, name, pullers, launcher, mut placement, guard } = pod;
         let meta = &self.workload.metadata;
         // A pod that the job controls is left alone by Kueue's webhook. The plain reference is how we know it.
         let controller = owner_of(self.view, self.workload).map(|owner| Owner {
@@ -203,8 +239,8 @@ impl<'a> Crew<'a> {
         let identity =
             Identity { name, namespace: meta.namespace.clone(), role, owners, labels: label.into_iter().collect() };
         placement["serviceAccountName"] = json!(access.account);
-        let pod =
-            KubeletPod { identity, pullers, launcher, secrets: &access.secrets, placement }.build(self.view.settings);
+        let pod = KubeletPod { identity, pullers, launcher, secrets: &access.secrets, placement }
+            .build_guarded(guard, self.view.settings);
         self.created_bytes += pod.to_string().len();
         self.creations.push(Action::Create(Kind::POD, pod));
     }

@@ -22,15 +22,17 @@ use jiff::Timestamp;
 
 use self::plan::WorkloadPlan;
 use self::presence::Recent;
-use crate::api::Store;
-use crate::cluster::{Common, Controller, Error, Next, Queue, Refusals, Wake, in_namespace};
+use crate::api::{Store, Target};
+use crate::cluster::{Common, Controller, Error, Next, Queue, Refusals, SlotRequest, Wake, in_namespace};
 use crate::kueue::{Kueue, Workload, World};
+use crate::limits::Slots;
 use crate::nodes::{Glance, Node};
 use crate::pods::Pod;
 use crate::settings::Settings;
 
 /// The key of the one pass that plans all warming. No workload's key is like it.
 pub const WARMING: &str = "warming";
+pub const ASKER_PREFIX: &str = "workload:";
 const WARMING_RETRY: crate::api::Duration = crate::api::Duration::seconds(5);
 
 /// Everything but the workload in hand.
@@ -91,6 +93,7 @@ impl Workloads {
             placeholders::handover_end(workload).filter(|end| Timestamp::now() < *end).map_or(Vec::new(), |_| rivals())
         });
         queue.wake_on(&common.nodes, all_open.clone());
+        common.wake_waiting(&queue, ASKER_PREFIX);
         let (woken, pods) = (queue.clone(), common.pods.clone());
         kueue.on_change(move || {
             all_open()
@@ -128,11 +131,28 @@ impl Workloads {
             refusals: &common.api.refusals.borrow(),
             settings: &common.settings(),
         };
-        match key {
-            WARMING => warming::plan(&view, Timestamp::now()),
-            _ => vec![plan::plan(&view, key, Timestamp::now())],
-        }
+        plan_pass(&view, key, &mut common.api.slots.borrow_mut(), Timestamp::now())
     }
+}
+
+/// The plans for one key, less the pods that have to wait for a slot.
+pub fn plan_pass(view: &View<'_>, key: &str, slots: &mut Slots, now: Timestamp) -> Vec<WorkloadPlan> {
+    let mut plans = match key {
+        WARMING => warming::plan(view, now),
+        _ => vec![plan::plan(view, key, now)],
+    };
+    let waiting_since = |target: &Target| {
+        let workload = view.kueue.workloads.get(&format!("{}/{}", target.namespace, target.name))?;
+        Some(workload.reservation.as_ref().map_or(workload.queued_since, |reservation| reservation.since))
+    };
+    let timed = plans.iter_mut().map(|it| (&mut it.plan, waiting_since(&it.target).unwrap_or(now))).collect();
+    SlotRequest { asker: &asker(key), pods: view.pods, settings: view.settings, now }.hold_back(slots, timed);
+    plans
+}
+
+/// The key under which a pass asks for slots.
+pub fn asker(key: &str) -> String {
+    format!("{ASKER_PREFIX}{key}")
 }
 
 /// The passes that a change to a workload calls for. One that has gone may leave pods which will never change again.
@@ -166,7 +186,7 @@ impl Controller for Workloads {
             let next = match next {
                 // The warming pass serves every tenant, so one workload's failure must not put it into backoff.
                 Err(error) if key == WARMING => self.retry_warming(&error),
-                next => next?,
+                next => next.inspect_err(|_| self.common.api.slots.borrow_mut().withdraw(&asker(key)))?,
             };
             next.wake.0.inspect(|time| all.wake.by(*time));
             all.rest = all.rest.max(next.rest);

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::View;
-use super::helpers::{Crew, Found, Progress, evict, least_resources};
+use super::helpers::{Crew, Found, NewPod, Progress, evict, least_resources};
 use super::memo::{Gang, Memo};
 use super::targets::{Scope, Targets};
 use super::verdict::{Finding, Report, by_helpers, has_passed_trial, weigh};
@@ -208,14 +208,10 @@ fn placeholder<'a>(
                 resources: json!(resources),
                 ..Puller::default()
             });
-            crew.create(
-                ROLE,
-                name,
-                pullers.collect(),
-                Launcher::Hold,
-                &scope.pod_set.access,
-                placement(scope, settings),
-            );
+            let (pullers, placement) = (pullers.collect(), placement(scope, settings));
+            // The real pod will pull the same images to the same node, so there is no disk guard.
+            let pod = NewPod { role: ROLE, name, pullers, launcher: Launcher::Hold, placement, guard: None };
+            crew.create(pod, &scope.pod_set.access);
             return Ok((unstarted, None));
         }
     };

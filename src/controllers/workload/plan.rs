@@ -17,7 +17,7 @@ use crate::kueue::{CONTROLLER_NAME, CheckState, Standing};
 pub struct WorkloadPlan {
     pub target: Target,
     pub plan: Plan<Status>,
-    /// Nodes, and images that they have just been seen to have.
+    /// The UIDs of nodes, and images that they have just been seen to have.
     pub pulled: Vec<(String, Fingerprint)>,
     /// A final answer, with the seconds that it took.
     pub answer: Option<(CheckState, Reason, f64)>,

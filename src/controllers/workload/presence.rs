@@ -16,7 +16,7 @@ const STATUS_LAG: Duration = Duration::seconds(60);
 /// The most pulls that are remembered for one namespace on one node. One workload has at most 100 images.
 const MAX_PULLS: usize = 300;
 
-/// By node. Losing it costs a helper that finds nothing to pull, or a pull after admission.
+/// By the node's UID. Losing it costs a helper that finds nothing to pull, or a pull after admission.
 #[derive(Clone, Debug, Default)]
 pub struct Recent {
     /// Each with the namespace whose helper pulled it.
@@ -27,6 +27,11 @@ pub struct Recent {
 
 pub fn is_fresh(glance: &Glance, now: Timestamp) -> bool {
     now < STATUS_LAG.after(glance.observed)
+}
+
+/// Not one from a node whose clock was wrong, nor one from before the kubelet cleared its disk.
+fn is_trusted(glance: &Glance, node: &Node, now: Timestamp) -> bool {
+    (TRUST.before(now)..STATUS_LAG.after(now)).contains(&glance.observed) && glance.observed >= node.pressure_changed
 }
 
 impl Recent {
@@ -48,10 +53,10 @@ impl Recent {
 
     /// What a new inventory lacks has been removed, whoever says otherwise.
     pub fn note_inventory(&mut self, node: &Node, glance: &Glance, now: Timestamp) {
-        self.pulled.get_mut(&node.name).into_iter().for_each(|pulls| pulls.retain(|pull| glance.has(pull.0)));
+        self.pulled.get_mut(&node.uid).into_iter().for_each(|pulls| pulls.retain(|pull| glance.has(pull.0)));
         self.sweep(now);
         let gone: Vec<_> = node.images.iter().filter(|image| !glance.has(**image)).map(|image| (*image, now)).collect();
-        self.removed.insert(node.name.clone(), gone);
+        self.removed.insert(node.uid.clone(), gone);
     }
 
     /// Only frees memory. It visits every node, so it must not run for each node's news.
@@ -67,11 +72,10 @@ impl Recent {
 impl View<'_> {
     /// This shows presence, not access: the kubelet still decides whether a pod may use the image.
     pub(super) fn has(&self, node: &Node, image: Fingerprint, namespace: &str, now: Timestamp) -> bool {
-        let mut pulled = self.recent.pulled.get(&node.name).into_iter().flatten();
-        let mut removed = self.recent.removed.get(&node.name).into_iter().flatten();
+        let mut pulled = self.recent.pulled.get(&node.uid).into_iter().flatten();
+        let mut removed = self.recent.removed.get(&node.uid).into_iter().flatten();
         pulled.any(|pull| pull.0 == image && pull.1 == namespace && now < TRUST.after(pull.2))
-            || Glance::of(self.glances, node)
-                .is_some_and(|glance| glance.has(image) && now < TRUST.after(glance.observed))
+            || Glance::of(self.glances, node).is_some_and(|glance| glance.has(image) && is_trusted(glance, node, now))
             || node.images.contains(&image) && !removed.any(|gone| gone.0 == image && now < STATUS_LAG.after(gone.1))
     }
 }

@@ -53,7 +53,11 @@ pub fn by_helpers(crew: &mut Crew<'_>, targets: &Targets<'_>) -> (Finding, Vec<S
     let has_waited = crew.workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Pulling));
     let has_pulled = has_waited && Memo::of(crew.workload).reservation == crew.round
         || crew.view.pods_of(crew.workload).any(|pod| pod.role() == HELPER);
-    let finding = open.unwrap_or_else(|| match targets.too_many {
+    let under_removal = reports.iter().find(|report| report.progress == Progress::UnderRemoval).map(|report| {
+        let reason = if has_pulled { Reason::Pulling } else { Reason::Waiting };
+        Finding::Waiting(reason, format!("Waiting for a removal on {} to end", report.node))
+    });
+    let finding = open.or(under_removal).unwrap_or_else(|| match targets.too_many {
         _ if !cold.is_empty() => Finding::Done(Reason::NodeLeftCold, format!("{} of {total} nodes ready; {}", total - cold.len(), cold[0])),
         Some(count) if targets.is_too_large => Finding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: it has too many images for the {count} nodes that could run it")),
         Some(count) => Finding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: {count} nodes could run this, which is more than maxNodes and than twice its pods")),

@@ -101,7 +101,7 @@ fn progress(
             Progress::Pulling(None) if is_late => {
                 trouble = trouble.or(Some(format!("{node} was not done within {}", head.settings.timeout)))
             }
-            Progress::Pulling(None) | Progress::Unstarted => open += 1,
+            Progress::Pulling(None) | Progress::Unstarted | Progress::UnderRemoval => open += 1,
         }
     }
     match trouble {

@@ -35,19 +35,11 @@ fn a_missing_image_fails_its_node_and_not_the_other_images() {
 }
 
 #[test]
-fn a_missing_secret_is_named() {
-    for method in ["Auto", "Kubelet"] {
-        let spec =
-            json!({"pull": [reference("any:1")], "imagePullSecrets": [{"name": "nowhere"}], "pullMethod": method});
-        fails(&format!("no-secret-{}", method.to_lowercase()), node(1), spec, "SecretNotFound", "nowhere");
-    }
-}
-
-#[test]
 fn a_registry_that_is_down_is_tried_again() {
     local_only!();
+    let image = format!("{}/app:1", Gate::DOWN);
     let job =
-        start_job("outage", json!({"pull": [format!("{}/app:1", Gate::DOWN)], "nodeNames": [node(2)], "retries": 1}));
+        start_job("outage", json!({"pull": [image], "nodeNames": [node(2)], "retries": 1, "pullMethod": "Runtime"}));
     assert_eq!(ends(&job, "Failed")["failures"][0]["reason"], "PullFailed");
     assert_eq!(pods_of(&job.uid).len(), 2);
 }

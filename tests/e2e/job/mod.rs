@@ -4,4 +4,6 @@ mod alone;
 mod failures;
 mod lifecycle;
 mod pulling;
+mod registries;
 mod schema;
+mod status;

@@ -80,14 +80,6 @@ fn a_new_node_gets_its_images_and_only_then_loses_its_taint() {
     }
 }
 
-fn disk_percent(node: &str) -> u64 {
-    let output = cluster(&["on_node", node, "stat", "--file-system", "--format=%b %a", "/var/lib"]);
-    let [all, free] = output.split_whitespace().map(|it| it.parse::<u64>().unwrap()).collect::<Vec<_>>()[..] else {
-        panic!("{output}")
-    };
-    ((all - free) * 100).div_ceil(all)
-}
-
 #[test]
 fn a_missed_clean_runs_once_and_stops_at_the_target_and_a_filling_disk_does_not_wait() {
     local_only!();

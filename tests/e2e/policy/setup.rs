@@ -28,6 +28,21 @@ fn a_bad_spec_is_refused_with_its_cause() {
 }
 
 #[test]
+fn for_openshift_the_chart_names_no_user_and_gives_only_the_worker_an_scc() {
+    let render = |values: &str| {
+        let arguments = ["template", CHART, "--set=image.repository=r", "-f", "-"];
+        attempt("helm", &arguments, values).unwrap()
+    };
+    let (usual, openshift) = (render("{}"), render("openshift: {enabled: true}"));
+    assert!(usual.contains("runAsUser: ") && !openshift.contains("runAsUser: "));
+    for words in ["--cluster-assigns-users=true", "--worker-selinux-type=spc_t", "resourceNames: [privileged]"] {
+        assert!(openshift.contains(words) && !usual.contains(words), "{words}");
+    }
+    // The API server compiles the admission policy's expressions.
+    attempt("kubectl", &["apply", "--dry-run=server", "-f", "-"], &openshift).unwrap();
+}
+
+#[test]
 fn the_chart_renders_monitoring_only_on_request() {
     let render = |values: Value| {
         let arguments = ["template", CHART, "--set=image.repository=r", "-s", "templates/monitoring.yaml", "-f", "-"];

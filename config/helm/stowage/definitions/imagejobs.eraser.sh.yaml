@@ -102,6 +102,15 @@ spec:
                 maximum: 10000
                 minimum: 0
                 type: integer
+              maxDiskPercent:
+                description: >-
+                  How full a pull may make a node's image disk. A pull that would pass it fails
+                  with `DiskFull`. 100 turns this off. The default is the chart's value of the same
+                  name.
+                format: int64
+                maximum: 100
+                minimum: 0
+                type: integer
               nodeNames:
                 description: The only nodes to consider, by name.
                 items:
@@ -243,12 +252,19 @@ spec:
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)')"
                 maxItems: 500
                 type: array
+                x-kubernetes-validations:
+                - message: a repository name is over 255 characters long, which no runtime can pull
+                  optionalOldSelf: true
+                  rule: >-
+                    oldSelf.hasValue() && oldSelf.value() == self || self.all(image,
+                    image.matches(r'^(([^/]*[.:A-Z\[][^/]*|localhost)/)?[^:@]{0,255}([:@][^/]*)?$') &&
+                    !image.matches(r'^((index\.)?docker\.io/)?[^/:@]{248,}([:@][^/]*)?$'))
               pullMethod:
                 default: Auto
                 description: >-
                   Who pulls. `Runtime` asks the container runtime, several images at once.
                   `Kubelet` uses a pod, and so has the node's cloud credentials. `Auto` tries the
-                  runtime, then the kubelet for what the registry denied.
+                  runtime, then the kubelet for what the registry did not give.
                 enum:
                 - Auto
                 - Runtime
@@ -370,6 +386,8 @@ spec:
               rule: "has(self.keep) ? has(oldSelf.keep) && self.keep == oldSelf.keep : !has(oldSelf.keep)"
             - message: "keepNewest cannot be changed: create a new ImageJob"
               rule: "has(self.keepNewest) ? has(oldSelf.keepNewest) && self.keepNewest == oldSelf.keepNewest : !has(oldSelf.keepNewest)"
+            - message: "maxDiskPercent cannot be changed: create a new ImageJob"
+              rule: "has(self.maxDiskPercent) ? has(oldSelf.maxDiskPercent) && self.maxDiskPercent == oldSelf.maxDiskPercent : !has(oldSelf.maxDiskPercent)"
             - message: "nodeNames cannot be changed: create a new ImageJob"
               rule: "has(self.nodeNames) ? has(oldSelf.nodeNames) && self.nodeNames == oldSelf.nodeNames : !has(oldSelf.nodeNames)"
             - message: "nodeSelector cannot be changed: create a new ImageJob"
@@ -392,7 +410,7 @@ spec:
             description: How far the job has come, and what it did.
             properties:
               active:
-                description: Nodes that are being worked on.
+                description: Nodes that are being worked on. Those that wait for a slot do not count.
                 format: int64
                 type: integer
               bytesFreed:
@@ -521,6 +539,11 @@ spec:
                       format: int64
                       minimum: 0
                       type: integer
+                    otherTags:
+                      description: For a removal, the image's other tags, which go with it.
+                      items:
+                        type: string
+                      type: array
                     outcome:
                       description: What happened to it.
                       enum:
@@ -600,7 +623,7 @@ spec:
                     description: "`bytesFreed`, with a unit."
                     type: string
                   nodes:
-                    description: Nodes done, of `desired`.
+                    description: Nodes that succeeded, of `desired`.
                     type: string
                   pulled:
                     description: "`bytesPulled`, with a unit."
@@ -612,8 +635,8 @@ spec:
                 type: object
               warnings:
                 description: >-
-                  The first 20 nodes that succeeded with a reservation, such as a disk target
-                  that was not met.
+                  The first 20 reservations, such as a disk target that was not met or a pull
+                  secret that is missing.
                 items:
                   properties:
                     image:
@@ -737,6 +760,15 @@ spec:
                 maximum: 10000
                 minimum: 0
                 type: integer
+              maxDiskPercent:
+                description: >-
+                  How full a pull may make a node's image disk. A pull that would pass it fails
+                  with `DiskFull`. 100 turns this off. The default is the chart's value of the same
+                  name.
+                format: int64
+                maximum: 100
+                minimum: 0
+                type: integer
               nodeNames:
                 description: The only nodes to consider, by name.
                 items:
@@ -878,12 +910,19 @@ spec:
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)')"
                 maxItems: 500
                 type: array
+                x-kubernetes-validations:
+                - message: a repository name is over 255 characters long, which no runtime can pull
+                  optionalOldSelf: true
+                  rule: >-
+                    oldSelf.hasValue() && oldSelf.value() == self || self.all(image,
+                    image.matches(r'^(([^/]*[.:A-Z\[][^/]*|localhost)/)?[^:@]{0,255}([:@][^/]*)?$') &&
+                    !image.matches(r'^((index\.)?docker\.io/)?[^/:@]{248,}([:@][^/]*)?$'))
               pullMethod:
                 default: Auto
                 description: >-
                   Who pulls. `Runtime` asks the container runtime, several images at once.
                   `Kubelet` uses a pod, and so has the node's cloud credentials. `Auto` tries the
-                  runtime, then the kubelet for what the registry denied.
+                  runtime, then the kubelet for what the registry did not give.
                 enum:
                 - Auto
                 - Runtime
@@ -1005,6 +1044,8 @@ spec:
               rule: "has(self.keep) ? has(oldSelf.keep) && self.keep == oldSelf.keep : !has(oldSelf.keep)"
             - message: "keepNewest cannot be changed: create a new ImageJob"
               rule: "has(self.keepNewest) ? has(oldSelf.keepNewest) && self.keepNewest == oldSelf.keepNewest : !has(oldSelf.keepNewest)"
+            - message: "maxDiskPercent cannot be changed: create a new ImageJob"
+              rule: "has(self.maxDiskPercent) ? has(oldSelf.maxDiskPercent) && self.maxDiskPercent == oldSelf.maxDiskPercent : !has(oldSelf.maxDiskPercent)"
             - message: "nodeNames cannot be changed: create a new ImageJob"
               rule: "has(self.nodeNames) ? has(oldSelf.nodeNames) && self.nodeNames == oldSelf.nodeNames : !has(oldSelf.nodeNames)"
             - message: "nodeSelector cannot be changed: create a new ImageJob"
@@ -1027,7 +1068,7 @@ spec:
             description: How far the job has come, and what it did.
             properties:
               active:
-                description: Nodes that are being worked on.
+                description: Nodes that are being worked on. Those that wait for a slot do not count.
                 format: int64
                 type: integer
               bytesFreed:
@@ -1156,6 +1197,11 @@ spec:
                       format: int64
                       minimum: 0
                       type: integer
+                    otherTags:
+                      description: For a removal, the image's other tags, which go with it.
+                      items:
+                        type: string
+                      type: array
                     outcome:
                       description: What happened to it.
                       enum:
@@ -1235,7 +1281,7 @@ spec:
                     description: "`bytesFreed`, with a unit."
                     type: string
                   nodes:
-                    description: Nodes done, of `desired`.
+                    description: Nodes that succeeded, of `desired`.
                     type: string
                   pulled:
                     description: "`bytesPulled`, with a unit."
@@ -1247,8 +1293,8 @@ spec:
                 type: object
               warnings:
                 description: >-
-                  The first 20 nodes that succeeded with a reservation, such as a disk target
-                  that was not met.
+                  The first 20 reservations, such as a disk target that was not met or a pull
+                  secret that is missing.
                 items:
                   properties:
                     image:

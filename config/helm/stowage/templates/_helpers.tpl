@@ -23,3 +23,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ if not .namespace }}Clus
 subjects:
   - {kind: ServiceAccount, name: stowage, namespace: {{ .root.Release.Namespace | quote }}}
 {{- end }}
+
+{{/* Not empty on OpenShift. With --reuse-values, the values of an earlier release lack the key. */}}
+{{- define "stowage.openshift" -}}
+{{- if (.Values.openshift).enabled }}true{{ end }}
+{{- end }}

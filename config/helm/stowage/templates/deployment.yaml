@@ -20,8 +20,10 @@ spec:
       terminationGracePeriodSeconds: 10
       securityContext:
         runAsNonRoot: true
+        {{- if not (include "stowage.openshift" .) }}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       {{- $secrets := .Values.imagePullSecrets }}
       {{- range dig "manager" "pullSecrets" list .Values.runtimeConfig | default list | compact }}
@@ -51,14 +53,21 @@ spec:
           args:
             - --worker-service-account=stowage-worker
             - --kueue={{ .Values.kueue.enabled }}
+            {{- if include "stowage.openshift" . }}
+            - --cluster-assigns-users=true
+            {{- end }}
+            {{- if hasKey .Values "maxDiskPercent" }}
+            - --max-disk-percent={{ .Values.maxDiskPercent }}
+            {{- end }}
             {{- range $flag, $value := dict
               "image" (include "stowage.image" .)
               "image-pull-policy" .Values.image.pullPolicy
               "log-level" .Values.logLevel
               "max-nodes" .Values.maxNodes
+              "max-tasks-per-node" .Values.maxTasksPerNode
               "runtime-socket" .Values.runtimeSocket
               "worker-priority-class" .Values.worker.priorityClassName
-              "worker-selinux-type" .Values.worker.selinuxType
+              "worker-selinux-type" (.Values.worker.selinuxType | default (empty (include "stowage.openshift" .) | ternary "" "spc_t"))
               "trivy-image" .Values.trivy.image
               "trivy-db-repository" .Values.trivy.dbRepository
               "trivy-java-db-repository" .Values.trivy.javaDbRepository

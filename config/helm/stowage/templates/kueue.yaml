@@ -50,7 +50,11 @@ spec:
           !has(c.args) && !has(c.lifecycle) && !has(c.startupProbe) && !has(c.livenessProbe) && !has(c.readinessProbe) &&
           !has(c.ports) && c.terminationMessagePath == '/dev/termination-log' &&
           !c.securityContext.allowPrivilegeEscalation && !has(c.securityContext.capabilities.add) &&
+          {{- if include "stowage.openshift" . }}
+          c.securityContext.?runAsUser.orValue(1) != 0 && c.securityContext.?runAsNonRoot.orValue(true) &&
+          {{- else }}
           !has(c.securityContext.runAsUser) && !has(c.securityContext.runAsNonRoot) &&
+          {{- end }}
           c.volumeMounts.exists(m, m.mountPath == '/.stowage') &&
           c.volumeMounts.all(m, m.name == 'stowage' ? m.mountPath == '/.stowage' && !has(m.subPath) && !has(m.subPathExpr)
             : m.mountPath.startsWith('/var/run/secrets/') && !m.mountPath.contains('..')) &&

@@ -78,3 +78,34 @@ fn a_clean_that_fell_due_with_no_node_is_not_owed_to_the_next_one() {
     world.run(600);
     assert_eq!(world.times(Purpose::Clean), [1800]);
 }
+
+/// A policy whose pull fails with `DiskFull` on `full`, where so many cleans can free something.
+fn lacking_room(clutter: u32) -> World {
+    let clean = json!({"schedule": "@yearly", "targetDiskPercent": 60, "unusedFor": "72h"});
+    let mut world = World::new(&["fine", "full"], json!({"pull": [APP], "clean": clean}));
+    world.faults.insert("full".into(), Reason::DiskFull);
+    world.clutter.insert("full".into(), clutter);
+    world.glance("full").disk_percent = Some(55);
+    world
+}
+
+#[test]
+fn a_node_that_lacks_room_is_cleaned_and_tried_again_at_once_while_that_frees_something() {
+    let mut world = lacking_room(2);
+    world.run(6);
+    let made: Vec<_> = world.made.iter().map(|made| (made.purpose, made.nodes.len())).collect();
+    let round = [(Purpose::Room, 1), (Purpose::Retry, 1)];
+    assert_eq!((&made[1..], world.condition("Ready")), (&[round, round].concat()[..], "True/NodesReady".into()));
+    assert_eq!(world.made[1].spec.narrowing, Narrowing { target_disk_percent: Some(40), ..Narrowing::default() });
+}
+
+#[test]
+fn when_a_clean_frees_nothing_the_policy_says_why_and_backs_off() {
+    let mut world = lacking_room(0);
+    world.run(100);
+    assert_eq!((world.times(Purpose::Retry), world.times(Purpose::Room).len()), (vec![1011, 1032, 1073], 4));
+    assert_eq!(world.condition("Ready"), "False/BackingOff");
+    assert!(
+        world.status().conditions.get("Ready").unwrap().message.contains("full: docker.io/library/app:1: DiskFull")
+    );
+}

@@ -31,6 +31,8 @@ struct World {
     may_not_untaint: bool,
     /// By node: why pulls fail there.
     faults: BTreeMap<String, Reason>,
+    /// By node: how many more cleans will free something there. The last of them ends its fault.
+    clutter: BTreeMap<String, u32>,
     /// Nodes on which a job never ends.
     slow: BTreeSet<String>,
     /// Decides, before each write, whether the manager is killed there.
@@ -198,6 +200,12 @@ impl World {
                 if self.slow.contains(&node) {
                     status.active += 1;
                     flights.push(Flight { node, ..Flight::default() });
+                } else if let Some(clutter) = self.clutter.get_mut(&node).filter(|_| !spec.remove.is_empty()) {
+                    (status.succeeded, status.bytes_freed) = (status.succeeded + 1, u64::from(*clutter > 0));
+                    if *clutter == 1 {
+                        self.faults.remove(&node);
+                    }
+                    *clutter = clutter.saturating_sub(1);
                 } else if let Some(&reason) = self.faults.get(&node) {
                     status.failed += 1;
                     let problem = Problem { node, image: APP.into(), reason, message: "no".into() };
@@ -212,7 +220,8 @@ impl World {
             if flights.is_empty() {
                 status.phase = if status.failed > 0 { Phase::Failed } else { Phase::Completed };
             } else {
-                status.progress = Some(Progress { cursor: "~".into(), flights, ..Progress::default() });
+                let members = Members::of(self.chosen(spec).map(|node| node.uid.as_str()));
+                status.progress = Some(Progress { members, cursor: "~".into(), flights, ..Progress::default() });
             }
             Rc::make_mut(self.jobs.get_mut(&job.metadata.name).unwrap()).status = Some(status);
         }

@@ -180,3 +180,29 @@ proptest! {
         prop_assert!(stormy.jobs.len() <= 8);
     }
 }
+
+#[test]
+fn an_inventory_from_before_disk_pressure_does_not_make_a_node_ready() {
+    let mut world = World::new(&["a"], json!({"pull": [APP]}));
+    world.run(10);
+    (world.node("a").disk_pressure, world.node("a").pressure_changed) = (true, at(1005));
+    world.settle();
+    assert_eq!(world.condition("Ready"), "False/DiskPressure");
+    world.node("a").disk_pressure = false;
+    world.settle();
+    assert_eq!(world.last(), (Purpose::Pull, "a".into()));
+}
+
+#[test]
+fn a_policy_whose_progress_cannot_be_read_carries_on() {
+    let mut world = World::new(&["a"], json!({"pull": ["short:1"], "startupTaint": "warming"}));
+    world.run(10);
+    let mut status = json!(world.status());
+    status["progress"]["issued"] = json!("one");
+    Rc::make_mut(world.policies.get_mut("p").unwrap()).status = from_json(status);
+    world.run(10);
+    assert_eq!((world.condition("Ready"), world.status().progress.issued), ("True/NodesReady".into(), 1));
+    let job = world.jobs.values().next().unwrap();
+    assert_eq!(job.metadata.annotations.get(crate::limits::STARTUP_TAINT_ANNOTATION), Some("warming"));
+    assert_eq!(world.made[0].spec.pulling.pull[0].as_written(), "short:1");
+}

@@ -2,6 +2,7 @@
 
 mod answers;
 mod gangs;
+mod limits;
 mod queues;
 mod stale;
 
@@ -35,6 +36,7 @@ struct Bench {
     nodes: Store<Node>,
     pods: Store<Pod>,
     recent: Recent,
+    settings: Settings,
     now: i64,
 }
 
@@ -70,6 +72,7 @@ impl Bench {
             nodes: nodes([gpu("gpu-1"), gpu("gpu-2"), node("cpu-1", &[("pool", "cpu")])]),
             pods: Store::new(),
             recent: Recent::default(),
+            settings: Settings::default(),
             now: 0,
         };
         bench.reserve("gpu");
@@ -124,8 +127,7 @@ impl Bench {
 
     /// Plans, and carries the plans out. Returns the manifests of the pods that were made.
     fn run(&mut self, planner: impl Fn(&View<'_>) -> Vec<WorkloadPlan>) -> Vec<Value> {
-        let (kueue, glances, refusals, settings) =
-            (&self.world(), &Store::new(), &Refusals::default(), &Settings::default());
+        let (kueue, glances, refusals, settings) = (&self.world(), &Store::new(), &Refusals::default(), &self.settings);
         let plans = planner(&View {
             kueue,
             nodes: &self.nodes,

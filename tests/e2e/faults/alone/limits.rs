@@ -1,48 +1,23 @@
 //! The largest node and the largest workload.
 
-use std::io::Write;
-
-use sha2::{Digest, Sha256};
-
 use crate::local_only;
 use crate::support::stand_in::{is_real, version};
 use crate::support::team::*;
 use crate::support::*;
 
-/// An OCI archive of images that differ in a label, and have no layers.
-fn archive(path: &str, count: usize) {
-    let layout = tempfile::tempdir().unwrap();
-    let blobs = layout.path().join("blobs/sha256");
-    std::fs::create_dir_all(&blobs).unwrap();
-    let blob = |kind: &str, content: Value| {
-        let text = content.to_string();
-        let hash = format!("{:x}", Sha256::digest(&text));
-        std::fs::File::create(blobs.join(&hash)).unwrap().write_all(text.as_bytes()).unwrap();
-        json!({"mediaType": format!("application/vnd.oci.image.{kind}.v1+json"), "digest": format!("sha256:{hash}"), "size": text.len()})
-    };
-    let architecture = node_object(node(1)).get()["status"]["nodeInfo"]["architecture"].take();
-    let manifest = |number: usize| {
-        let (config, rootfs) =
-            (json!({"Labels": {"n": number.to_string()}}), json!({"type": "layers", "diff_ids": []}));
-        let config =
-            blob("config", json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs}));
-        let mut manifest = blob("manifest", json!({"schemaVersion": 2, "config": config, "layers": []}));
-        manifest["annotations"] = json!({"io.containerd.image.name": reference(&format!("crowd/app:{number}"))});
-        manifest
-    };
-    let index = json!({"schemaVersion": 2, "manifests": (0..count).map(manifest).collect::<Value>()});
-    std::fs::write(layout.path().join("index.json"), index.to_string()).unwrap();
-    std::fs::write(layout.path().join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#).unwrap();
-    run("tar", &["-C", layout.path().to_str().unwrap(), "-cf", path, "blobs", "index.json", "oci-layout"]);
-}
-
 #[test]
 #[ignore = "slow: run by `make test-faults`"]
 fn a_node_with_5000_images_is_listed_and_cleaned() {
     local_only!();
-    let (_node, path) = (add_node(9, &["CLUSTER_NODE_DISK=memory"]), format!("{}/crowd.tar", env("CLUSTER_DIR")));
-    archive(&path, 5000);
-    ctr("node9", &["images", "import", "--no-unpack", &path]);
+    let _node = add_node(9, &["CLUSTER_NODE_DISK=memory"]);
+    let architecture = node_object(node(1)).get()["status"]["nodeInfo"]["architecture"].take();
+    let image = |number: usize| {
+        let (config, rootfs) =
+            (json!({"Labels": {"n": number.to_string()}}), json!({"type": "layers", "diff_ids": []}));
+        let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs});
+        (reference(&format!("crowd/app:{number}")), config)
+    };
+    import("node9", (0..5000).map(image));
     let ids = || images_on("node9").iter().filter(|name| name.starts_with("sha256:")).count();
     eventually("the runtime to know them all", || ids() >= 5000);
 

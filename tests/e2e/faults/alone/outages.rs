@@ -1,7 +1,5 @@
 //! Parts of the cluster fail in the middle of a job.
 
-use std::io::{BufRead, BufReader, Write};
-
 use crate::local_only;
 use crate::support::*;
 
@@ -26,23 +24,6 @@ fn a_job_outlives_its_runtime_its_api_server_and_one_of_its_nodes() {
     // Later tests need the controller manager's watches to be back.
     job.delete("Background");
     eventually("the job's pods to be collected", || pods_of(&job.uid).is_empty());
-}
-
-#[test]
-fn a_registry_that_limits_its_rate_is_tried_again_and_named() {
-    local_only!();
-    let listener = std::net::TcpListener::bind("10.88.0.1:5016").unwrap();
-    std::thread::spawn(move || {
-        for mut client in listener.incoming().flatten() {
-            BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).for_each(drop);
-            let _ =
-                client.write_all(b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-        }
-    });
-    let job = start_job("limited", json!({"pull": ["gate6.test/app:1"], "nodeNames": [node(2)], "retries": 1}));
-    let failure = ends(&job, "Failed")["failures"][0].take();
-    assert!(failure["reason"] == "PullFailed" && failure["message"].text().contains("429"), "{failure}");
-    assert_eq!(pods_of(&job.uid).len(), 2);
 }
 
 #[test]

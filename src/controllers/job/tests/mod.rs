@@ -1,18 +1,24 @@
 //! The planner, driven pass by pass with hand-made pods.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::order::pod_name;
+use super::order::{Inputs, Launch, node_task, pod_name};
 use super::plan::{JobPlan, Notes, View, plan};
 use crate::api::*;
 use crate::cluster::{Action, Refusals};
-use crate::nodes::Node;
+use crate::limits::{STARTUP_TAINT_ANNOTATION, Slots};
+use crate::nodes::{Node, Taint};
 use crate::pods::{Pod, State, WORKER};
-use crate::protocol::{Fault, ImageFault, Item, Record, Summary};
+use crate::protect::Protection;
+use crate::protocol::{Fault, ImageFault, Item, Order, Record, Summary, Task};
 use crate::settings::Settings;
-use crate::testing::{at, exited, from_json, node, nodes, pod_of};
+use crate::testing::{at, exited, from_json, hash, node, nodes, pod_of, stored, waiting};
+
+mod harm;
+mod truth;
 
 struct Bench {
     job: ImageJob,
@@ -20,7 +26,8 @@ struct Bench {
     pods: BTreeMap<String, Pod>,
     notes: Notes,
     refusals: Refusals,
-    room: usize,
+    settings: Settings,
+    slots: Slots,
     now: i64,
 }
 
@@ -34,15 +41,16 @@ impl Bench {
             pods: BTreeMap::new(),
             notes: Notes::default(),
             refusals: Refusals::default(),
-            room: 250,
+            settings: Settings::default(),
+            slots: Slots::default(),
             now: 0,
         }
     }
 
     fn pass(&mut self) -> JobPlan {
-        let Self { job, nodes, pods, notes, refusals, room, now } = self;
-        let out =
-            plan(&View { job, nodes, pods, notes, refusals, room: *room, settings: &Settings::default() }, at(*now));
+        let Self { job, nodes, pods, notes, refusals, settings, slots, now } = self;
+        let all_pods = &pods.iter().map(|(name, pod)| (format!("/{name}"), Rc::new(pod.clone()))).collect();
+        let out = plan(&View { job, nodes, pods, notes, refusals, all_pods, settings }, slots, at(*now));
         assert!(out.news.failures.iter().all(|reason| reason.fails_a_node()), "{:?} has no series", out.news.failures);
         job.status = out.plan.status.clone().or(job.status.take());
         for action in &out.plan.actions {
@@ -77,6 +85,31 @@ impl Bench {
         self.pass()
     }
 
+    /// The one flight, which must be due for its pod.
+    fn start(&mut self) -> Flight {
+        let mut starts = self.pass().starts;
+        assert_eq!(starts.len(), 1, "{:?}", self.status());
+        starts.remove(0)
+    }
+
+    fn end(&mut self, flight: &Flight, record: Record) {
+        let name = self.set_pod(flight, exited(i32::from(!record.summary.is_clean()), &record.summary.to_message()));
+        self.notes.records.insert(name, Some(record));
+    }
+
+    fn order(&self, flight: &Flight, inventory: Option<ImageInventory>) -> Task {
+        let Self { job, settings, .. } = self;
+        let launch = Launch { job, status: self.status(), flight, node: &self.nodes[&flight.node], settings };
+        let inputs =
+            Inputs { protection: Protection::Known(Vec::new()), inventory, template: None, sizes: &BTreeMap::new() };
+        let pod = launch.build(inputs, at(self.now)).unwrap().pod;
+        Order::parse(pod["metadata"]["annotations"]["stowage.dev/order"].as_str().unwrap()).unwrap().task
+    }
+
+    fn failures(&self) -> Vec<(&str, Reason)> {
+        self.status().failures.iter().map(|problem| (problem.image.as_str(), problem.reason)).collect()
+    }
+
     fn counts(&self) -> (Phase, i64, i64, i64) {
         (self.status().phase, self.status().succeeded, self.status().failed, self.status().skipped)
     }
@@ -86,8 +119,18 @@ fn faulty(reason: Reason) -> Summary {
     Summary { fault: Some(Fault::new(reason, "why")), ..Summary::default() }
 }
 
+/// That of a worker whose pulls at these positions failed.
+fn failed_pulls(failures: &[(usize, Reason, &str)]) -> Record {
+    let mut record = Record::default();
+    for (index, reason, message) in failures {
+        record.summary.note_failed_pull(*index, &format!("a.io/app:{index}"), Fault::new(*reason, message));
+        record.summary.rate_limited.extend(message.contains("429").then_some(*index));
+    }
+    record
+}
+
 fn item(image: &str, outcome: Outcome, bytes: u64) -> Item {
-    Item { image: image.into(), id: String::new(), outcome, bytes, why: String::new() }
+    Item { bytes, ..Item::new(image, outcome) }
 }
 
 #[test]
@@ -120,7 +163,7 @@ fn success_is_a_real_ratio() {
     for (percent, phase) in [(99, Phase::Completed), (100, Phase::Failed)] {
         let mut bench =
             Bench::new(json!({"remove": ["*"], "retries": 0, "successPercent": percent, "parallelism": 272}), 273);
-        bench.room = 1000;
+        bench.settings.max_nodes = 1000;
         bench.pass();
         bench.end_all(&Summary::default(), None);
         bench.end_all(&faulty(Reason::WorkerFailed), None);
@@ -131,12 +174,16 @@ fn success_is_a_real_ratio() {
 #[test]
 fn serves_the_nodes_that_matched_at_the_start_within_the_managers_limit() {
     let mut bench = Bench::new(json!({"remove": ["*"]}), 3);
-    bench.room = 0;
-    bench.pass();
+    bench.settings.max_nodes = 1;
+    let mut other = Bench::new(json!({"remove": ["*"], "nodeNames": ["n2"]}), 3);
+    (other.job.metadata.name, other.job.metadata.uid) = ("other".into(), "other".into());
+    other.pass();
+    bench.slots = other.slots;
+    assert_eq!((bench.pass().starts.len(), bench.status().active), (0, 0));
     assert!(bench.status().conditions.get("Progressing").unwrap().because(Reason::Waiting));
     bench.nodes.extend(nodes([node("a-newcomer", &[])]));
     bench.nodes.remove("n1");
-    bench.room = 1;
+    bench.slots.withdraw(&super::turns::asker("other"));
     assert_eq!(bench.pass().starts[0].node, "n0");
     assert_eq!(bench.end_all(&Summary::default(), None).starts[0].node, "n2");
     bench.end_all(&Summary::default(), None);

@@ -1,0 +1,162 @@
+//! The status says what happened.
+
+use super::*;
+
+fn two_images(method: &str) -> Bench {
+    Bench::new(
+        json!({"pull": ["a.io/app:0", "a.io/app:1"], "pullMethod": method, "retries": 0, "nodeTimeout": "9s"}),
+        1,
+    )
+}
+
+fn rows(bench: &Bench) -> Vec<(&str, Outcome)> {
+    bench.status().images.iter().map(|row| (row.image.as_str(), row.outcome)).collect()
+}
+
+#[test]
+fn a_timeout_names_the_image_that_stalled_and_none_if_the_log_is_lost() {
+    let mut first = Record { items: vec![item("a.io/app:0", Outcome::Pulled, 7)], ..Record::default() };
+    (first.summary.finished, first.summary.bytes_pulled) = (Bits::from_iter([0]), 7);
+    let log = format!("noise\n{}\n", first.to_partial_line());
+    for (log, failure, expected) in [
+        (Some(log), "a.io/app:1", vec![("a.io/app:0", Outcome::Pulled), ("a.io/app:1", Outcome::Failed)]),
+        (None, "", vec![]),
+    ] {
+        let mut bench = two_images("Runtime");
+        let flight = bench.start();
+        let pod = bench.set_pod(&flight, State::Running);
+        bench.now = 9;
+        assert!(bench.pass().plan.actions.is_empty(), "the pod stays until its log has been read");
+        bench.notes.overdue_records.insert(pod, log.as_deref().map(Record::from_partial_lines));
+        bench.pass();
+        assert_eq!((bench.failures(), rows(&bench)), (vec![(failure, Reason::Timeout)], expected));
+    }
+}
+
+#[test]
+fn after_the_kubelet_times_out_a_worker_looks_which_images_landed() {
+    let mut bench = two_images("Kubelet");
+    bench.pass();
+    let helper = bench.end_all(&Summary { left: Bits::from_iter([0, 1]), ..Summary::default() }, None).starts.remove(0);
+    bench.set_pod(&helper, State::Unreported);
+    bench.now = 9;
+    let look = bench.start();
+    let items = vec![item("a.io/app:0", Outcome::Pulled, 7)];
+    bench.end(&look, Record { items, ..failed_pulls(&[(1, Reason::PullFailed, "the node lacks it")]) });
+    bench.pass();
+    assert_eq!(bench.failures(), [("a.io/app:1", Reason::Timeout)]);
+    assert_eq!(rows(&bench), [("a.io/app:0", Outcome::Pulled), ("a.io/app:1", Outcome::Failed)]);
+    assert_eq!(bench.status().summary.as_ref().unwrap().nodes, "0/1");
+}
+
+#[test]
+fn a_replaced_node_inherits_no_result_and_gets_no_pod() {
+    for has_ended in [true, false] {
+        let mut bench = Bench::new(json!({"pull": ["app"]}), 1);
+        let flight = bench.start();
+        if has_ended {
+            bench.end(&flight, Record::default());
+        }
+        bench.nodes = nodes([Node { uid: "another".into(), ..node("n0", &[]) }]);
+        assert!(bench.pass().starts.is_empty());
+        assert_eq!((bench.counts(), bench.status().skips[0].reason), ((Phase::Failed, 0, 0, 1), Reason::NodeGone));
+    }
+}
+
+#[test]
+fn a_job_whose_progress_cannot_be_read_starts_again_and_says_why() {
+    for progress in [json!({"flights": 7}), json!({"members": "x", "flights": [{"todo": "zz"}]}), json!({})] {
+        let mut bench = Bench::new(json!({"pull": ["app"]}), 2);
+        let status =
+            json!({"phase": "Running", "desired": 2, "startTime": "9999-12-31T23:59:59Z", "progress": progress});
+        bench.job.status = Some(from_json(status));
+        let out = bench.pass();
+        let is_warning =
+            |action: &Action| matches!(action, Action::Event { warning: true, reason: Reason::Restarted, .. });
+        assert!(out.starts.len() == 2 && out.plan.actions.iter().any(is_warning), "{progress}");
+        bench.end_all(&Summary::default(), None);
+        assert_eq!(bench.counts(), (Phase::Completed, 2, 0, 0));
+    }
+}
+
+#[test]
+fn no_count_overflows() {
+    let extremes = [i64::MIN, -1, 0, i64::MAX - 1, i64::MAX];
+    for [desired, succeeded, failed] in
+        extremes.map(|a| extremes.map(|b| extremes.map(|c| [a, b, c]))).concat().concat()
+    {
+        let mut bench = Bench::new(json!({"pull": ["app"]}), 2);
+        bench.pass();
+        let status = bench.job.status.as_mut().unwrap();
+        (status.desired, status.succeeded, status.failed, status.bytes_pulled) = (desired, succeeded, failed, u64::MAX);
+        status.images =
+            vec![from_json(json!({"image": "a", "outcome": "Pulled", "nodes": u64::MAX, "bytes": u64::MAX}))];
+        status.progress.as_mut().unwrap().flights[0].serial = u32::MAX;
+        bench.end_all(&Summary { bytes_pulled: 1, ..Summary::default() }, Some(vec![item("a", Outcome::Pulled, 1)]));
+        assert_eq!((bench.status().phase == Phase::Running, bench.status().active), (false, 0), "{:?}", bench.status());
+    }
+}
+
+#[test]
+fn pods_that_succeeded_go_within_the_hour_and_those_that_failed_stay() {
+    let mut bench = Bench::new(json!({"remove": ["*"], "retries": 0}), 2);
+    let starts = bench.pass().starts;
+    bench.end(&starts[0], Record::default());
+    bench.end(&starts[1], Record::stopped_by(Fault::new(Reason::WorkerFailed, "why")));
+    assert_eq!((bench.pass().plan.wake.0, bench.pods.len()), (Some(at(1800)), 2));
+    bench.now = 1800;
+    bench.pass();
+    assert!(bench.pods.len() == 1 && bench.pods.values().all(Pod::has_failed));
+}
+
+#[test]
+fn keep_protects_an_image_that_was_pulled_by_that_tag_and_a_digest() {
+    let mut bench = Bench::new(json!({"remove": ["*"], "keep": ["a.io/app:1"]}), 1);
+    let flight = bench.start();
+    let entry = |id, tag| json!({"id": hash(id), "pulledAs": [format!("a.io/app:{tag}@{}", hash(9))]});
+    let metadata = json!({"ownerReferences": [{"uid": "uid-n0", "controller": true}]});
+    let inventory = from_json(json!({"metadata": metadata, "status": {"images": [entry(1, 1), entry(2, 2)]}}));
+    let Task::Remove(task) = bench.order(&flight, Some(inventory)) else { panic!("{flight:?}") };
+    let is_protected = |id| task.selection.protect.iter().any(|rule| rule.covers(&stored(id, &[])));
+    assert_eq!([1, 2].map(is_protected), [true, false]);
+}
+
+#[test]
+fn a_denied_pull_names_the_missing_secret_only_if_there_is_no_other() {
+    for (secrets, expected) in [(&["gone"][..], Reason::SecretNotFound), (&["gone", "wrong"], Reason::PullDenied)] {
+        let secrets: Value = secrets.iter().map(|name| json!({"name": name})).collect();
+        let mut bench = Bench::new(json!({"pull": ["a.io/app:0"], "imagePullSecrets": secrets}), 1);
+        let (flight, mut record) = (bench.start(), failed_pulls(&[(0, Reason::PullDenied, "401")]));
+        let fault = Fault::new(Reason::SecretNotFound, "Secret gone is missing");
+        record.summary.warnings.push(ImageFault { index: None, image: String::new(), fault });
+        bench.end(&flight, record);
+        bench.pass();
+        assert_eq!(bench.failures(), [("a.io/app:0", expected)]);
+        assert_eq!(bench.status().warnings[0].reason, Reason::SecretNotFound);
+    }
+}
+
+#[test]
+fn a_cluster_that_forbids_host_paths_is_told_what_works_there() {
+    let mut bench = Bench::new(json!({"pull": ["app"], "retries": 0}), 1);
+    let name = pod_name(&bench.job.clone(), &bench.start());
+    let denial = "GKE Warden rejected the request: hostPath volume stowage-runtime is accessed in write mode";
+    bench.refusals.note(&name, Fault::new(Reason::PodRefused, denial), true, at(0));
+    bench.pass();
+    let Problem { reason, message, .. } = &bench.status().failures[0];
+    assert!(*reason == Reason::PodRefused && message.contains("pullMethod: Kubelet") && message.ends_with(denial));
+}
+
+#[test]
+fn a_node_that_was_missed_is_named_however_many_are_never_served() {
+    let mut bench = Bench::new(json!({"remove": ["*"], "parallelism": 100}), 30);
+    let last = bench.nodes.keys().last().unwrap().clone();
+    for node in bench.nodes.values_mut().map(Rc::make_mut) {
+        (node.linux, node.ready) = (node.name == last, node.name != last);
+    }
+    bench.pass();
+    bench.now += 3600;
+    bench.pass();
+    let skips = &bench.status().skips;
+    assert_eq!((skips.len(), &skips[19].node, skips[19].reason), (20, &last, Reason::NodeNotReady));
+}

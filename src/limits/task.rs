@@ -1,0 +1,143 @@
+//! A task: one pod of Stowage's on one node, as the limits see it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use crate::api::{Duration, Kind, Meta, Store, in_namespace};
+use crate::nodes::Node;
+use crate::pods::Pod;
+use crate::settings::Settings;
+
+/// On a job that pulls for a policy: the key of the startup taint that waits for its images.
+pub const STARTUP_TAINT_ANNOTATION: &str = "stowage.dev/startup-taint";
+const WORK_LABEL: &str = "stowage.dev/work";
+const URGENT_LABEL: &str = "stowage.dev/urgent";
+
+/// A deleted pod that is still there after this long has a kubelet that is down or stuck.
+const TERMINATION: Duration = Duration::seconds(15);
+
+/// One pod on one node, running or waiting for a slot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeTask {
+    /// The pod's `namespace/name`.
+    pub pod: String,
+    pub node: String,
+    pub requester: Requester,
+    pub work: Work,
+    /// Whether a startup taint or a workload's quota waits for it.
+    pub is_urgent: bool,
+    /// When it began to wait, or when its pod was created.
+    pub since: Timestamp,
+    /// When its pod was deleted, if that is still terminating.
+    pub deleted: Option<Timestamp>,
+}
+
+/// Whose task it is. Turns are shared between requesters.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Requester {
+    /// An ImageJob, by its UID.
+    Job(String),
+    /// The Kueue workloads of one namespace.
+    Namespace(String),
+    /// Stowage itself, for a probe pod.
+    Manager,
+}
+
+/// What a task does to its node's images.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Pull,
+    /// A pull that the disk guard has stopped before. Two of these would stop each other again.
+    PullAfterDiskFull,
+    Remove,
+    /// A look, a scan, or a PodTemplate's pod.
+    Other,
+}
+
+impl Work {
+    const ALL: [Self; 4] = [Self::Pull, Self::PullAfterDiskFull, Self::Remove, Self::Other];
+
+    fn as_label(self) -> &'static str {
+        match self {
+            Self::Pull => "pull",
+            Self::PullAfterDiskFull => "pull-after-disk-full",
+            Self::Remove => "remove",
+            Self::Other => "other",
+        }
+    }
+
+    fn of_worker(pod: &Meta) -> Self {
+        match pod.labels.get(WORK_LABEL) {
+            Some(label) => Self::ALL.into_iter().find(|work| work.as_label() == label).unwrap_or(Self::Other),
+            // Version 0.1 set no label, and its pods may still run. Their names end in the step and a hash.
+            None if pod.name.rsplit('-').nth(1) == Some("remove") => Self::Remove,
+            None => Self::Other,
+        }
+    }
+}
+
+impl NodeTask {
+    /// The labels from which [`running_tasks`] reads a job's task back.
+    pub fn labels(&self) -> impl Iterator<Item = (String, String)> + use<> {
+        let urgent = self.is_urgent.then_some((URGENT_LABEL, "true"));
+        let labels = [(WORK_LABEL, self.work.as_label())].into_iter().chain(urgent);
+        labels.map(|(key, value)| (key.to_owned(), value.to_owned()))
+    }
+
+    /// Whether it takes up one of the chart's `maxNodes`. A pod that a dead node never lets go must not do so for ever.
+    pub fn counts_against_max_nodes(&self, now: Timestamp) -> bool {
+        matches!(self.requester, Requester::Job(_)) && self.deleted.is_none_or(|time| now < TERMINATION.after(time))
+    }
+
+    /// `None` for a pod that holds no slot.
+    pub fn of_pod(pod: &Pod, own_namespace: &str) -> Option<Self> {
+        let meta = &pod.metadata;
+        if pod.node.is_empty() || pod.is_finished() {
+            return None;
+        }
+        let job = meta.owner_of_kind(Kind::IMAGE_JOB.name);
+        let (requester, work, is_urgent) = match (pod.role(), job) {
+            ("worker", Some(job)) if meta.namespace == own_namespace => {
+                (Requester::Job(job.uid.clone()), Work::of_worker(meta), meta.labels.get(URGENT_LABEL).is_some())
+            }
+            ("probe", _) if meta.namespace == own_namespace => (Requester::Manager, Work::Other, false),
+            // These are deleted with no grace period, so only a tenant's finalizer can keep one.
+            (role @ ("helper" | "warmer"), _) if !meta.is_deleting() => {
+                (Requester::Namespace(meta.namespace.clone()), Work::Pull, role == "helper")
+            }
+            // A placeholder stands for a real pod.
+            _ => return None,
+        };
+        let (since, deleted) = (meta.creation_timestamp, meta.deletion_timestamp);
+        Some(Self { pod: meta.key(), node: pod.node.clone(), requester, work, is_urgent, since, deleted })
+    }
+}
+
+/// The tasks whose pods hold a slot on their node.
+///
+/// A tenant can make pods that look like helpers, so no more of a namespace's count than Stowage would give it.
+pub fn running_tasks(pods: &Store<Pod>, settings: &Settings) -> Vec<NodeTask> {
+    let mut tasks: Vec<_> = pods.values().filter_map(|pod| NodeTask::of_pod(pod, &settings.namespace)).collect();
+    tasks.sort_by_key(|task| task.is_urgent);
+    let mut counted = BTreeMap::<(String, String), usize>::new();
+    tasks.retain(|task| {
+        let Requester::Namespace(namespace) = &task.requester else { return true };
+        let count = counted.entry((task.node.clone(), namespace.clone())).or_default();
+        let is_counted = *count < if task.is_urgent { settings.max_tasks_per_node } else { 1 };
+        *count += usize::from(is_counted);
+        is_counted
+    });
+    tasks
+}
+
+/// The nodes from which a worker is removing images, so that what they hold is in doubt.
+pub fn nodes_under_removal(pods: &Store<Pod>, settings: &Settings) -> BTreeSet<String> {
+    let tasks = in_namespace(pods, &settings.namespace).filter_map(|pod| NodeTask::of_pod(pod, &settings.namespace));
+    tasks.filter(|task| task.work == Work::Remove).map(|task| task.node).collect()
+}
+
+/// Whether the node holds the startup taint that this job's images will lift.
+pub fn is_startup_pull(job: &Meta, node: &Node) -> bool {
+    job.annotations.get(STARTUP_TAINT_ANNOTATION).is_some_and(|key| node.taints.iter().any(|taint| taint.key == key))
+}

@@ -1,0 +1,154 @@
+//! One pull through the runtime, under the disk guard.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use super::containerd::Lease;
+use super::credentials::Keyring;
+use super::cri::Runtime;
+use super::say;
+use crate::image::{PullFailure, Reference};
+use crate::limits::disk::{DiskLimit, DiskWatch, Next};
+use crate::protocol::{Disk, Fault, PullTask, Reason, Wanted};
+
+/// How often to ask containerd whether a pull has begun its layers.
+const SIZE_POLL: Duration = Duration::from_millis(50);
+/// A runtime that has freed nothing for this long after a pull was stopped has finished cleaning up.
+const CLEAN_UP_PAUSE: Duration = Duration::from_millis(300);
+
+/// Why a pull brought no image.
+pub enum Failure {
+    /// The disk guard refused or stopped it.
+    NoRoom { fault: Fault, bytes: Option<u64> },
+    /// The runtime gave an error, before or after it had begun to download layers.
+    Error { fault: Fault, had_begun: bool },
+}
+
+/// Pulls for one task.
+pub struct Downloader<'a> {
+    pub runtime: &'a Runtime,
+    pub keyring: &'a Keyring,
+    pub task: &'a PullTask,
+    /// Set while the pulls that run together must all stop, because one of them has neared the disk limit.
+    pub is_stopping: Cell<bool>,
+}
+
+impl Downloader<'_> {
+    /// With `is_present`, the node has an image of this name, and the pull may turn out to write nothing.
+    pub async fn download(&self, wanted: &Wanted, is_present: bool) -> Result<(), Failure> {
+        let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else {
+            return self.pull(&wanted.image, None).await.map_err(|fault| Failure::Error { fault, had_begun: false });
+        };
+        if self.is_stopping.get() {
+            return Err(Failure::NoRoom { fault: limit.stopped(&before), bytes: None });
+        }
+        if !is_present {
+            limit.check(&before, 0).map_err(|fault| Failure::NoRoom { fault, bytes: None })?;
+        }
+        let (lease, bytes) = (self.lease(wanted).await, Cell::new(None));
+        let outcome = tokio::select! {
+            biased;
+            pulled = self.pull(&wanted.image, lease.as_ref()) => pulled.map_err(Interruption::Error),
+            fault = self.watch_disk(limit, &before) => Err(Interruption::Guard(fault)),
+            fault = self.check_size(limit, lease.as_ref(), &bytes) => Err(Interruption::Guard(fault)),
+        };
+        let Err(interruption) = outcome else {
+            if let Some(lease) = lease {
+                lease.release().await;
+            }
+            return Ok(());
+        };
+        if let Some(lease) = lease {
+            if bytes.get().is_none() {
+                bytes.set(lease.pull_size().await.ok().flatten().map(|size| size.total));
+            }
+            lease.release_and_collect().await;
+        }
+        match interruption {
+            Interruption::Error(fault) => Err(Failure::Error { fault, had_begun: bytes.get().is_some() }),
+            Interruption::Guard(fault) => {
+                say(&format!("Stopped {} {fault}", wanted.image));
+                self.until_freed().await;
+                Err(Failure::NoRoom { fault, bytes: bytes.get() })
+            }
+        }
+    }
+
+    /// Without a lease, the guard has only the disk to go by.
+    async fn lease(&self, wanted: &Wanted) -> Option<Lease<'_>> {
+        let (containerd, terms) = self.runtime.containerd.as_ref().zip(self.task.lease.as_ref())?;
+        let lease =
+            containerd.lease(format!("{}-{}", terms.prefix, wanted.index), terms.lifetime.after(Timestamp::now()));
+        lease.await.inspect_err(|status| say(&format!("pulling with no lease: {}", status.message()))).ok()
+    }
+
+    /// Returns only if the pull must stop.
+    async fn watch_disk(&self, limit: DiskLimit, before: &Disk) -> Fault {
+        let (started, mut watch) = (Instant::now(), DiskWatch::new(limit, before));
+        while !self.is_stopping.get() {
+            match watch.measured(started.elapsed(), &self.runtime.disk().unwrap_or(*before)) {
+                Next::MeasureIn(pause) => sleep(pause).await,
+                Next::Stop => self.is_stopping.set(true),
+            }
+        }
+        limit.stopped(before)
+    }
+
+    /// Notes the pull's compressed size in `bytes`, and returns only if that cannot fit.
+    async fn check_size(&self, limit: DiskLimit, lease: Option<&Lease<'_>>, bytes: &Cell<Option<u64>>) -> Fault {
+        let mut pause = SIZE_POLL;
+        while let Some(lease) = lease.filter(|_| bytes.get().is_none()) {
+            sleep(pause).await;
+            pause = (2 * pause).min(10 * SIZE_POLL);
+            let Ok(Some(size)) = lease.pull_size().await else { continue };
+            bytes.set(Some(size.total));
+            if let Some(disk) = self.runtime.disk().filter(|disk| size.remaining > limit.room(disk)) {
+                let arrived = size.total - size.remaining;
+                let without_it = Disk::new(disk.used_bytes.saturating_sub(arrived), disk.capacity_bytes);
+                return limit.too_large(&without_it, size.total);
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// A runtime cleans up after a cancelled pull in its own time, and the next pull needs that room.
+    async fn until_freed(&self) {
+        let used = || self.runtime.disk().map(|disk| disk.used_bytes);
+        for _ in 0..100 {
+            let before = used();
+            sleep(CLEAN_UP_PAUSE).await;
+            if used() >= before {
+                break;
+            }
+        }
+    }
+
+    /// Tries each credential that matches, as the kubelet does.
+    async fn pull(&self, image: &Reference, lease: Option<&Lease<'_>>) -> Result<(), Fault> {
+        let mut credentials: Vec<_> = self.keyring.matching(image).cloned().map(Some).collect();
+        if credentials.is_empty() {
+            credentials.push(None);
+        }
+        let mut faults = Vec::new();
+        for credential in credentials {
+            let Err(status) = self.runtime.pull(image.as_str(), credential, lease).await else { return Ok(()) };
+            faults.push(match std::error::Error::source(&status) {
+                Some(_) => self.runtime.unreachable(&status),
+                None => {
+                    Fault::new(PullFailure::classify(status.message()).into(), self.keyring.scrub(status.message()))
+                }
+            });
+        }
+        // A credential that the registry accepted says more than one that it refused.
+        faults.into_iter().min_by_key(|fault| fault.reason == Reason::PullDenied).map_or(Ok(()), Err)
+    }
+}
+
+/// What ended a pull early.
+enum Interruption {
+    Error(Fault),
+    Guard(Fault),
+}
