@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use jiff::Timestamp;
 use proptest::test_runner::{Config, RngSeed};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -65,4 +66,14 @@ pub fn pod_of<const N: usize>(containers: [(&str, State); N]) -> Pod {
         state,
     };
     Pod { containers: containers.map(container).into(), ..Pod::default() }
+}
+
+/// Compares what would be sent to the API server with `src/snapshots/NAME.snap`. See `docs/testing.md`.
+#[track_caller]
+pub fn assert_pinned(name: &str, value: &impl Serialize) {
+    let mut json = json!(value);
+    crate::api::tidy(&mut json);
+    insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
+        insta::assert_snapshot!(name, serde_json::to_string_pretty(&json).unwrap());
+    });
 }

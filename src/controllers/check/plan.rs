@@ -241,6 +241,13 @@ mod tests {
     }
 
     #[test]
+    fn its_probe_is_pinned() {
+        let plan = pass(&mut check(json!({"controllerName": CONTROLLER_NAME})), &[], 0);
+        let Action::Create(_, probe) = &plan.actions[0] else { panic!("{plan:?}") };
+        crate::testing::assert_pinned("check-probe", probe);
+    }
+
+    #[test]
     fn is_active_unless_its_parameters_are_wrong() {
         let parameters = |group, kind, name| json!({"apiGroup": group, "kind": kind, "name": name});
         for (parameters, reason) in [

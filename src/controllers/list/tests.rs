@@ -207,3 +207,10 @@ proptest! {
         prop_assert_eq!((world.result().0, names.len()), (world.list.metadata.generation, world.created.len()));
     }
 }
+
+#[test]
+fn its_job_is_pinned() {
+    let mut world = World::new(&["app:1"]);
+    world.pass(usize::MAX);
+    crate::testing::assert_pinned("list-job", &world.created);
+}

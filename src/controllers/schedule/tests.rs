@@ -194,3 +194,19 @@ proptest! {
         prop_assert!(world.slots.windows(2).all(|pair| pair[0] < pair[1] && (pair[1] - pair[0]) % 100 == 0));
     }
 }
+
+#[test]
+fn its_state_and_its_job_are_pinned() {
+    let (mut world, mut created) = (World::new(true), Vec::new());
+    for _ in 0..2 {
+        let Plan { before, actions, .. } = world.plan();
+        for action in before.into_iter().chain(actions) {
+            if let Action::Create(_, object) = action {
+                let object = json!(object);
+                created.push(json!({"metadata": object["metadata"], "spec": object["spec"], "data": object["data"]}));
+            }
+        }
+        world.pass(usize::MAX);
+    }
+    crate::testing::assert_pinned("schedule-state-and-job", &created);
+}

@@ -18,6 +18,7 @@ use crate::settings::Settings;
 use crate::testing::{at, exited, from_json, hash, node, nodes, pod_of, stored, waiting};
 
 mod harm;
+mod pinned;
 mod truth;
 
 struct Bench {

@@ -1,6 +1,7 @@
 //! Runs the planner against a small model of a cluster.
 
 mod cleaning;
+mod pinned;
 mod pulling;
 mod taints;
 

@@ -3,6 +3,7 @@
 mod answers;
 mod gangs;
 mod limits;
+mod pinned;
 mod queues;
 mod stale;
 

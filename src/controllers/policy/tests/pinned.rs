@@ -1,0 +1,29 @@
+//! A policy's jobs, their names, and its stored progress. All of these outlive an upgrade.
+
+use super::super::jobs::{Ticket, manifest};
+use super::*;
+use crate::testing::assert_pinned;
+
+fn spec() -> Value {
+    let clean = json!({"schedule": "0 3 * * *", "unusedFor": "72h", "targetDiskPercent": 60});
+    json!({"pull": ["app:1"], "clean": clean, "startupTaint": "stowage.dev/warming"})
+}
+
+#[test]
+fn the_job_of_each_purpose() {
+    use Purpose::*;
+    let policy = &World::new(&["a"], spec()).policies["p"];
+    let jobs = [Rollout, Pull, Retry, Refresh, Clean, Disk, Room].map(|purpose| {
+        let ticket = Ticket { number: 7, purpose, time: at(5), work: purpose.work(&policy.spec), everywhere: true };
+        manifest(policy, &ticket, NodeChoice::default(), Some(70))
+    });
+    assert_pinned("policy-jobs", &jobs);
+}
+
+#[test]
+fn stored_progress() {
+    let mut world = World::new(&["a"], spec());
+    world.faults.insert("a".to_owned(), Reason::PullFailed);
+    world.run(15);
+    assert_pinned("policy-progress", &world.policies["p"].status.progress);
+}
