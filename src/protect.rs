@@ -111,7 +111,7 @@ impl TenantImages {
 /// together with a removal thus keeps its images, whichever of the two gets the node first.
 pub fn concurrent_jobs(jobs: &Store<ImageJob>, remover: &Meta, node: &Node) -> Vec<Rule> {
     let rule = |job: &ImageJob| {
-        let (spec, status) = (job.spec.as_ref().filter(|spec| !spec.narrowing.dry_run)?, job.status.as_ref());
+        let (spec, status) = (job.spec.as_ref().filter(|spec| !spec.removal.dry_run)?, job.status.as_ref());
         let has_overlapped =
             status.and_then(|it| it.completion_time).is_some_and(|end| end > remover.creation_timestamp);
         // A node's labels may change after the job has served it.

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::api::{Meta, Store};
-use crate::image::Stored;
+use crate::image::StoredImage;
 use crate::nodes::Node;
 use crate::pods::{Container, Pod, State};
 
@@ -34,9 +34,9 @@ pub fn hash(n: u8) -> String {
     format!("sha256:{}", format!("{n:02x}").repeat(32))
 }
 
-pub fn stored(id: u8, names: &[&str]) -> Stored {
+pub fn stored(id: u8, names: &[&str]) -> StoredImage {
     let (digests, tags) = names.iter().map(|name| name.to_string()).partition(|name| name.contains('@'));
-    Stored { id: hash(id), tags, digests, bytes: 100 }
+    StoredImage { id: hash(id), tags, digests, bytes: 100 }
 }
 
 pub fn node(name: &str, labels: &[(&str, &str)]) -> Node {
@@ -72,7 +72,7 @@ pub fn pod_of<const N: usize>(containers: [(&str, State); N]) -> Pod {
 #[track_caller]
 pub fn assert_pinned(name: &str, value: &impl Serialize) {
     let mut json = json!(value);
-    crate::api::tidy(&mut json);
+    crate::api::strip_nulls(&mut json);
     insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
         insta::assert_snapshot!(name, serde_json::to_string_pretty(&json).unwrap());
     });

@@ -10,12 +10,12 @@ use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stowage::api::{Meta, Reason, Store};
-use stowage::cluster::{Action, Refusals};
+use stowage::cluster::{Effect, Refusals};
 use stowage::controllers::workload::plan::{WorkloadPlan, plan};
-use stowage::controllers::workload::presence::Recent;
+use stowage::controllers::workload::presence::RecentImages;
 use stowage::controllers::workload::{View, warming};
-use stowage::image::{Pattern, Stored};
-use stowage::kueue::{CONTROLLER_NAME, CheckState, IMAGES_READY, Workload, World};
+use stowage::image::{Pattern, StoredImage};
+use stowage::kueue::{CONTROLLER_NAME, CheckState, IMAGES_READY, KueueState, Workload};
 use stowage::pods::Pod;
 use stowage::protect::{MAX_IMAGES_PER_NAMESPACE, MAX_TENANT_IMAGES, TenantImages};
 use stowage::protocol::{Order, Rule, Selection, Task, VERSION};
@@ -82,41 +82,41 @@ fn app_with<'a>(changes: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
     workload
 }
 
-fn world(workloads: impl IntoIterator<Item = Value>, config: Value) -> World {
+fn world(workloads: impl IntoIterator<Item = Value>, config: Value) -> KueueState {
     let named = |name: &str, spec: Value| json!({"metadata": {"name": name}, "spec": spec});
     let parameters = json!({"apiGroup": "stowage.dev", "kind": "ImageCheckConfig", "name": "images"});
     let local = json!({"metadata": {"name": "local", "namespace": "team"}, "spec": {"clusterQueue": "main"}});
-    World {
+    KueueState {
         checks: store([named("images", json!({"controllerName": CONTROLLER_NAME, "parameters": parameters}))]),
         configs: store([named("images", config)]),
         workloads: store(workloads),
         cluster_queues: store([named("main", json!({"namespaceSelector": {}, "admissionChecks": ["images"]}))]),
         local_queues: store([local]),
         namespaces: store([named("team", json!({}))]),
-        ..World::default()
+        ..KueueState::default()
     }
 }
 
-fn with_view<T>(kueue: &World, nodes: usize, planner: impl Fn(&View<'_>) -> T) -> T {
+fn with_view<T>(kueue: &KueueState, nodes: usize, planner: impl Fn(&View<'_>) -> T) -> T {
     let ready = json!({"conditions": [{"type": "Ready", "status": "True"}], "allocatable": {"cpu": "4"}});
     planner(&View {
         kueue,
         nodes: &store((0..nodes).map(|n| json!({"metadata": {"name": format!("node{n}")}, "status": ready}))),
-        glances: &Store::new(),
+        inventories: &Store::new(),
         pods: &Store::new(),
-        recent: &Recent::default(),
+        recent: &RecentImages::default(),
         refusals: &Refusals::default(),
         settings: &Settings::default(),
     })
 }
 
-fn plan_app(kueue: &World, nodes: usize, second: i64) -> WorkloadPlan {
+fn plan_app(kueue: &KueueState, nodes: usize, second: i64) -> WorkloadPlan {
     with_view(kueue, nodes, |view| plan(view, "team/app", Timestamp::from_second(second).unwrap()))
 }
 
 fn created_bytes(planned: &WorkloadPlan) -> usize {
-    let size = |action: &Action| if let Action::Create(_, pod) = action { pod.to_string().len() } else { 0 };
-    planned.plan.actions.iter().map(size).sum()
+    let size = |effect: &Effect| if let Effect::Create(_, pod) = effect { pod.to_string().len() } else { 0 };
+    planned.plan.effects.iter().map(size).sum()
 }
 
 /// The rule as a worker reads it, from an Order whose size has been checked.
@@ -132,7 +132,7 @@ fn through_an_order(rule: Rule) -> Rule {
 }
 
 fn covers(rule: &Rule, name: &str) -> bool {
-    rule.covers(&Stored { id: "id".to_owned(), tags: vec![name.to_owned()], ..Stored::default() })
+    rule.covers(&StoredImage { id: "id".to_owned(), tags: vec![name.to_owned()], ..StoredImage::default() })
 }
 
 #[track_caller]
@@ -144,8 +144,8 @@ fn assert_let_through(workload: Value, cause: &str) {
     let status = planned.status.unwrap();
     assert_eq!(status.admission_checks[0].state, CheckState::Ready, "{cause}");
     assert!(status.conditions.get(IMAGES_READY).unwrap().because(Reason::Unreadable), "{cause}");
-    let names_cause = |action: &Action| matches!(action, Action::Event { warning: true, reason: Reason::Unreadable, message, .. } if message.contains(cause));
-    assert!(planned.actions.iter().any(names_cause), "{cause} is not in {:?}", planned.actions);
+    let names_cause = |effect: &Effect| matches!(effect, Effect::Event { warning: true, reason: Reason::Unreadable, message, .. } if message.contains(cause));
+    assert!(planned.effects.iter().any(names_cause), "{cause} is not in {:?}", planned.effects);
 }
 
 #[test]
@@ -251,7 +251,7 @@ fn a_large_gang_gets_its_placeholders_over_several_passes() {
         "type": IMAGES_READY, "reason": "Placing", "message": format!("Placing [reservation={key} gang=placing]"),
     }));
     let planned = plan_app(&world([workload], json!({"placement": "Placeholders"})), 3, 0);
-    assert!((100..1000).contains(&planned.plan.actions.len()) && created_bytes(&planned) < 1 << 20);
+    assert!((100..1000).contains(&planned.plan.effects.len()) && created_bytes(&planned) < 1 << 20);
     assert!(planned.answer.is_none());
 }
 

@@ -89,7 +89,7 @@ fn job_specs_and_check_settings_survive_a_round_trip() {
 #[test]
 fn a_running_job_still_finds_its_pod() {
     let job = &store::<ImageJob>("imagejobs")["running"];
-    let [task] = &job.status.as_ref().unwrap().progress.as_ref().unwrap().flights[..] else { panic!("{job:?}") };
+    let [task] = &job.status.as_ref().unwrap().progress.as_ref().unwrap().node_tasks[..] else { panic!("{job:?}") };
     let running = fixture("workers").into_iter().find(|worker| worker["terminationMessage"].is_null()).unwrap();
     assert_eq!(running["name"], pod_name(job, task));
 }
@@ -102,14 +102,14 @@ fn a_policy_that_has_rolled_out_makes_no_job_and_deletes_none() {
         policies: &policies,
         jobs: &store("imagejobs"),
         nodes: &store("nodes"),
-        glances: &store("imageinventories"),
+        inventories: &store("imageinventories"),
         refusals: &Default::default(),
         settings: &Default::default(),
         may_untaint: true,
     };
     let stored = &view.policy.status;
     let (plan, _) = policy::plan::plan(&view, stored.last_refresh_time.unwrap() + SignedDuration::from_mins(1));
-    assert_eq!((plan.before, plan.actions), (vec![], vec![]));
+    assert_eq!((plan.before, plan.effects), (vec![], vec![]));
     // The progress holds the hashes by which the policy recognises its own work.
     let planned = plan.status.as_ref().unwrap_or(stored);
     assert_nothing_lost("progress", &fixture("nodeimagepolicies")[0]["status"]["progress"], &json!(planned.progress));

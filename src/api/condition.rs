@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use super::{Reason, text, whole_seconds};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     #[default]
     Unknown,
 }
 
-impl From<bool> for Truth {
+impl From<bool> for ConditionStatus {
     fn from(value: bool) -> Self {
         if value { Self::True } else { Self::False }
     }
@@ -27,7 +27,7 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     /// Whether it holds.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// The cause, as one word that programs can match.
     pub reason: String,
     /// The cause, for people.
@@ -61,7 +61,7 @@ impl Conditions {
     }
 
     pub fn is_true(&self, kind: &str) -> bool {
-        self.get(kind).is_some_and(|condition| condition.status == Truth::True)
+        self.get(kind).is_some_and(|condition| condition.status == ConditionStatus::True)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -81,7 +81,7 @@ impl Conditions {
     pub fn set(
         &mut self,
         kind: &str,
-        (status, reason, message): (impl Into<Truth>, Reason, &str),
+        (status, reason, message): (impl Into<ConditionStatus>, Reason, &str),
         generation: i64,
         now: Timestamp,
     ) -> bool {

@@ -105,7 +105,7 @@ pub fn admission_check() -> Value {
     let mut crd =
         definition(Kind::new("kueue.x-k8s.io/v1beta1", "AdmissionCheck", "admissionchecks"), schema, &columns);
     crd["spec"]["names"]["categories"] = Value::Null;
-    tidy(&mut crd);
+    strip_nulls(&mut crd);
     crd
 }
 
@@ -141,7 +141,7 @@ fn definition(kind: Kind, schema: Value, columns: &[Column]) -> Value {
             }],
         },
     });
-    tidy(&mut crd);
+    strip_nulls(&mut crd);
     crd
 }
 

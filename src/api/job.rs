@@ -35,7 +35,7 @@ pub struct ImageJobSpec {
     #[schemars(transform = bounded_list)]
     pub keep: Vec<Pattern>,
     #[serde(flatten)]
-    pub narrowing: Narrowing,
+    pub removal: RemovalOptions,
     #[serde(flatten)]
     pub pace: Pace,
     /// How often to try a node again after a fault that may pass.
@@ -59,7 +59,7 @@ impl Default for ImageJobSpec {
             pulling: Pulling::default(),
             remove: Vec::new(),
             keep: Vec::new(),
-            narrowing: Narrowing::default(),
+            removal: RemovalOptions::default(),
             pace: Pace::default(),
             retries: default_retries(),
             success_percent: hundred(),
@@ -157,7 +157,7 @@ pub struct SecretName {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Narrowing {
+pub struct RemovalOptions {
     /// Report what would be done, and change nothing.
     #[serde(default)]
     pub dry_run: bool,

@@ -1,10 +1,10 @@
 //! The resource types, and the CRDs that are generated from them. Pure.
 
-mod bits;
 mod check;
 mod condition;
 pub mod crd;
 mod duration;
+mod indexes;
 mod inventory;
 mod job;
 mod job_status;
@@ -20,10 +20,10 @@ mod schema;
 mod selection;
 pub mod text;
 
-pub use bits::Bits;
 pub use check::*;
-pub use condition::{Condition, Conditions, Truth};
+pub use condition::{Condition, ConditionStatus, Conditions};
 pub use duration::{Duration, whole_seconds};
+pub use indexes::ImageIndexes;
 pub use inventory::*;
 pub use job::*;
 pub use job_status::*;
@@ -50,13 +50,13 @@ pub fn in_namespace<'a, T>(store: &'a Store<T>, namespace: &str) -> impl Iterato
 }
 
 /// Drops every `null` member, so that manifests can be written with `Option`s.
-pub fn tidy(value: &mut serde_json::Value) {
+pub fn strip_nulls(value: &mut serde_json::Value) {
     match value {
         serde_json::Value::Object(members) => {
             members.retain(|_, member| !member.is_null());
-            members.values_mut().for_each(tidy);
+            members.values_mut().for_each(strip_nulls);
         }
-        serde_json::Value::Array(items) => items.iter_mut().for_each(tidy),
+        serde_json::Value::Array(items) => items.iter_mut().for_each(strip_nulls),
         _ => {}
     }
 }

@@ -5,7 +5,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
-use super::{Conditions, Duration, Narrowing, NodeChoice, NodeSet, Object, Pace, Pulling, is_default, lenient};
+use super::{Conditions, Duration, NodeChoice, NodeSet, Object, Pace, Pulling, RemovalOptions, is_default, lenient};
 use crate::image::Pattern;
 
 pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
@@ -79,7 +79,7 @@ pub struct Clean {
     #[schemars(length(min = 1), transform = bounded_list)]
     pub remove: Vec<Pattern>,
     #[serde(flatten)]
-    pub narrowing: Narrowing,
+    pub removal: RemovalOptions,
 }
 
 /// How many nodes hold what they should, and when they are cleaned.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Bits, Members, Problem, is_default, lenient};
+use super::{ImageIndexes, Members, Problem, is_default, lenient};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -16,7 +16,8 @@ pub struct Progress {
     /// Members beyond the cursor that were taken out of turn, because a startup taint waits for them.
     #[serde(skip_serializing_if = "is_default")]
     pub taken_early: BTreeSet<String>,
-    pub flights: Vec<Flight>,
+    #[serde(rename = "flights")]
+    pub node_tasks: Vec<NodeTask>,
     /// Every distinct image that a node offered for scanning.
     #[serde(skip_serializing_if = "is_default")]
     pub scans: Vec<ScanEntry>,
@@ -51,7 +52,7 @@ impl Progress {
 #[serde(default)]
 pub struct RateLimit {
     /// Positions in `spec.pull` of that registry's images.
-    pub images: Bits,
+    pub images: ImageIndexes,
     /// How often in a row it has refused. Each time counts as an attempt of every node.
     pub refusals: u32,
     pub until: Timestamp,
@@ -60,7 +61,7 @@ pub struct RateLimit {
 /// A node that has been taken and not yet counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Flight {
+pub struct NodeTask {
     pub node: String,
     pub step: Step,
     /// Retries used so far.
@@ -73,19 +74,19 @@ pub struct Flight {
     pub due: Timestamp,
     /// Positions in `spec.pull` that this step handles.
     #[serde(skip_serializing_if = "is_default")]
-    pub todo: Bits,
+    pub todo: ImageIndexes,
     /// Positions in `spec.pull` that are left to the kubelet, and later those that it pulled.
     #[serde(skip_serializing_if = "is_default")]
-    pub kubelet: Bits,
+    pub kubelet: ImageIndexes,
     /// Positions in `spec.pull` that failed for good.
-    #[serde(skip_serializing_if = "is_default")]
-    pub lost: Bits,
+    #[serde(rename = "lost", skip_serializing_if = "is_default")]
+    pub failed: ImageIndexes,
     /// The starts of the IDs that images left to the kubelet had before, which tells `Present` from `Pulled`.
     #[serde(skip_serializing_if = "is_default")]
     pub known: Vec<String>,
     /// Positions in [`Progress::scans`] that this node could remove.
     #[serde(skip_serializing_if = "is_default")]
-    pub candidates: Bits,
+    pub candidates: ImageIndexes,
     /// The disk guard has refused or stopped a pull on this node.
     #[serde(skip_serializing_if = "is_default")]
     pub lacked_room: bool,

@@ -57,7 +57,7 @@ impl Reason {
     }
 
     /// Whether the same attempt could go better later.
-    pub fn may_pass(self) -> bool {
+    pub fn is_transient(self) -> bool {
         use Reason::*;
         !matches!(
             self,

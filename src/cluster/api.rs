@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Refusals;
 use super::cache::Sink;
-use crate::api::{Kind, Target, tidy};
+use crate::api::{Kind, Target, strip_nulls};
 use crate::limits::Slots;
 
 pub(super) const FIELD_MANAGER: &str = "stowage";
@@ -57,7 +57,7 @@ pub struct Api {
     pub(super) client: kube::Client,
     pub(super) sinks: RefCell<Vec<(&'static str, Rc<dyn Sink>)>>,
     /// Until when this process may begin a write. Without leader election there is no limit.
-    pub(super) mandate: Cell<Option<Instant>>,
+    pub(super) write_deadline: Cell<Option<Instant>>,
     /// Has a receiver for each write that the API server may still be working on.
     writes_in_flight: watch::Sender<()>,
     pub refusals: RefCell<Refusals>,
@@ -77,7 +77,7 @@ impl Api {
         Self {
             client,
             sinks: RefCell::default(),
-            mandate: Cell::default(),
+            write_deadline: Cell::default(),
             writes_in_flight: watch::Sender::new(()),
             refusals: RefCell::default(),
             slots: RefCell::default(),
@@ -147,7 +147,7 @@ impl Api {
         content_type: &str,
         mut body: Value,
     ) -> Result<String, Error> {
-        tidy(&mut body);
+        strip_nulls(&mut body);
         let sink =
             self.sinks.borrow().iter().find(|sink| sink.0 == kind.plural).map(|sink| (sink.1.epoch(), sink.1.clone()));
         let reply = self.send_as_leader(method, path, content_type, body.to_string().into()).await?;
@@ -166,7 +166,7 @@ impl Api {
         body: Vec<u8>,
     ) -> Result<String, Error> {
         let now = Instant::now();
-        let limit = match self.mandate.get() {
+        let limit = match self.write_deadline.get() {
             Some(until) if now >= until => return Err(Error::NotLeader),
             Some(until) => TIMEOUT.min(until - now + WRITE_GRACE),
             None => TIMEOUT,

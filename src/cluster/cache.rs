@@ -14,7 +14,7 @@ use kube::runtime::watcher::{self, Event};
 use serde::de::DeserializeOwned;
 
 use self::budget::{Budget, Usage};
-use super::raw::Raw;
+use super::raw::RawObject;
 use super::{Api, Query};
 use crate::api::{Kind, Store, text};
 
@@ -40,7 +40,7 @@ pub struct Cache<T> {
     objects: RefCell<Rc<Store<T>>>,
     /// One bad object must not hide the others.
     unreadable: RefCell<BTreeMap<String, String>>,
-    trouble: RefCell<Option<String>>,
+    stale_reason: RefCell<Option<String>>,
     stale_since: Cell<Timestamp>,
     filled: Cell<bool>,
     merge: Cell<Option<Merge<T>>>,
@@ -79,7 +79,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
             what: what.into(),
             objects: RefCell::default(),
             unreadable: RefCell::default(),
-            trouble: RefCell::new(Some(UNLISTED.to_owned())),
+            stale_reason: RefCell::new(Some(UNLISTED.to_owned())),
             stale_since: Cell::new(Timestamp::now()),
             filled: Cell::new(false),
             merge: Cell::new(None),
@@ -107,7 +107,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
     }
 
     /// For a kind that tenants create: each namespace may keep at most `namespace_bytes` of objects, as `footprint`
-    /// measures them. The rest are left out until they next change, and [`Self::whole`] does not tell of them.
+    /// measures them. The rest are left out until they next change, and [`Self::synced`] does not tell of them.
     pub fn with_budget(self: Rc<Self>, namespace_bytes: usize, footprint: fn(&T) -> usize) -> Rc<Self> {
         self.budget.replace(Some(Budget { namespace_bytes, footprint, reduce: |_| None, exempt: None }));
         self
@@ -143,8 +143,8 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
     }
 
     /// Why it may be out of date.
-    pub fn trouble(&self) -> Option<String> {
-        self.trouble.borrow().as_ref().map(|cause| format!("cannot read {}: {cause}", self.what))
+    pub fn stale_reason(&self) -> Option<String> {
+        self.stale_reason.borrow().as_ref().map(|cause| format!("cannot read {}: {cause}", self.what))
     }
 
     /// When its present or latest trouble began.
@@ -158,13 +158,13 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
     }
 
     /// Every object, if the cache is current and could read them all.
-    pub fn whole(&self) -> Result<Rc<Store<T>>, String> {
+    pub fn synced(&self) -> Result<Rc<Store<T>>, String> {
         let unreadable = self
             .unreadable
             .borrow()
             .first_key_value()
             .map(|(key, error)| format!("cannot read {key} among {}: {error}", self.what));
-        self.trouble().or(unreadable).map_or_else(|| Ok(self.all()), Err)
+        self.stale_reason().or(unreadable).map_or_else(|| Ok(self.all()), Err)
     }
 
     pub fn on_change(&self, listener: impl Fn(Option<&T>, Option<&T>) + 'static) {
@@ -182,7 +182,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
         self.tell(None, None);
     }
 
-    pub fn set_trouble(&self, cause: String) {
+    pub fn set_stale(&self, cause: String) {
         if self.become_stale(cause.clone()).as_ref() != Some(&cause) {
             tracing::warn!("cannot read {}: {cause}", self.what);
             self.tell(None, None);
@@ -191,7 +191,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
 
     /// Returns the earlier cause, if it was stale already.
     fn become_stale(&self, cause: String) -> Option<String> {
-        let earlier = self.trouble.replace(Some(cause));
+        let earlier = self.stale_reason.replace(Some(cause));
         if earlier.is_none() {
             self.stale_since.set(Timestamp::now());
         }
@@ -199,7 +199,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
     }
 
     /// Keeps the cache current. Any error leads to a new list, since only that shows the cache to be whole again.
-    pub async fn follow(&self, api: &Api, kind: Kind, query: &Query) -> Infallible {
+    pub async fn run(&self, api: &Api, kind: Kind, query: &Query) -> Infallible {
         let mut failures = 0;
         loop {
             let started = tokio::time::Instant::now();
@@ -207,7 +207,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
             if is_absent {
                 self.empty();
             } else {
-                self.set_trouble(cause);
+                self.set_stale(cause);
             }
             failures = if started.elapsed() > PAGE_TIMEOUT { 0 } else { failures + 1 };
             tokio::time::sleep(Duration::from_millis(125 << failures.min(5))).await;
@@ -217,7 +217,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
     /// Returns whether the kind turned out not to be installed, and the error.
     async fn list_and_watch(&self, api: &Api, kind: Kind, query: &Query) -> (bool, String) {
         let resource = match query.namespace.as_str() {
-            "" => kube::Api::<Raw>::all_with(api.client.clone(), &kind),
+            "" => kube::Api::<RawObject>::all_with(api.client.clone(), &kind),
             namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &kind),
         };
         let config = watcher::Config::default().labels(&query.labels).fields(&query.fields);
@@ -250,7 +250,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
         }
     }
 
-    fn add_listed(&self, listing: &mut Listing<T>, raw: &Raw) {
+    fn add_listed(&self, listing: &mut Listing<T>, raw: &RawObject) {
         let key = raw.key();
         if let Some(object) = self.decode(&key, raw.json.get(), &mut listing.usage, &mut listing.unreadable) {
             // Sharing what has not changed keeps a relist from doubling the memory.
@@ -267,7 +267,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
         self.ahead.borrow_mut().clear();
         self.watched.set(0);
         self.filled.set(true);
-        let recovered = self.trouble.take().is_some();
+        let recovered = self.stale_reason.take().is_some();
         for (key, object) in
             new.iter().filter(|(key, object)| !old.get(*key).is_some_and(|old| Rc::ptr_eq(old, object)))
         {
@@ -279,7 +279,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
         }
     }
 
-    fn watch_event(&self, raw: &Raw, json: Option<&str>) {
+    fn watch_event(&self, raw: &RawObject, json: Option<&str>) {
         let key = raw.key();
         self.watched.set(raw.version());
         if self.ahead.borrow().get(&key).is_none_or(|written| *written <= raw.version()) {
@@ -346,7 +346,7 @@ impl<T: DeserializeOwned + PartialEq + 'static> Sink for Cache<T> {
     }
 
     fn absorb(&self, epoch: u64, json: &str) {
-        let Ok(raw) = serde_json::from_str::<Raw>(json) else { return };
+        let Ok(raw) = serde_json::from_str::<RawObject>(json) else { return };
         let newest = self.ahead.borrow().get(&raw.key()).copied().unwrap_or(0).max(self.watched.get());
         if epoch == self.epoch.get() && epoch.is_multiple_of(2) && raw.version() > newest {
             self.ahead.borrow_mut().insert(raw.key(), raw.version());
@@ -402,9 +402,9 @@ mod tests {
     fn an_unreadable_object_makes_the_cache_less_than_whole() {
         let cache = synced();
         watch(&cache, &thing(1, -1), true);
-        assert!(cache.whole().unwrap_err().starts_with("cannot read a among things"));
+        assert!(cache.synced().unwrap_err().starts_with("cannot read a among things"));
         watch(&cache, &thing(2, 1), true);
-        assert_eq!(cache.whole().unwrap().len(), 1);
+        assert_eq!(cache.synced().unwrap().len(), 1);
     }
 
     #[test]

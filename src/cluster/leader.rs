@@ -18,8 +18,8 @@ use crate::api::Kind;
 const NAME: &str = "stowage";
 const LEASE: Duration = Duration::from_secs(15);
 /// The leader stops this long after its last renewal began.
-const MANDATE: Duration = Duration::from_secs(10);
-const _: () = assert!(MANDATE.as_millis() + WRITE_GRACE.as_millis() < LEASE.as_millis());
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const _: () = assert!(RENEW_DEADLINE.as_millis() + WRITE_GRACE.as_millis() < LEASE.as_millis());
 /// How long a leader that is being stopped waits for its writes. With the release, it fits the pod's grace period.
 const DRAIN: Duration = Duration::from_secs(5);
 const RENEWAL: Duration = Duration::from_secs(3);
@@ -33,7 +33,7 @@ pub struct Election<'a> {
 
 impl<'a> Election<'a> {
     pub fn new(api: &'a Api, namespace: &'a str, identity: &'a str) -> Self {
-        api.mandate.set(Some(Instant::now()));
+        api.write_deadline.set(Some(Instant::now()));
         Self { api, namespace, identity }
     }
 
@@ -77,7 +77,7 @@ impl<'a> Election<'a> {
             }
             self.claim(lease).await.map(|()| true)
         };
-        while let Some(until) = self.api.mandate.get() {
+        while let Some(until) = self.api.write_deadline.get() {
             let attempt = async {
                 sleep(pause).await;
                 timeout(RENEWAL, renew()).await
@@ -88,13 +88,13 @@ impl<'a> Election<'a> {
                 Ok(Ok(Err::<_, Error>(_)) | Err(_)) => POLL,
             };
         }
-        self.api.mandate.set(Some(Instant::now()));
+        self.api.write_deadline.set(Some(Instant::now()));
         tracing::warn!("lost the lease; standing by");
     }
 
     /// Lets another replica take over without waiting, once this one's writes have ended.
     pub async fn resign(&self) {
-        self.api.mandate.set(Some(Instant::now()));
+        self.api.write_deadline.set(Some(Instant::now()));
         if timeout(DRAIN, self.api.writes_ended()).await.is_err() {
             return tracing::warn!("a write is still in flight, so the lease is left to run out");
         }
@@ -129,7 +129,7 @@ impl<'a> Election<'a> {
             ..LeaseSpec::default()
         });
         self.store(&lease).await?;
-        self.api.mandate.set(Some(started + MANDATE));
+        self.api.write_deadline.set(Some(started + RENEW_DEADLINE));
         Ok(())
     }
 

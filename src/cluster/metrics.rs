@@ -16,7 +16,7 @@ type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
 /// What one pass added to a job's status.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct JobNews {
+pub struct JobMetrics {
     pub bytes_pulled: u64,
     pub bytes_freed: u64,
     /// Numbers of images, by node.
@@ -127,7 +127,7 @@ impl Metrics {
         self.jobs.get_or_create_owned(&vec![("phase", format!("{phase:?}"))])
     }
 
-    pub fn job_advanced(&self, news: &JobNews) {
+    pub fn job_advanced(&self, news: &JobMetrics) {
         self.pulled.inc_by(news.bytes_pulled);
         self.freed.inc_by(news.bytes_freed);
         self.removed.inc_by(news.removed.iter().map(|node| node.1).sum());

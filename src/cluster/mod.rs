@@ -1,8 +1,8 @@
 //! Everything that talks to the API server: the client, caches, work queues and leader election.
 
-mod action;
 mod api;
 mod cache;
+mod effect;
 pub mod leader;
 pub mod metrics;
 mod perform;
@@ -11,9 +11,9 @@ mod raw;
 mod refusals;
 mod slots;
 
-pub use action::{Action, Plan, Subject, Wake};
 pub use api::{Api, Error, Query};
 pub use cache::Cache;
+pub use effect::{Effect, Plan, Requeue, Subject};
 pub use queue::{Controller, Next, Queue};
 pub use refusals::{Refusal, Refusals};
 pub use slots::SlotRequest;
@@ -21,31 +21,31 @@ pub use slots::SlotRequest;
 use std::rc::Rc;
 
 pub use crate::api::in_namespace;
-use crate::nodes::{Glance, Node};
+use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
 use crate::settings::Settings;
 
 /// What every controller reads.
-pub struct Common {
+pub struct Context {
     pub api: Api,
     pub nodes: Rc<Cache<Node>>,
-    pub glances: Rc<Cache<Glance>>,
+    pub inventories: Rc<Cache<InventorySummary>>,
     /// Stowage's own pods, and any that claim to be.
     pub pods: Rc<Cache<Pod>>,
     pub settings: std::cell::RefCell<Rc<Settings>>,
     pub metrics: metrics::Metrics,
 }
 
-impl Common {
+impl Context {
     pub fn settings(&self) -> Rc<Settings> {
         self.settings.borrow().clone()
     }
 
     /// On each change to a pod, wakes the keys that wait for a slot under this prefix.
     pub fn wake_waiting(self: &Rc<Self>, queue: &Rc<Queue>, prefix: &'static str) {
-        let common = Rc::downgrade(self);
+        let context = Rc::downgrade(self);
         queue.wake_on(&self.pods, move || {
-            common.upgrade().map_or(Vec::new(), |it| it.api.slots.borrow().askers(prefix))
+            context.upgrade().map_or(Vec::new(), |it| it.api.slots.borrow().askers(prefix))
         });
     }
 }

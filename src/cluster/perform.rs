@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::api::{FIELD_MANAGER, path_of};
-use super::{Action, Api, Error, Next, Plan, Subject};
+use super::{Api, Effect, Error, Next, Plan, Subject};
 use crate::api::{Kind, Reason, Target, text, whole_seconds};
 use crate::protocol::Fault;
 
@@ -20,27 +20,27 @@ impl Api {
         if let Some(status) = plan.status.filter(|_| !refused) {
             self.apply_status(target, &status).await?;
         }
-        let refused = refused || self.perform(plan.actions).await?;
-        Ok(if refused { Next::at_once() } else { plan.wake.into() })
+        let refused = refused || self.perform(plan.effects).await?;
+        Ok(if refused { Next::at_once() } else { plan.requeue.into() })
     }
 
     /// Tries every action, whatever becomes of the others. Returns whether an object was refused for good.
-    pub async fn perform(&self, actions: Vec<Action>) -> Result<bool, Error> {
-        let outcomes = futures::stream::iter(actions).map(|action| self.act(action)).buffer_unordered(WRITES_AT_ONCE);
+    pub async fn perform(&self, effects: Vec<Effect>) -> Result<bool, Error> {
+        let outcomes = futures::stream::iter(effects).map(|effect| self.act(effect)).buffer_unordered(WRITES_AT_ONCE);
         outcomes.collect::<Vec<_>>().await.into_iter().try_fold(false, |refused, outcome| Ok(outcome? || refused))
     }
 
-    async fn act(&self, action: Action) -> Result<bool, Error> {
-        let outcome = match action {
-            Action::Create(kind, manifest) => return self.create_child(kind, manifest).await,
-            Action::Delete(target) => self.delete(&target, None).await,
-            Action::Evict(target) => self.delete(&target, Some(0)).await,
-            Action::Patch(target, mut patch) => {
+    async fn act(&self, effect: Effect) -> Result<bool, Error> {
+        let outcome = match effect {
+            Effect::Create(kind, manifest) => return self.create_child(kind, manifest).await,
+            Effect::Delete(target) => self.delete(&target, None).await,
+            Effect::ForceDelete(target) => self.delete(&target, Some(0)).await,
+            Effect::Patch(target, mut patch) => {
                 patch["metadata"]["uid"] = json!(target.uid);
                 self.patch(target.kind, &path_of(&target), patch).await
             }
-            Action::Untaint { node, key } => self.untaint(&node, &key).await,
-            Action::Event { about, warning, reason, message } => {
+            Effect::Untaint { node, key } => self.untaint(&node, &key).await,
+            Effect::Event { about, warning, reason, message } => {
                 self.event(&about, warning, reason, &message).await;
                 Ok(())
             }

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::metrics::Metrics;
-use super::{Cache, Error, Wake};
+use super::{Cache, Error, Requeue};
 
 const AT_ONCE: usize = 16;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
@@ -30,7 +30,7 @@ pub trait Controller {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Next {
-    pub wake: Wake,
+    pub wake: Requeue,
     /// No pass for this long, so that changes are handled together.
     pub rest: Duration,
 }
@@ -38,12 +38,12 @@ pub struct Next {
 impl Next {
     /// For a pass that learned something which no watch will report.
     pub fn at_once() -> Self {
-        Self { wake: Wake(Some(Timestamp::MIN)), rest: Duration::from_millis(200) }
+        Self { wake: Requeue(Some(Timestamp::MIN)), rest: Duration::from_millis(200) }
     }
 }
 
-impl From<Wake> for Next {
-    fn from(wake: Wake) -> Self {
+impl From<Requeue> for Next {
+    fn from(wake: Requeue) -> Self {
         Self { wake, rest: Duration::ZERO }
     }
 }

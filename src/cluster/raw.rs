@@ -11,12 +11,12 @@ use serde_json::value::RawValue;
 use crate::api::Kind;
 
 #[derive(Clone, Debug)]
-pub struct Raw {
+pub struct RawObject {
     metadata: ObjectMeta,
     pub json: Box<RawValue>,
 }
 
-impl Raw {
+impl RawObject {
     pub fn key(&self) -> String {
         let name = self.metadata.name.as_deref().unwrap_or_default();
         self.metadata.namespace.as_ref().map_or(name.to_owned(), |namespace| format!("{namespace}/{name}"))
@@ -28,10 +28,10 @@ impl Raw {
     }
 }
 
-impl<'de> Deserialize<'de> for Raw {
+impl<'de> Deserialize<'de> for RawObject {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        struct Head {
+        struct QueueHead {
             metadata: Names,
         }
         #[derive(Deserialize)]
@@ -43,12 +43,12 @@ impl<'de> Deserialize<'de> for Raw {
         }
         let json = Box::<RawValue>::deserialize(deserializer)?;
         let Names { name, namespace, resource_version } =
-            serde_json::from_str::<Head>(json.get()).map_err(serde::de::Error::custom)?.metadata;
+            serde_json::from_str::<QueueHead>(json.get()).map_err(serde::de::Error::custom)?.metadata;
         Ok(Self { metadata: ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() }, json })
     }
 }
 
-impl kube::Resource for Raw {
+impl kube::Resource for RawObject {
     type DynamicType = Kind;
     type Scope = kube::core::DynamicResourceScope;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::Wake;
+use super::Requeue;
 use crate::api::Duration;
 use crate::protocol::Fault;
 
@@ -38,8 +38,10 @@ impl Refusals {
     }
 
     /// Why the API server would not take this object, while it is too soon to ask again.
-    pub fn standing(&self, name: &str, wake: &mut Wake, now: Timestamp) -> Option<&Fault> {
-        self.definite(name).filter(|it| !wake.reached(PAUSE.after(it.last), now)).map(|refusal| &refusal.fault)
+    pub fn backing_off(&self, name: &str, requeue: &mut Requeue, now: Timestamp) -> Option<&Fault> {
+        self.definite(name)
+            .filter(|it| !requeue.reached_or_requeue(PAUSE.after(it.last), now))
+            .map(|refusal| &refusal.fault)
     }
 
     pub fn note(&mut self, name: &str, fault: Fault, definite: bool, now: Timestamp) {

@@ -19,7 +19,7 @@ pub fn state_name(source: &ConfigMap) -> String {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct InForce {
+pub struct ActiveConfig {
     /// The user's ConfigMap.
     pub source: Option<Rc<ConfigMap>>,
     /// What is wrong with it.
@@ -29,7 +29,7 @@ pub struct InForce {
     pub config: Config,
 }
 
-impl InForce {
+impl ActiveConfig {
     /// Falls back on what this process last accepted, and after a restart on what `state` remembers.
     pub fn next(&self, source: Option<Rc<ConfigMap>>, state: Option<&ConfigMap>) -> Self {
         let Some(map) = &source else { return Self::default() };
@@ -56,7 +56,7 @@ pub struct Eraser {
     pub states: Rc<Cache<ConfigMap>>,
     /// By namespace; Stowage's own is first.
     pub exclusions: Vec<(String, Rc<Cache<ExclusionList>>)>,
-    in_force: RefCell<Rc<InForce>>,
+    active_config: RefCell<Rc<ActiveConfig>>,
 }
 
 impl Eraser {
@@ -68,12 +68,12 @@ impl Eraser {
             configs: Cache::new("Eraser's configuration"),
             states: Cache::new("the state of Eraser's configuration"),
             exclusions: [own_namespace].into_iter().chain(others).map(cache).collect(),
-            in_force: RefCell::default(),
+            active_config: RefCell::default(),
         })
     }
 
-    pub fn in_force(&self) -> Rc<InForce> {
-        self.in_force.borrow().clone()
+    pub fn active_config(&self) -> Rc<ActiveConfig> {
+        self.active_config.borrow().clone()
     }
 
     pub fn state_of(&self, source: &ConfigMap) -> Option<Rc<ConfigMap>> {
@@ -84,21 +84,21 @@ impl Eraser {
     pub fn reload(&self, base: &Settings) -> Settings {
         let source = self.configs.all().values().next().cloned();
         let state = source.as_ref().and_then(|source| self.state_of(source));
-        self.in_force.replace(Rc::new(self.in_force().next(source, state.as_deref())));
-        let in_force = self.in_force();
-        let Some(source) = &in_force.source else { return base.clone() };
+        self.active_config.replace(Rc::new(self.active_config().next(source, state.as_deref())));
+        let active_config = self.active_config();
+        let Some(source) = &active_config.source else { return base.clone() };
         // A custom scanner reads the file itself, and must not be shown a broken one.
-        let shown = if in_force.problem.is_some() { state_name(source) } else { source.metadata.name.clone() };
+        let shown = if active_config.problem.is_some() { state_name(source) } else { source.metadata.name.clone() };
         let own = self.exclusions.first().map(|(_, cache)| cache.all()).unwrap_or_default();
         let lists = own.values().filter(|list| list.is_labelled_as_in_eraser());
-        in_force.config.apply(base, &shown, &lists.map(|list| list.metadata.name.clone()).collect::<Vec<_>>())
+        active_config.config.apply(base, &shown, &lists.map(|list| list.metadata.name.clone()).collect::<Vec<_>>())
     }
 
     pub fn protection(&self) -> Protection {
         let rules = || {
-            self.configs.whole()?;
-            self.in_force().why_unusable().map_or(Ok(()), Err)?;
-            let lists: Vec<_> = self.exclusions.iter().map(|(_, cache)| cache.whole()).collect::<Result<_, _>>()?;
+            self.configs.synced()?;
+            self.active_config().why_unusable().map_or(Ok(()), Err)?;
+            let lists: Vec<_> = self.exclusions.iter().map(|(_, cache)| cache.synced()).collect::<Result<_, _>>()?;
             lists.iter().flat_map(|lists| lists.values()).map(|list| list.rule.clone()).collect::<Result<_, String>>()
         };
         Protection::from(rules())
@@ -120,22 +120,22 @@ mod tests {
 
     #[test]
     fn the_last_good_configuration_stays_even_across_a_restart() {
-        let good = InForce::default().next(map("1", GOOD), None);
-        let restarted = InForce::default().next(map("1", "["), map("state", GOOD).as_deref());
+        let good = ActiveConfig::default().next(map("1", GOOD), None);
+        let restarted = ActiveConfig::default().next(map("1", "["), map("state", GOOD).as_deref());
         for broken in [good.next(map("1", "["), None), restarted] {
             assert_eq!((&broken.config, broken.why_unusable()), (&good.config, None));
             assert!(broken.problem.unwrap().starts_with("not YAML"));
         }
         assert_eq!(good.config.priority_class.as_deref(), Some("low"));
-        assert_eq!(good.next(None, None), InForce::default());
+        assert_eq!(good.next(None, None), ActiveConfig::default());
     }
 
     #[test]
     fn a_configuration_that_was_never_good_stops_removal() {
-        let of_another = InForce::default().next(map("1", GOOD), None);
+        let of_another = ActiveConfig::default().next(map("1", GOOD), None);
         let cause = of_another.next(map("2", "kind: EraserConfig"), None).why_unusable().unwrap();
         assert!(cause.starts_with("the configuration ns/config is invalid: apiVersion"), "{cause}");
-        let keyless = InForce::default().next(Some(Rc::default()), None);
+        let keyless = ActiveConfig::default().next(Some(Rc::default()), None);
         assert_eq!(keyless.problem.unwrap(), "it has no key controller_manager_config.yaml");
     }
 
@@ -145,7 +145,7 @@ mod tests {
         eraser.configs.empty();
         eraser.exclusions.iter().for_each(|(_, cache)| cache.empty());
         assert_eq!((eraser.exclusions.len(), eraser.protection()), (2, Protection::Known(vec![])));
-        eraser.exclusions[1].1.set_trouble("forbidden".into());
+        eraser.exclusions[1].1.set_stale("forbidden".into());
         let cause = "cannot read the exclusion lists in namespace other: forbidden";
         assert_eq!(eraser.protection(), Protection::Unknown(cause.into()));
     }

@@ -6,7 +6,7 @@ mod installed;
 pub mod otlp;
 pub mod runs;
 
-pub use installed::{Eraser, InForce, STATE_ROLE, state_name};
+pub use installed::{ActiveConfig, Eraser, STATE_ROLE, state_name};
 
 use std::collections::BTreeMap;
 

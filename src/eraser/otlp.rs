@@ -17,7 +17,7 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use prost::Message;
 use tokio::sync::mpsc::Receiver;
 
-use crate::cluster::metrics::JobNews;
+use crate::cluster::metrics::JobMetrics;
 
 const BOUNDS: [f64; 7] = [0.0, 10.0, 20.0, 30.0, 40.0, 50.0, 60.0];
 const CUMULATIVE: i32 = AggregationTemporality::Cumulative as i32;
@@ -36,7 +36,7 @@ pub struct Totals {
 
 impl Totals {
     /// Counts the news, and returns what there is to push.
-    pub fn add(&mut self, news: &JobNews, now: Timestamp) -> Option<MetricsData> {
+    pub fn add(&mut self, news: &JobMetrics, now: Timestamp) -> Option<MetricsData> {
         let now = u64::try_from(now.as_nanosecond()).unwrap_or_default();
         let point = |start_time_unix_nano, attributes, value: u64| NumberDataPoint {
             attributes,
@@ -140,13 +140,13 @@ mod tests {
 
     #[test]
     fn the_managers_series_add_up_and_a_nodes_do_not() {
-        let news = |seconds| JobNews {
+        let news = |seconds| JobMetrics {
             removed: vec![("a".into(), 2)],
             end: Some(JobEnd { phase: Phase::Completed, seconds, succeeded: 3, failed: 1 }),
-            ..JobNews::default()
+            ..JobMetrics::default()
         };
         let mut totals = Totals::default();
-        assert_eq!(totals.add(&JobNews::default(), at(1)), None);
+        assert_eq!(totals.add(&JobMetrics::default(), at(1)), None);
         totals.add(&news(10.0), at(2));
         let batch = totals.add(&news(61.0), at(3)).unwrap();
         let metrics = batch.resource_metrics.iter().flat_map(|service| &service.scope_metrics[0].metrics);

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::config::Config;
 use super::trim;
 use crate::api::{Duration, ImageJob, ImageJobSpec, Kind, Phase, Problem, Reason};
-use crate::cluster::Action;
+use crate::cluster::Effect;
 use crate::image::{MAX_LENGTH, Malformed, Pattern};
 use crate::settings::TYPE_LABEL;
 
@@ -34,25 +34,25 @@ pub fn patterns(entries: &[String]) -> (Vec<Pattern>, Vec<String>) {
     (patterns.into_iter().collect(), mistakes)
 }
 
-pub fn list_job(metadata: Value, remove: &[Pattern], config: &Config) -> Action {
+pub fn list_job(metadata: Value, remove: &[Pattern], config: &Config) -> Effect {
     let spec = ImageJobSpec { remove: remove.to_vec(), ..ImageJobSpec::default() };
     job(metadata, ("imagelist-controller", "manual"), spec, config)
 }
 
-pub fn scheduled_job(metadata: Value, config: &Config) -> Action {
+pub fn scheduled_job(metadata: Value, config: &Config) -> Effect {
     let mut spec = ImageJobSpec { remove: vec![Pattern::EVERYTHING], ..ImageJobSpec::default() };
     if config.scanner.enabled {
-        spec.narrowing.scan = Some(config.scanner.scan.clone());
+        spec.removal.scan = Some(config.scanner.scan.clone());
         spec.pace.node_timeout = Duration::seconds(config.scanner.timeout.as_secs());
     }
     job(metadata, (COLLECTOR, "collector"), spec, config)
 }
 
-fn job(mut metadata: Value, (owner, kind): (&str, &str), spec: ImageJobSpec, config: &Config) -> Action {
+fn job(mut metadata: Value, (owner, kind): (&str, &str), spec: ImageJobSpec, config: &Config) -> Effect {
     metadata["labels"] = json!({OWNER_LABEL: owner, TYPE_LABEL: kind});
     let spec = ImageJobSpec { success_percent: config.success_percent, ..spec };
     let job = Kind::IMAGE_JOB;
-    Action::Create(job, json!({"apiVersion": job.api_version, "kind": job.name, "metadata": metadata, "spec": spec}))
+    Effect::Create(job, json!({"apiVersion": job.api_version, "kind": job.name, "metadata": metadata, "spec": spec}))
 }
 
 /// Ours, or one that Eraser left behind.
@@ -83,12 +83,12 @@ pub fn missed_nodes(job: &ImageJob) -> Option<String> {
 }
 
 /// A job that missed nodes is kept at least as long as one that failed, since its status says which and why.
-pub fn release(job: &ImageJob, config: &Config) -> Option<Action> {
+pub fn release(job: &ImageJob, config: &Config) -> Option<Effect> {
     let delay = match missed_nodes(job) {
         _ if !has_completed(job) => config.delay_on_failure,
         Some(_) => config.delay_on_failure.max(config.delay_on_success),
         None => config.delay_on_success,
     };
     let patch = json!({"spec": {"ttlSecondsAfterFinished": delay.as_secs().min(i32::MAX as u64)}});
-    (job.is_finished() && is_held(job)).then(|| Action::Patch(Kind::IMAGE_JOB.target(&job.metadata), patch))
+    (job.is_finished() && is_held(job)).then(|| Effect::Patch(Kind::IMAGE_JOB.target(&job.metadata), patch))
 }

@@ -29,7 +29,7 @@ pub enum Malformed {
 /// An image as a node's runtime lists it. It may lack tags, digests or both.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stored {
+pub struct StoredImage {
     pub id: String,
     pub tags: Vec<String>,
     /// Each is `repository@sha256:…`.
@@ -37,7 +37,7 @@ pub struct Stored {
     pub bytes: u64,
 }
 
-impl Stored {
+impl StoredImage {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tags.iter().chain(&self.digests).map(String::as_str)
     }

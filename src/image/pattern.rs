@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 
 use super::reference::{ID, Syntax, check_length};
-use super::{Malformed, Name, Reference, Stored};
+use super::{Malformed, Name, Reference, StoredImage};
 
 /// [`super::REFERENCE_SYNTAX`] with `*` as one more letter.
 pub const PATTERN_SYNTAX: &str = concat!(
@@ -77,7 +77,7 @@ impl Pattern {
         Self(Form::Named { host: canonical_host(&name), path: name.path, version })
     }
 
-    pub fn matches(&self, image: &Stored) -> bool {
+    pub fn matches(&self, image: &StoredImage) -> bool {
         match &self.0 {
             Form::Everything => true,
             Form::Hash(hash) => image.id == *hash || image.bare_digests().any(|digest| digest == hash),

@@ -63,7 +63,7 @@ pub struct Kueue {
 
 /// All of those caches at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct World {
+pub struct KueueState {
     pub version: Version,
     pub checks: Rc<Store<AdmissionCheck>>,
     pub configs: Rc<Store<ImageCheckConfig>>,
@@ -108,7 +108,7 @@ impl Kueue {
 
     pub fn health(&self) -> [CacheHealth; 8] {
         fn of<T: DeserializeOwned + PartialEq + 'static>(resource: &'static str, cache: &Cache<T>) -> CacheHealth {
-            CacheHealth { resource, stale_reason: cache.trouble(), stale_since: cache.stale_since() }
+            CacheHealth { resource, stale_reason: cache.stale_reason(), stale_since: cache.stale_since() }
         }
         [
             of("admissionchecks", &self.checks),
@@ -124,7 +124,7 @@ impl Kueue {
 
     /// Describes the cache that has been out of date for longest, if any is.
     pub fn staleness(&self) -> Option<Staleness> {
-        let includes_workloads = self.workloads.trouble().is_some();
+        let includes_workloads = self.workloads.stale_reason().is_some();
         let stale = self.health().into_iter().filter_map(|cache| {
             Some(Staleness { cause: cache.stale_reason?, since: cache.stale_since, includes_workloads })
         });
@@ -132,13 +132,13 @@ impl Kueue {
     }
 
     /// Fails, with the cause, while any cache may be out of date.
-    pub fn world(&self) -> Result<World, String> {
+    pub fn state(&self) -> Result<KueueState, String> {
         self.staleness().map_or_else(|| Ok(self.last_known()), |stale| Err(stale.cause))
     }
 
     /// What the caches hold, even if that is out of date.
-    pub fn last_known(&self) -> World {
-        World {
+    pub fn last_known(&self) -> KueueState {
+        KueueState {
             version: self.version(),
             checks: self.checks.all(),
             configs: self.configs.all(),
@@ -167,7 +167,7 @@ impl Kueue {
         self.workloads.on_change(move |old, new| old.or(new).map_or_else(&listener, drop));
     }
 
-    pub async fn follow(&self, api: &Api) -> Infallible {
+    pub async fn run(&self, api: &Api) -> Infallible {
         let (sender, served) = watch::channel(None);
         let all = Query::default();
         let discover = async {
@@ -186,19 +186,19 @@ impl Kueue {
         };
         tokio::select! {
             never = discover => never,
-            never = self.configs.follow(api, Kind::CHECK_CONFIG, &all) => never,
-            never = self.namespaces.follow(api, Kind::NAMESPACE, &all) => never,
-            never = self.limits.follow(api, Kind::LIMIT_RANGE, &all) => never,
-            never = follow_served(&self.checks, api, served.clone(), Version::check) => never,
-            never = follow_served(&self.workloads, api, served.clone(), Version::workload) => never,
-            never = follow_served(&self.cluster_queues, api, served.clone(), |it| it.kind("ClusterQueue", "clusterqueues")) => never,
-            never = follow_served(&self.local_queues, api, served.clone(), |it| it.kind("LocalQueue", "localqueues")) => never,
-            never = follow_served(&self.flavors, api, served, |it| it.kind("ResourceFlavor", "resourceflavors")) => never,
+            never = self.configs.run(api, Kind::CHECK_CONFIG, &all) => never,
+            never = self.namespaces.run(api, Kind::NAMESPACE, &all) => never,
+            never = self.limits.run(api, Kind::LIMIT_RANGE, &all) => never,
+            never = run_while_served(&self.checks, api, served.clone(), Version::check) => never,
+            never = run_while_served(&self.workloads, api, served.clone(), Version::workload) => never,
+            never = run_while_served(&self.cluster_queues, api, served.clone(), |it| it.kind("ClusterQueue", "clusterqueues")) => never,
+            never = run_while_served(&self.local_queues, api, served.clone(), |it| it.kind("LocalQueue", "localqueues")) => never,
+            never = run_while_served(&self.flavors, api, served, |it| it.kind("ResourceFlavor", "resourceflavors")) => never,
         }
     }
 }
 
-async fn follow_served<T: DeserializeOwned + PartialEq + 'static>(
+async fn run_while_served<T: DeserializeOwned + PartialEq + 'static>(
     cache: &Cache<T>,
     api: &Api,
     mut served: watch::Receiver<Option<Served>>,
@@ -206,11 +206,11 @@ async fn follow_served<T: DeserializeOwned + PartialEq + 'static>(
 ) -> Infallible {
     loop {
         let found = served.borrow_and_update().clone();
-        let follow = async {
+        let run = async {
             match found.map(|found| (kind_in(found.version), found.plurals)) {
                 Some((kind, plurals)) if plurals.iter().any(|plural| plural == kind.plural) => {
                     cache.await_list();
-                    return cache.follow(api, kind, &Query::default()).await;
+                    return cache.run(api, kind, &Query::default()).await;
                 }
                 Some(_) => cache.empty(),
                 None => {}
@@ -218,7 +218,7 @@ async fn follow_served<T: DeserializeOwned + PartialEq + 'static>(
             std::future::pending().await
         };
         tokio::select! {
-            never = follow => return never,
+            never = run => return never,
             Ok(()) = served.changed() => {}
         }
     }

@@ -10,13 +10,13 @@ mod staleness;
 mod topology;
 mod workload;
 
-pub use caches::{CacheHealth, Kueue, Version, World};
+pub use caches::{CacheHealth, Kueue, KueueState, Version};
 pub use limit_range::LimitRange;
 pub use pod_set::{Access, Member, PodSet, Requirements, Stage};
-pub use queues::{ClusterQueue, Flavor, Head, LocalQueue, Namespace};
+pub use queues::{ClusterQueue, Flavor, LocalQueue, Namespace, QueueHead};
 pub use staleness::Staleness;
 pub use topology::Topology;
-pub use workload::{Assignment, CheckEntry, CheckState, IMAGES_READY, Reservation, Standing, Workload};
+pub use workload::{Assignment, CheckEntry, CheckState, IMAGES_READY, Reservation, Workload, WorkloadPhase};
 
 use crate::api::{AdmissionCheck, CheckSettings, ImageCheckConfig, Kind, Outcome, Reason, Store};
 use crate::protect::TenantImages;
@@ -44,7 +44,7 @@ pub fn config_of<'a>(
     configs.get(&parameters.name).map(|config| Some(&**config)).ok_or_else(missing)
 }
 
-impl World {
+impl KueueState {
     /// The named check, if this controller answers it.
     pub fn check(&self, name: &str, controller: &str) -> Option<&AdmissionCheck> {
         self.checks.get(name).map(|check| &**check).filter(|check| check.spec.controller_name == controller)
@@ -61,20 +61,22 @@ impl World {
 
     /// The images of workloads that hold quota under a check of ours, or are being warmed.
     pub fn protection(&self) -> Rule {
-        let is_needed = |workload: &&Workload| match workload.standing {
-            Standing::Reserved | Standing::Admitted => self.entries(workload, CONTROLLER_NAME).next().is_some(),
-            Standing::Queued => {
+        let is_needed = |workload: &&Workload| match workload.phase {
+            WorkloadPhase::Reserved | WorkloadPhase::Admitted => {
+                self.entries(workload, CONTROLLER_NAME).next().is_some()
+            }
+            WorkloadPhase::Queued => {
                 workload.ours.as_ref().is_some_and(|it| it.because(Reason::Warming) || it.because(Reason::Warmed))
             }
-            Standing::Leaving | Standing::Idle => false,
+            WorkloadPhase::Leaving | WorkloadPhase::Idle => false,
         };
         let heads = self.heads();
         let mut workloads: Vec<_> = self.workloads.values().map(|workload| &**workload).filter(is_needed).collect();
         workloads.extend(heads.iter().map(|head| head.workload));
         // A namespace that is over its limit keeps what comes first. An admitted workload's pods protect their own.
-        workloads.sort_by_key(|workload| match workload.standing {
-            Standing::Reserved => 0,
-            Standing::Queued => 1,
+        workloads.sort_by_key(|workload| match workload.phase {
+            WorkloadPhase::Reserved => 0,
+            WorkloadPhase::Queued => 1,
             _ => 2,
         });
         let mut images = TenantImages::default();

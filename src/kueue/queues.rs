@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{CONTROLLER_NAME, MULTI_KUEUE, PodSet, Standing, Workload, World};
-use crate::api::{CheckSettings, Conditions, Labels, Object, Reason, Requirement, Truth};
+use super::{CONTROLLER_NAME, KueueState, MULTI_KUEUE, PodSet, Workload, WorkloadPhase};
+use crate::api::{CheckSettings, ConditionStatus, Conditions, Labels, Object, Reason, Requirement};
 use crate::nodes::{Taint, Toleration, has_labels};
 
 const MAX_NAMESPACE_LABEL_BYTES: usize = 16 << 10;
@@ -92,7 +92,7 @@ impl From<Object<QueueSpec, QueueStatus>> for ClusterQueue {
     fn from(Object { mut spec, status, .. }: Object<QueueSpec, QueueStatus>) -> Self {
         let everywhere = spec.admission_checks.drain(..).map(|name| Named { name, on_flavors: Vec::new() });
         spec.admission_checks_strategy.admission_checks.extend(everywhere);
-        let is_inactive = status.conditions.get("Active").is_some_and(|active| active.status == Truth::False);
+        let is_inactive = status.conditions.get("Active").is_some_and(|active| active.status == ConditionStatus::False);
         Self { is_open: is_running(&spec.stop_policy) && !is_inactive, spec }
     }
 }
@@ -138,17 +138,17 @@ impl From<Object<Unread, Unread>> for Namespace {
 }
 
 /// A waiting workload that is near the front of a queue which uses a check of ours.
-pub struct Head<'a> {
+pub struct QueueHead<'a> {
     pub workload: &'a Workload,
     pub settings: CheckSettings,
     queue: &'a ClusterQueue,
     check: &'a Named,
 }
 
-impl Head<'_> {
+impl QueueHead<'_> {
     /// For each resource group that the pod set draws on, the flavors that it could get, in Kueue's order. `None` if
     /// it could get none that our check applies to.
-    pub fn flavors<'a>(&self, world: &'a World, pod_set: &PodSet) -> Option<Vec<Vec<&'a Flavor>>> {
+    pub fn flavors<'a>(&self, state: &'a KueueState, pod_set: &PodSet) -> Option<Vec<Vec<&'a Flavor>>> {
         let (requests, checked) = (pod_set.requests(), &self.check.on_flavors);
         let is_asked = |resource: &String| resource == "pods" || requests.get(resource).is_some();
         let groups =
@@ -157,7 +157,7 @@ impl Head<'_> {
         let mut choices = Vec::new();
         for group in groups {
             let known =
-                group.flavors.iter().filter_map(|named| Some((&named.name, &**world.flavors.get(&named.name)?)));
+                group.flavors.iter().filter_map(|named| Some((&named.name, &**state.flavors.get(&named.name)?)));
             let mut viable: Vec<_> = known.filter(|(_, flavor)| flavor.suits(pod_set)).collect();
             if viable.iter().any(|(name, _)| checked.contains(name)) {
                 viable.retain(|(name, _)| checked.contains(name));
@@ -170,12 +170,12 @@ impl Head<'_> {
     }
 }
 
-impl World {
+impl KueueState {
     /// The first `warmAhead` waiting workloads of each queue.
-    pub fn heads(&self) -> Vec<Head<'_>> {
+    pub fn heads(&self) -> Vec<QueueHead<'_>> {
         let mut lines = BTreeMap::<&str, Vec<&Workload>>::new();
         let readable = self.workloads.values().filter(|workload| workload.unreadable.is_none());
-        for workload in readable.filter(|workload| workload.standing == Standing::Queued) {
+        for workload in readable.filter(|workload| workload.phase == WorkloadPhase::Queued) {
             let local = self.local_queues.get(&format!("{}/{}", workload.metadata.namespace, workload.queue));
             // One that was sent back for a bad image would only keep the next from being warmed.
             let is_bad = workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::BadImage));
@@ -190,7 +190,7 @@ impl World {
             .collect()
     }
 
-    fn heads_of<'a>(&'a self, queue: &'a ClusterQueue, mut line: Vec<&'a Workload>) -> Option<Vec<Head<'a>>> {
+    fn heads_of<'a>(&'a self, queue: &'a ClusterQueue, mut line: Vec<&'a Workload>) -> Option<Vec<QueueHead<'a>>> {
         let checks = &queue.spec.admission_checks_strategy.admission_checks;
         let ours = checks.iter().filter_map(|named| Some((named, self.check(&named.name, CONTROLLER_NAME)?)));
         let (check, object) = ours.min_by_key(|(named, _)| &named.name).filter(|_| queue.is_open)?;
@@ -208,7 +208,7 @@ impl World {
         line.sort_by_key(|workload| (Reverse(workload.priority), workload.queued_since));
         let settings = self.settings(object);
         let first = line.into_iter().filter(is_served).take(settings.warm_ahead as usize);
-        Some(first.map(|workload| Head { workload, settings: settings.clone(), queue, check }).collect())
+        Some(first.map(|workload| QueueHead { workload, settings: settings.clone(), queue, check }).collect())
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::lenient::{Lenient, at_most, truncated};
 use super::limits::{self, MAX_POD_SETS};
 use super::{PodSet, Topology};
-use crate::api::{Condition, Labels, Meta, Object, Truth, text};
+use crate::api::{Condition, ConditionStatus, Labels, Meta, Object, text};
 use crate::nodes::Toleration;
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
@@ -28,7 +28,7 @@ const SMALL_BYTES: usize = 8 << 10;
 pub struct Workload {
     /// With no labels or annotations, and only the owner that it stands for.
     pub metadata: Meta,
-    pub standing: Standing,
+    pub phase: WorkloadPhase,
     pub queue: Box<str>,
     pub priority: i32,
     /// Its place among workloads of its priority.
@@ -48,8 +48,8 @@ impl Workload {
     /// Whether it waits for a check's answer, or holds one that is left over from an earlier reservation.
     pub fn concerns_checks(&self) -> bool {
         let has_leftover =
-            self.standing == Standing::Queued && self.checks.iter().any(|entry| entry.state != CheckState::Pending);
-        self.standing == Standing::Reserved && !self.checks.is_empty() || has_leftover
+            self.phase == WorkloadPhase::Queued && self.checks.iter().any(|entry| entry.state != CheckState::Pending);
+        self.phase == WorkloadPhase::Reserved && !self.checks.is_empty() || has_leftover
     }
 
     /// What is kept of a workload whose namespace has used up its share of the cache: enough to answer Kueue.
@@ -75,7 +75,7 @@ impl Workload {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Standing {
+pub enum WorkloadPhase {
     Queued,
     /// Holds quota, and waits for its checks.
     Reserved,
@@ -183,7 +183,7 @@ struct Status {
 #[serde(default, rename_all = "camelCase")]
 struct EncodedCondition {
     r#type: String,
-    status: Lenient<Truth>,
+    status: Lenient<ConditionStatus>,
     reason: Lenient<String>,
     message: Lenient<String>,
     last_transition_time: Lenient<Timestamp>,
@@ -265,16 +265,16 @@ impl From<Object<Spec, Status>> for Workload {
         let mut problem = None;
         let conditions: Vec<_> = status.conditions.into_iter().map(Condition::from).collect();
         let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
-        let held = |kind| condition(kind).filter(|condition| condition.status == Truth::True);
+        let held = |kind| condition(kind).filter(|condition| condition.status == ConditionStatus::True);
         let is_inactive = spec.active.or_note("spec.active", &mut problem) == Some(false);
         let is_stopping = is_inactive || held("DeactivationTarget").is_some() || metadata.is_deleting();
-        let standing = match held("QuotaReserved") {
-            _ if held("Finished").is_some() => Standing::Idle,
-            None if is_stopping => Standing::Idle,
-            None => Standing::Queued,
-            Some(_) if is_stopping || held("Evicted").is_some() => Standing::Leaving,
-            Some(_) if held("Admitted").is_some() => Standing::Admitted,
-            Some(_) => Standing::Reserved,
+        let phase = match held("QuotaReserved") {
+            _ if held("Finished").is_some() => WorkloadPhase::Idle,
+            None if is_stopping => WorkloadPhase::Idle,
+            None => WorkloadPhase::Queued,
+            Some(_) if is_stopping || held("Evicted").is_some() => WorkloadPhase::Leaving,
+            Some(_) if held("Admitted").is_some() => WorkloadPhase::Admitted,
+            Some(_) => WorkloadPhase::Reserved,
         };
         let PodSets(pod_sets) = spec.pod_sets.or_note("spec.podSets", &mut problem);
         let admission = status.admission.or_note("status.admission", &mut problem);
@@ -291,12 +291,12 @@ impl From<Object<Spec, Status>> for Workload {
             held("Evicted").filter(|evicted| matches!(evicted.reason.as_str(), "AdmissionCheck" | "PodsReadyTimeout"));
         let entries = status.admission_checks.into_iter().take(MAX_CHECKS);
         let workload = Self {
-            standing,
+            phase,
             queue: truncated(spec.queue_name.or_note("spec.queueName", &mut problem), MAX_NAME_BYTES).into(),
             priority: spec.priority.or_note("spec.priority", &mut problem),
             queued_since: sent_back.map_or(metadata.creation_timestamp, |evicted| evicted.last_transition_time),
             is_slice: metadata.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for").is_some(),
-            pod_sets: if standing == Standing::Idle { Box::default() } else { pod_sets.into() },
+            pod_sets: if phase == WorkloadPhase::Idle { Box::default() } else { pod_sets.into() },
             reservation,
             ours: condition(IMAGES_READY).cloned().map(Box::new),
             requeue_at: status.requeue_state.or_note("status.requeueState", &mut problem).requeue_at,

@@ -14,5 +14,5 @@ mod task;
 pub use schedule::Wait;
 pub use slots::{Decision, Slots};
 pub use task::{
-    NodeTask, Requester, STARTUP_TAINT_ANNOTATION, Work, is_startup_pull, nodes_under_removal, running_tasks,
+    Requester, STARTUP_TAINT_ANNOTATION, TaskPod, Work, is_startup_pull, nodes_under_removal, running_task_pods,
 };

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use jiff::Timestamp;
 
-use super::task::{NodeTask, Requester, Work};
+use super::task::{Requester, TaskPod, Work};
 use crate::api::Duration;
 use crate::settings::Settings;
 
@@ -38,9 +38,9 @@ impl std::fmt::Display for Wait {
 pub struct Load<'a> {
     settings: &'a Settings,
     now: Timestamp,
-    by_node: HashMap<&'a str, Vec<&'a NodeTask>>,
+    by_node: HashMap<&'a str, Vec<&'a TaskPod>>,
     /// Those that count against `maxNodes`.
-    by_job: BTreeMap<&'a Requester, Vec<&'a NodeTask>>,
+    by_job: BTreeMap<&'a Requester, Vec<&'a TaskPod>>,
     in_flight: usize,
 }
 
@@ -56,13 +56,13 @@ struct Turn<'a> {
 }
 
 impl<'a> Load<'a> {
-    pub fn new(running: impl IntoIterator<Item = &'a NodeTask>, settings: &'a Settings, now: Timestamp) -> Self {
+    pub fn new(running: impl IntoIterator<Item = &'a TaskPod>, settings: &'a Settings, now: Timestamp) -> Self {
         let mut load = Self { settings, now, by_node: HashMap::new(), by_job: BTreeMap::new(), in_flight: 0 };
         running.into_iter().for_each(|task| load.add(task));
         load
     }
 
-    fn add(&mut self, task: &'a NodeTask) {
+    fn add(&mut self, task: &'a TaskPod) {
         self.by_node.entry(&task.node).or_default().push(task);
         if task.counts_against_max_nodes(self.now) {
             self.by_job.entry(&task.requester).or_default().push(task);
@@ -75,7 +75,7 @@ impl<'a> Load<'a> {
     }
 
     /// Why the task's node cannot take it now, if it cannot.
-    pub fn wait_for_node(&self, task: &NodeTask) -> Option<Wait> {
+    pub fn wait_for_node(&self, task: &TaskPod) -> Option<Wait> {
         let others = self.by_node.get(task.node.as_str())?;
         let limit = self.settings.max_tasks_per_node;
         let runs = |work| others.iter().any(|other| other.work == work);
@@ -92,13 +92,13 @@ impl<'a> Load<'a> {
         }
     }
 
-    fn is_at_max_nodes(&self, task: &NodeTask) -> bool {
+    fn is_at_max_nodes(&self, task: &TaskPod) -> bool {
         task.counts_against_max_nodes(self.now) && self.in_flight >= self.settings.max_nodes
     }
 
     /// Gives the free slots to waiting tasks, and returns those. Urgent tasks go first, then those of the job that
     /// has the fewest, then those that have waited longest. Each queue is one requester's, in that same order.
-    pub fn fill(&mut self, mut queues: Vec<&'a [NodeTask]>) -> Vec<&'a NodeTask> {
+    pub fn fill(&mut self, mut queues: Vec<&'a [TaskPod]>) -> Vec<&'a TaskPod> {
         let mut line: BinaryHeap<_> =
             queues.iter_mut().enumerate().filter_map(|(index, queue)| self.next_turn(index, queue)).collect();
         let mut started = Vec::new();
@@ -119,7 +119,7 @@ impl<'a> Load<'a> {
     }
 
     /// Drops the tasks at the front of the queue whose nodes are busy, and returns the turn of the next one.
-    fn next_turn(&self, index: usize, queue: &mut &'a [NodeTask]) -> Option<Reverse<Turn<'a>>> {
+    fn next_turn(&self, index: usize, queue: &mut &'a [TaskPod]) -> Option<Reverse<Turn<'a>>> {
         *queue = &queue[queue.iter().position(|task| self.wait_for_node(task).is_none())?..];
         let task = queue.first()?;
         let share = self.share_of(&task.requester);
@@ -130,8 +130,8 @@ impl<'a> Load<'a> {
     ///
     /// Stopping a pull wastes what it has downloaded. So it is done only for urgent tasks, and for a job that has no
     /// node at all while another has several.
-    pub fn preemptions(&self, waiting: &[&NodeTask]) -> Vec<&'a NodeTask> {
-        let has_waited = |task: &NodeTask, patience: Duration| {
+    pub fn preemptions(&self, waiting: &[&TaskPod]) -> Vec<&'a TaskPod> {
+        let has_waited = |task: &TaskPod, patience: Duration| {
             self.is_at_max_nodes(task) && self.wait_for_node(task).is_none() && self.now >= patience.after(task.since)
         };
         let urgent = waiting.iter().filter(|task| task.is_urgent && has_waited(task, URGENT_PATIENCE)).count();
@@ -140,7 +140,7 @@ impl<'a> Load<'a> {
         let stopping = self.by_job.values().flatten().filter(|task| task.deleted.is_some()).count();
 
         // A removal is short, and one that is cut off cannot report what it removed.
-        let can_stop = |task: &&NodeTask| !task.is_urgent && task.work != Work::Remove && task.deleted.is_none();
+        let can_stop = |task: &&TaskPod| !task.is_urgent && task.work != Work::Remove && task.deleted.is_none();
         let mut candidates = Vec::new();
         for tasks in self.by_job.values().filter(|_| wanted > stopping) {
             let mut youngest_first: Vec<_> = tasks.iter().copied().filter(can_stop).collect();
@@ -164,8 +164,8 @@ mod tests {
         Settings { max_nodes, max_tasks_per_node, ..Settings::default() }
     }
 
-    fn pull(job: &str, node: usize) -> NodeTask {
-        NodeTask {
+    fn pull(job: &str, node: usize) -> TaskPod {
+        TaskPod {
             pod: format!("{job}-{node}"),
             node: node.to_string(),
             requester: Requester::Job(job.to_owned()),
@@ -176,19 +176,19 @@ mod tests {
         }
     }
 
-    fn urgent(task: NodeTask) -> NodeTask {
-        NodeTask { is_urgent: true, ..task }
+    fn urgent(task: TaskPod) -> TaskPod {
+        TaskPod { is_urgent: true, ..task }
     }
 
-    fn doing(work: Work, task: NodeTask) -> NodeTask {
-        NodeTask { work, ..task }
+    fn doing(work: Work, task: TaskPod) -> TaskPod {
+        TaskPod { work, ..task }
     }
 
-    fn helper(namespace: &str, node: usize) -> NodeTask {
-        NodeTask { requester: Requester::Namespace(namespace.to_owned()), ..urgent(pull(namespace, node)) }
+    fn helper(namespace: &str, node: usize) -> TaskPod {
+        TaskPod { requester: Requester::Namespace(namespace.to_owned()), ..urgent(pull(namespace, node)) }
     }
 
-    fn pods(tasks: Vec<&NodeTask>) -> Vec<&str> {
+    fn pods(tasks: Vec<&TaskPod>) -> Vec<&str> {
         tasks.into_iter().map(|task| task.pod.as_str()).collect()
     }
 
@@ -223,15 +223,15 @@ mod tests {
     fn urgent_tasks_go_first_and_jobs_share_the_rest_evenly() {
         let (running, settings) = ([pull("large", 0), pull("large", 1)], settings(7, 2));
         let large: Vec<_> = (2..100).map(|node| pull("large", node)).collect();
-        let late: Vec<_> = (0..100).map(|node| NodeTask { since: at(9), ..pull("late", node) }).collect();
-        let startup = [NodeTask { since: at(20), ..urgent(pull("startup", 200)) }];
+        let late: Vec<_> = (0..100).map(|node| TaskPod { since: at(9), ..pull("late", node) }).collect();
+        let startup = [TaskPod { since: at(20), ..urgent(pull("startup", 200)) }];
         let started = Load::new(&running, &settings, at(20)).fill(vec![&large, &late, &startup]);
         assert_eq!(pods(started), ["startup-200", "late-0", "late-1", "large-2", "late-2"]);
     }
 
     #[test]
     fn a_helper_does_not_wait_for_max_nodes_and_a_pod_on_a_dead_node_stops_counting() {
-        let running = [NodeTask { deleted: Some(at(0)), ..pull("old", 0) }];
+        let running = [TaskPod { deleted: Some(at(0)), ..pull("old", 0) }];
         let (settings, job, team) = (settings(1, 2), [pull("new", 1)], [helper("team", 1)]);
         assert_eq!(pods(Load::new(&running, &settings, at(14)).fill(vec![&job, &team])), ["team-1"]);
         assert_eq!(pods(Load::new(&running, &settings, at(15)).fill(vec![&job, &team])), ["team-1", "new-1"]);
@@ -239,10 +239,10 @@ mod tests {
 
     #[test]
     fn a_stalled_job_gives_its_youngest_task_to_one_that_has_none() {
-        let young = NodeTask { since: at(1), ..pull("stalled", 1) };
+        let young = TaskPod { since: at(1), ..pull("stalled", 1) };
         let stalled = [pull("stalled", 0), young.clone(), pull("single", 2)];
-        let singles = [pull("a", 0), pull("b", 1), NodeTask { since: at(1), ..pull("c", 2) }];
-        let stopping = [pull("stalled", 0), NodeTask { deleted: Some(at(9)), ..young }, pull("stalled", 2)];
+        let singles = [pull("a", 0), pull("b", 1), TaskPod { since: at(1), ..pull("c", 2) }];
+        let stopping = [pull("stalled", 0), TaskPod { deleted: Some(at(9)), ..young }, pull("stalled", 2)];
         let removals = [0, 1, 2].map(|node| doing(Work::Remove, pull("prune", node)));
         let (new, startup) = (pull("new", 7), urgent(pull("new", 7)));
         for (running, waiting, now, expected) in [
@@ -273,7 +273,7 @@ mod tests {
             let queue = |(job, tasks): (usize, BTreeMap<usize, (usize, bool)>)| {
                 let task = |(node, (work, is_urgent)): (usize, (usize, bool))| {
                     let work = [Work::Pull, Work::Remove, Work::Other][work];
-                    NodeTask { work, is_urgent, ..pull(&job.to_string(), node) }
+                    TaskPod { work, is_urgent, ..pull(&job.to_string(), node) }
                 };
                 let mut tasks: Vec<_> = tasks.into_iter().map(task).collect();
                 tasks.sort_by_key(|task| !task.is_urgent);

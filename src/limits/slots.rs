@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::schedule::{Load, Wait};
-use super::task::{NodeTask, running_tasks};
+use super::task::{TaskPod, running_task_pods};
 use crate::api::{Duration, Store};
 use crate::pods::Pod;
 use crate::protocol::ORDER_LIFE;
@@ -18,7 +18,7 @@ const RECHECK: Duration = Duration::seconds(2);
 #[derive(Debug, Default)]
 pub struct Slots {
     /// By the key of the object that asked, in the order of their turns.
-    waiting: BTreeMap<String, Vec<NodeTask>>,
+    waiting: BTreeMap<String, Vec<TaskPod>>,
     /// By the pod's key.
     reserved: BTreeMap<String, Reservation>,
 }
@@ -26,7 +26,7 @@ pub struct Slots {
 /// A slot whose pod is not in the cache yet.
 #[derive(Debug)]
 struct Reservation {
-    task: NodeTask,
+    task: TaskPod,
     /// The key of the object that asked.
     asker: String,
     /// When the request to create the pod was last sent. Without an answer, the pod may appear at any moment.
@@ -49,7 +49,7 @@ impl Slots {
     pub fn request(
         &mut self,
         asker: &str,
-        mut tasks: Vec<NodeTask>,
+        mut tasks: Vec<TaskPod>,
         pods: &Store<Pod>,
         settings: &Settings,
         now: Timestamp,
@@ -64,13 +64,13 @@ impl Slots {
         }
         tasks.sort_by_key(|task| (!task.is_urgent, task.since));
 
-        let running = running_tasks(pods, settings);
+        let running = running_task_pods(pods, settings);
         let mut load = Load::new(running.iter().chain(self.reserved.values().map(|it| &it.task)), settings, now);
         // Slots that fall to others are left free for them. They take them in their own next pass.
         let queues = self.waiting.values().chain([&tasks]).map(Vec::as_slice).collect();
         let started: BTreeSet<_> = load.fill(queues).into_iter().map(|task| &task.pod).collect();
         let passed_over: Vec<_> = tasks.iter().filter(|task| !started.contains(&task.pod)).collect();
-        let wait = |task: &&NodeTask| (task.pod.clone(), load.wait_for_node(task).unwrap_or(Wait::MaxNodes));
+        let wait = |task: &&TaskPod| (task.pod.clone(), load.wait_for_node(task).unwrap_or(Wait::MaxNodes));
         let decision = Decision {
             waits: passed_over.iter().map(wait).collect(),
             preempted: load.preemptions(&passed_over).into_iter().map(|task| task.pod.clone()).collect(),
@@ -136,7 +136,7 @@ mod tests {
     impl OneNode {
         /// Asks for the one pod of a job, with a limit of `max_tasks_per_node`.
         fn ask(&mut self, job: &str, max_tasks_per_node: usize) -> Option<Wait> {
-            let task = NodeTask {
+            let task = TaskPod {
                 pod: format!("own/{job}"),
                 node: "node".into(),
                 requester: Requester::Job(job.into()),

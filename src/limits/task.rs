@@ -19,7 +19,7 @@ const TERMINATION: Duration = Duration::seconds(15);
 
 /// One pod on one node, running or waiting for a slot.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NodeTask {
+pub struct TaskPod {
     /// The pod's `namespace/name`.
     pub pod: String,
     pub node: String,
@@ -77,8 +77,8 @@ impl Work {
     }
 }
 
-impl NodeTask {
-    /// The labels from which [`running_tasks`] reads a job's task back.
+impl TaskPod {
+    /// The labels from which [`running_task_pods`] reads a job's task back.
     pub fn labels(&self) -> impl Iterator<Item = (String, String)> + use<> {
         let urgent = self.is_urgent.then_some((URGENT_LABEL, "true"));
         let labels = [(WORK_LABEL, self.work.as_label())].into_iter().chain(urgent);
@@ -117,8 +117,8 @@ impl NodeTask {
 /// The tasks whose pods hold a slot on their node.
 ///
 /// A tenant can make pods that look like helpers, so no more of a namespace's count than Stowage would give it.
-pub fn running_tasks(pods: &Store<Pod>, settings: &Settings) -> Vec<NodeTask> {
-    let mut tasks: Vec<_> = pods.values().filter_map(|pod| NodeTask::of_pod(pod, &settings.namespace)).collect();
+pub fn running_task_pods(pods: &Store<Pod>, settings: &Settings) -> Vec<TaskPod> {
+    let mut tasks: Vec<_> = pods.values().filter_map(|pod| TaskPod::of_pod(pod, &settings.namespace)).collect();
     tasks.sort_by_key(|task| task.is_urgent);
     let mut counted = BTreeMap::<(String, String), usize>::new();
     tasks.retain(|task| {
@@ -133,7 +133,7 @@ pub fn running_tasks(pods: &Store<Pod>, settings: &Settings) -> Vec<NodeTask> {
 
 /// The nodes from which a worker is removing images, so that what they hold is in doubt.
 pub fn nodes_under_removal(pods: &Store<Pod>, settings: &Settings) -> BTreeSet<String> {
-    let tasks = in_namespace(pods, &settings.namespace).filter_map(|pod| NodeTask::of_pod(pod, &settings.namespace));
+    let tasks = in_namespace(pods, &settings.namespace).filter_map(|pod| TaskPod::of_pod(pod, &settings.namespace));
     tasks.filter(|task| task.work == Work::Remove).map(|task| task.node).collect()
 }
 

@@ -18,11 +18,11 @@ use crate::pods::ROLE_LABEL;
 const BACKLOG: usize = 256;
 
 pub fn wire(wiring: &mut Wiring, flags: &Flags) {
-    let (common, jobs) = (wiring.common.clone(), wiring.jobs.clone());
+    let (context, jobs) = (wiring.context.clone(), wiring.jobs.clone());
     let eraser = Eraser::new(&flags.namespace, &flags.exclusion_namespaces);
     let reload = {
-        let (common, eraser, base) = (common.clone(), eraser.clone(), flags.settings());
-        move || drop(common.settings.replace(Rc::new(eraser.reload(&base))))
+        let (context, eraser, base) = (context.clone(), eraser.clone(), flags.settings());
+        move || drop(context.settings.replace(Rc::new(eraser.reload(&base))))
     };
     let own = Query { namespace: flags.namespace.clone(), ..Query::default() };
     for (cache, query) in [
@@ -43,11 +43,11 @@ pub fn wire(wiring: &mut Wiring, flags: &Flags) {
     let source = eraser.clone();
     wiring.protection.push(Box::new(move |_| source.protection()));
 
-    let lists = Cache::written_through(&common.api, Kind::IMAGE_LIST.plural);
+    let lists = Cache::written_through(&context.api, Kind::IMAGE_LIST.plural);
     wiring.require(&lists, Kind::IMAGE_LIST, Query::default());
-    wiring.controller(Lists::new(common.clone(), eraser.clone(), lists, jobs.clone()));
-    wiring.controller(Scheduler::new(common.clone(), eraser.clone(), jobs));
-    wiring.controller(Reports::new(common, eraser.clone()));
+    wiring.controller(Lists::new(context.clone(), eraser.clone(), lists, jobs.clone()));
+    wiring.controller(Scheduler::new(context.clone(), eraser.clone(), jobs));
+    wiring.controller(Reports::new(context, eraser.clone()));
     push_metrics(wiring, eraser);
 }
 
@@ -56,7 +56,7 @@ fn push_metrics(wiring: &mut Wiring, eraser: Rc<Eraser>) {
     let totals = RefCell::new(otlp::Totals::default());
     wiring.task(otlp::push(batches));
     wiring.observers.push(Box::new(move |news| {
-        if let Some(endpoint) = eraser.in_force().config.otlp_endpoint.clone()
+        if let Some(endpoint) = eraser.active_config().config.otlp_endpoint.clone()
             && let Some(batch) = totals.borrow_mut().add(news, Timestamp::now())
             && sender.try_send((endpoint, batch)).is_err()
         {

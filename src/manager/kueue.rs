@@ -10,13 +10,13 @@ use crate::kueue::Kueue;
 use crate::protect::Protection;
 
 pub fn wire(wiring: &mut Wiring) {
-    let common = wiring.common.clone();
-    let kueue = Kueue::new(&common.api);
-    wiring.controller(Checks::new(common.clone(), kueue.clone()));
-    wiring.controller(Workloads::new(common.clone(), kueue.clone()));
+    let context = wiring.context.clone();
+    let kueue = Kueue::new(&context.api);
+    wiring.controller(Checks::new(context.clone(), kueue.clone()));
+    wiring.controller(Workloads::new(context.clone(), kueue.clone()));
 
     // The listener lives in the caches, so a strong reference would be a cycle.
-    let (watched, shared) = (Rc::downgrade(&kueue), common.clone());
+    let (watched, shared) = (Rc::downgrade(&kueue), context.clone());
     let export_health = move || {
         for cache in watched.upgrade().iter().flat_map(|kueue| kueue.health()) {
             shared.metrics.cache_stale(cache.resource).set(cache.stale_reason.is_some().into());
@@ -34,8 +34,8 @@ pub fn wire(wiring: &mut Wiring) {
     let source = kueue.clone();
     wiring.protection.push(Box::new(move |_| {
         // A tenant's workload that cannot be read protects nothing: no tenant may stop removal for everyone.
-        let work_out = || Protection::from(source.world().map(|world| vec![world.protection()]));
+        let work_out = || Protection::from(source.state().map(|state| vec![state.protection()]));
         known.borrow_mut().get_or_insert_with(work_out).clone()
     }));
-    wiring.task(async move { kueue.follow(&common.api).await });
+    wiring.task(async move { kueue.run(&context.api).await });
 }

@@ -20,7 +20,7 @@ use tracing_subscriber::prelude::*;
 use self::wiring::{Wiring, run_all};
 use crate::api::Kind;
 use crate::cluster::leader::Election;
-use crate::cluster::{Api, Cache, Common, Query};
+use crate::cluster::{Api, Cache, Context, Query};
 use crate::controllers::job::Jobs;
 use crate::pods::{MANAGED, Pod};
 use crate::protect::Protection;
@@ -40,7 +40,7 @@ pub async fn run(flags: Flags) -> Result<(), String> {
     let tasks = run_all(std::mem::take(&mut wiring.tasks));
     let identity =
         flags.identity.clone().unwrap_or_else(|| format!("{}-{}", std::process::id(), jiff::Timestamp::now()));
-    let election = flags.leader_elect.then(|| Election::new(&wiring.common.api, &flags.namespace, &identity));
+    let election = flags.leader_elect.then(|| Election::new(&wiring.context.api, &flags.namespace, &identity));
     let outcome = tokio::select! {
         never = tasks => match never {},
         never = lead(&wiring, election.as_ref()) => match never {},
@@ -54,9 +54,9 @@ pub async fn run(flags: Flags) -> Result<(), String> {
 }
 
 fn wire(api: Api, flags: &Flags) -> Wiring {
-    let common = Rc::new(Common {
+    let context = Rc::new(Context {
         nodes: Cache::written_through(&api, Kind::NODE.plural),
-        glances: Cache::written_through(&api, Kind::INVENTORY.plural),
+        inventories: Cache::written_through(&api, Kind::INVENTORY.plural),
         pods: Cache::written_through(&api, Kind::POD.plural)
             .merging(|old, new: Pod| new.with_pull_errors_of(old))
             .with_budget(POD_BYTES_PER_NAMESPACE, Pod::footprint)
@@ -65,12 +65,12 @@ fn wire(api: Api, flags: &Flags) -> Wiring {
         metrics: Default::default(),
         api,
     });
-    let mut wiring = Wiring::new(common.clone());
+    let mut wiring = Wiring::new(context.clone());
     let jobs = wiring.jobs.clone();
-    wiring.require(&common.nodes, Kind::NODE, Query::default());
-    wiring.require(&common.glances, Kind::INVENTORY, Query::default());
+    wiring.require(&context.nodes, Kind::NODE, Query::default());
+    wiring.require(&context.inventories, Kind::INVENTORY, Query::default());
     wiring.require(
-        &common.pods,
+        &context.pods,
         Kind::POD,
         Query { labels: format!("{}={}", MANAGED.0, MANAGED.1), ..Query::default() },
     );
@@ -83,11 +83,11 @@ fn wire(api: Api, flags: &Flags) -> Wiring {
 
     let (sources, observers) = (std::mem::take(&mut wiring.protection), std::mem::take(&mut wiring.observers));
     wiring.controller(Jobs::new(
-        common.clone(),
+        context.clone(),
         jobs,
         move |node| sources.iter().fold(Protection::Known(Vec::new()), |all, source| all.and(source(node))),
         move |news| {
-            common.metrics.job_advanced(news);
+            context.metrics.job_advanced(news);
             observers.iter().for_each(|observer| observer(news));
         },
     ));
@@ -95,7 +95,7 @@ fn wire(api: Api, flags: &Flags) -> Wiring {
 }
 
 async fn lead(wiring: &Wiring, election: Option<&Election<'_>>) -> Infallible {
-    let leader = &wiring.common.metrics.leader;
+    let leader = &wiring.context.metrics.leader;
     loop {
         // An empty cache would read as "no children" and "nothing to protect".
         while wiring.why_unready().is_some() {

@@ -9,6 +9,6 @@ use crate::protect;
 pub fn wire(wiring: &mut Wiring) {
     let policies = wiring.policies.clone();
     wiring.require(&policies, Kind::POLICY, Query::default());
-    wiring.controller(Policies::new(wiring.common.clone(), policies.clone(), wiring.jobs.clone()));
-    wiring.protection.push(Box::new(move |node| policies.whole().map(|all| protect::policies(&all, node)).into()));
+    wiring.controller(Policies::new(wiring.context.clone(), policies.clone(), wiring.jobs.clone()));
+    wiring.protection.push(Box::new(move |node| policies.synced().map(|all| protect::policies(&all, node)).into()));
 }

@@ -35,7 +35,7 @@ pub async fn serve(address: Option<SocketAddr>, wiring: &Wiring) -> Result<(), S
     let router = axum::Router::new()
         .route("/healthz", route("text/plain", |wiring| wiring.why_unhealthy().map_or(Ok("ok".to_owned()), Err)))
         .route("/readyz", route("text/plain", |wiring| wiring.why_unready().map_or(Ok("ok".to_owned()), Err)))
-        .route("/metrics", route(OPEN_METRICS, |wiring| Ok(wiring.common.metrics.render(&wiring.policies.all()))));
+        .route("/metrics", route(OPEN_METRICS, |wiring| Ok(wiring.context.metrics.render(&wiring.policies.all()))));
     let answer = async {
         while let Some((page, answer)) = asked.recv().await {
             let _ = answer.send(page(wiring));

@@ -10,8 +10,8 @@ use futures::{FutureExt, StreamExt};
 use serde::de::DeserializeOwned;
 
 use crate::api::{ImageJob, Kind, NodeImagePolicy};
-use crate::cluster::metrics::JobNews;
-use crate::cluster::{Cache, Common, Controller, Query, Queue};
+use crate::cluster::metrics::JobMetrics;
+use crate::cluster::{Cache, Context, Controller, Query, Queue};
 use crate::nodes::Node;
 use crate::protect::Protection;
 
@@ -21,7 +21,7 @@ const STUCK: Duration = Duration::from_secs(600);
 type Task = LocalBoxFuture<'static, Infallible>;
 type Complaint = Box<dyn Fn() -> Option<String>>;
 pub type Source = Box<dyn Fn(&Node) -> Protection>;
-pub type Observer = Box<dyn Fn(&JobNews)>;
+pub type Observer = Box<dyn Fn(&JobMetrics)>;
 
 /// Polls only the task that was woken, where `select_all` would poll every watch for each byte that arrives.
 pub(super) async fn run_all(mut tasks: FuturesUnordered<Task>) -> Infallible {
@@ -32,7 +32,7 @@ pub(super) async fn run_all(mut tasks: FuturesUnordered<Task>) -> Infallible {
 }
 
 pub struct Wiring {
-    pub common: Rc<Common>,
+    pub context: Rc<Context>,
     pub jobs: Rc<Cache<ImageJob>>,
     pub policies: Rc<Cache<NodeImagePolicy>>,
     /// Asked whenever a removing pod is made.
@@ -46,11 +46,11 @@ pub struct Wiring {
 }
 
 impl Wiring {
-    pub fn new(common: Rc<Common>) -> Self {
+    pub fn new(context: Rc<Context>) -> Self {
         Self {
-            jobs: Cache::written_through(&common.api, Kind::IMAGE_JOB.plural),
-            policies: Cache::written_through(&common.api, Kind::POLICY.plural),
-            common,
+            jobs: Cache::written_through(&context.api, Kind::IMAGE_JOB.plural),
+            policies: Cache::written_through(&context.api, Kind::POLICY.plural),
+            context,
             protection: Vec::new(),
             observers: Vec::new(),
             tasks: FuturesUnordered::new(),
@@ -74,26 +74,26 @@ impl Wiring {
     ) {
         self.watch(cache, kind, query);
         let cache = cache.clone();
-        self.unready.push(Box::new(move || cache.trouble()));
+        self.unready.push(Box::new(move || cache.stale_reason()));
     }
 
     /// Keeps a cache current whose readers can do without it.
     pub fn watch<T: DeserializeOwned + PartialEq + 'static>(&mut self, cache: &Rc<Cache<T>>, kind: Kind, query: Query) {
-        let (cache, common) = (cache.clone(), self.common.clone());
-        self.task(async move { cache.follow(&common.api, kind, &query).await });
+        let (cache, context) = (cache.clone(), self.context.clone());
+        self.task(async move { cache.run(&context.api, kind, &query).await });
     }
 
     /// Runs while this replica leads.
     pub fn controller<C: Controller + 'static>(&mut self, controller: C) {
-        let (controller, common) = (Rc::new(controller), self.common.clone());
-        common.metrics.pass_errors(C::NAME);
+        let (controller, context) = (Rc::new(controller), self.context.clone());
+        context.metrics.pass_errors(C::NAME);
         let watched = controller.clone();
         self.unhealthy.push(Box::new(move || {
             (watched.queue().longest_pass() > STUCK).then(|| format!("the {} controller is stuck", C::NAME))
         }));
         self.controllers.push(Box::new(move || {
-            let (controller, common) = (controller.clone(), common.clone());
-            async move { Queue::run(&*controller, &common.metrics).await }.boxed_local()
+            let (controller, context) = (controller.clone(), context.clone());
+            async move { Queue::run(&*controller, &context.metrics).await }.boxed_local()
         }));
     }
 

@@ -1,11 +1,11 @@
 //! Nodes, and which of them a selector or a pod's constraints choose. Pure.
 
-mod glance;
+mod inventory;
 mod node;
 mod quantity;
 mod selector;
 
-pub use glance::Glance;
+pub use inventory::InventorySummary;
 pub use node::{Node, Taint, Toleration};
 pub use quantity::{Quantity, Resources};
 pub use selector::{LabelSelector, has_labels, meets_a_term};

@@ -41,7 +41,7 @@ impl Node {
     }
 
     /// Why no pod of ours can work here, if none can.
-    pub fn unfit(&self) -> Option<(Reason, &'static str)> {
+    pub fn skip_reason(&self) -> Option<(Reason, &'static str)> {
         let is_virtual = self.labels.get("type") == Some("virtual-kubelet")
             || self.labels.get("eks.amazonaws.com/compute-type") == Some("fargate")
             || self.taints.iter().any(|taint| taint.key == "virtual-kubelet.io/provider");
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn says_why_a_node_is_unfit() {
-        let reason = |node: Node| node.unfit().map(|unfit| unfit.0);
+        let reason = |node: Node| node.skip_reason().map(|skip_reason| skip_reason.0);
         assert_eq!(reason(Node { cordoned: true, ..node("a", &[]) }), None);
         assert_eq!(reason(Node { ready: false, ..node("a", &[]) }), Some(Reason::NodeNotReady));
         assert_eq!(reason(node("a", &[("type", "virtual-kubelet")])), Some(Reason::VirtualNode));

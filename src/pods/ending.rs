@@ -13,11 +13,11 @@ use crate::protocol::{Fault, PULL_CONTAINER, Summary};
 const PARTNER_GRACE: Duration = Duration::seconds(15);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Ending {
+pub enum PodOutcome {
     /// Not yet; look again at that time, if nothing happens sooner.
     Open(Option<Timestamp>),
     Done(Box<Summary>),
-    Broke(Fault),
+    Failed(Fault),
 }
 
 /// Why the kubelet turned the pod away, if it did.
@@ -98,49 +98,49 @@ fn installer_fault(pod: &Pod) -> Option<Fault> {
     reported.or(cannot_start(installer)).or(crash(installer, Reason::PodCannotStart))
 }
 
-pub fn worker_ending(pod: &Pod, now: Timestamp) -> Ending {
+pub fn worker_outcome(pod: &Pod, now: Timestamp) -> PodOutcome {
     let state = |name| pod.container(name).map(|container| &container.state);
     let scanner_crash = pod.container(SCANNER).and_then(|scanner| crash(scanner, Reason::ScannerFailed));
     let within_grace = |since: &Timestamp, message: &str| match PARTNER_GRACE.after(*since) {
-        end if now < end => Ending::Open(Some(end)),
-        _ => Ending::Broke(Fault::new(Reason::ScannerFailed, message)),
+        end if now < end => PodOutcome::Open(Some(end)),
+        _ => PodOutcome::Failed(Fault::new(Reason::ScannerFailed, message)),
     };
     if let Some(State::Exited { message, at, .. }) = state(WORKER)
         && let Some(summary) = Summary::from_message(message)
     {
         return match (scanner_crash, state(SCANNER)) {
-            _ if summary.fault.is_some() => Ending::Done(Box::new(summary)),
-            (Some(fault), _) => Ending::Broke(fault),
+            _ if summary.fault.is_some() => PodOutcome::Done(Box::new(summary)),
+            (Some(fault), _) => PodOutcome::Failed(fault),
             (None, Some(State::Running)) => within_grace(at, "the scanner answered, but did not exit"),
-            (None, _) => Ending::Done(Box::new(summary)),
+            (None, _) => PodOutcome::Done(Box::new(summary)),
         };
     }
     // Whoever deletes a pod also ends its containers. It is made again once it has gone.
     if pod.metadata.is_deleting() {
-        return Ending::Open(None);
+        return PodOutcome::Open(None);
     }
     let fault =
         rejection(pod).or(installer_fault(pod)).or(scanner_crash).or(pod.containers.iter().find_map(cannot_start));
     let fault = fault.or(pod.container(WORKER).and_then(|worker| crash(worker, Reason::WorkerFailed)));
     match (fault, state(SCANNER)) {
-        (Some(fault), _) => Ending::Broke(fault),
+        (Some(fault), _) => PodOutcome::Failed(fault),
         _ if pod.is_finished() => {
-            Ending::Broke(Fault::new(Reason::WorkerFailed, "the worker ended without a readable result"))
+            PodOutcome::Failed(Fault::new(Reason::WorkerFailed, "the worker ended without a readable result"))
         }
         (None, Some(State::Exited { at, .. })) => within_grace(at, "the scanner exited without an answer"),
-        (None, _) => Ending::Open(None),
+        (None, _) => PodOutcome::Open(None),
     }
 }
 
 /// One broken container ends the pod, since the others may wait for it for ever.
-pub fn template_ending(pod: &Pod) -> Ending {
+pub fn template_outcome(pod: &Pod) -> PodOutcome {
     let broken = |container| crash(container, Reason::WorkerFailed).or(cannot_start(container));
     match (pod.phase, rejection(pod).or(pod.containers.iter().find_map(broken))) {
-        (PodPhase::Succeeded, _) => Ending::Done(Box::default()),
-        _ if pod.metadata.is_deleting() => Ending::Open(None),
-        (_, Some(fault)) => Ending::Broke(fault),
-        (PodPhase::Failed, None) => Ending::Broke(Fault::new(Reason::WorkerFailed, "the pod failed")),
-        _ => Ending::Open(None),
+        (PodPhase::Succeeded, _) => PodOutcome::Done(Box::default()),
+        _ if pod.metadata.is_deleting() => PodOutcome::Open(None),
+        (_, Some(fault)) => PodOutcome::Failed(fault),
+        (PodPhase::Failed, None) => PodOutcome::Failed(Fault::new(Reason::WorkerFailed, "the pod failed")),
+        _ => PodOutcome::Open(None),
     }
 }
 
@@ -179,7 +179,7 @@ pub fn pull_states(pod: &Pod) -> Result<Vec<(&str, PullState)>, Fault> {
 }
 
 /// What a kubelet-pull pod is still waiting for, in words.
-pub fn holdup(pod: &Pod) -> Option<String> {
+pub fn waiting_cause(pod: &Pod) -> Option<String> {
     if pod.node.is_empty() {
         return Some(format!("A pod has no node: {}", pod.message));
     }
@@ -227,11 +227,11 @@ mod tests {
     use super::*;
     use crate::testing::{at, exited, pod_of, waiting};
 
-    fn reason(ending: Ending) -> Result<&'static str, Reason> {
+    fn reason(ending: PodOutcome) -> Result<&'static str, Reason> {
         match ending {
-            Ending::Open(_) => Ok("open"),
-            Ending::Done(_) => Ok("done"),
-            Ending::Broke(fault) => Err(fault.reason),
+            PodOutcome::Open(_) => Ok("open"),
+            PodOutcome::Done(_) => Ok("done"),
+            PodOutcome::Failed(fault) => Err(fault.reason),
         }
     }
 
@@ -257,10 +257,10 @@ mod tests {
             (pod_of([(WORKER, exited(0, &result)), (SCANNER, exited(0, ""))]), Ok("done")),
             (pod_of([(WORKER, State::Running), (SCANNER, exited(0, ""))]), Ok("open")),
         ] {
-            assert_eq!(reason(worker_ending(&pod, at(1))), expected, "{pod:?}");
+            assert_eq!(reason(worker_outcome(&pod, at(1))), expected, "{pod:?}");
         }
         let silent = pod_of([(WORKER, State::Running), (SCANNER, exited(0, ""))]);
-        assert_eq!(reason(worker_ending(&silent, at(15))), Err(Reason::ScannerFailed));
+        assert_eq!(reason(worker_outcome(&silent, at(15))), Err(Reason::ScannerFailed));
     }
 
     const BARE_BACK_OFF: &str = r#"Back-off pulling image "stowage-pull-0""#;
@@ -300,7 +300,7 @@ mod tests {
         namesake.metadata.uid = "another".into();
         assert_eq!(failure(&puller(BACK_OFF, BARE_BACK_OFF).with_pull_errors_of(&namesake)), None);
         for state in [waiting(BACK_OFF, BARE_BACK_OFF), waiting("ErrImagePull", "pull QPS exceeded")] {
-            assert_eq!(reason(worker_ending(&pod_of([(WORKER, state)]), at(1))), Ok("open"));
+            assert_eq!(reason(worker_outcome(&pod_of([(WORKER, state)]), at(1))), Ok("open"));
         }
     }
 

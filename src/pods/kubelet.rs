@@ -21,7 +21,7 @@ pub enum Launcher {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Puller {
+pub struct PullContainer {
     pub image: String,
     pub always: bool,
     pub resources: Value,
@@ -29,7 +29,7 @@ pub struct Puller {
 
 pub struct KubeletPod<'a> {
     pub identity: Identity,
-    pub pullers: Vec<Puller>,
+    pub pullers: Vec<PullContainer>,
     pub launcher: Launcher,
     pub secrets: &'a [String],
     /// More of the pod's spec: where it goes, and as whom.
@@ -53,7 +53,7 @@ impl KubeletPod<'_> {
     pub fn build_guarded(self, guard: Option<DiskGuard>, settings: &Settings) -> Value {
         let (volume, mount) = shared_volume();
         let verb = if self.launcher == Launcher::Hold { "hold" } else { "exit" };
-        let container = |(position, puller): (usize, &Puller)| {
+        let container = |(position, puller): (usize, &PullContainer)| {
             json!({
                 "name": format!("{PULL_CONTAINER}{position}"),
                 "image": puller.image,

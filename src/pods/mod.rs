@@ -6,10 +6,10 @@ mod observed;
 mod scanner;
 mod worker;
 
-pub use ending::{Ending, PullState, holdup, pull_states, rejection, template_ending, worker_ending};
-pub use kubelet::{DiskGuard, KubeletPod, Launcher, Puller};
+pub use ending::{PodOutcome, PullState, pull_states, rejection, template_outcome, waiting_cause, worker_outcome};
+pub use kubelet::{DiskGuard, KubeletPod, Launcher, PullContainer};
 pub use observed::{Container, Pod, PodPhase, State};
-pub use worker::{Built, JobPod, ORDER_MAP_ANNOTATION};
+pub use worker::{JobPod, ORDER_MAP_ANNOTATION, WorkerPod};
 
 use serde_json::{Value, json};
 

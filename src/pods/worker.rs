@@ -19,14 +19,14 @@ pub struct JobPod<'a> {
     pub settings: &'a Settings,
 }
 
-pub struct Built {
+pub struct WorkerPod {
     pub pod: Value,
     /// To be created first.
     pub config_map: Option<Value>,
 }
 
 impl JobPod<'_> {
-    pub fn worker(&self, order: &Order) -> Built {
+    pub fn worker(&self, order: &Order) -> WorkerPod {
         let settings = self.settings;
         let text = serde_json::to_string(order).unwrap_or_default();
         let is_inline = text.len() <= ANNOTATION_LIMIT;
@@ -83,7 +83,7 @@ impl JobPod<'_> {
         });
         let (key, value) = if is_inline { (ORDER_ANNOTATION, text.as_str()) } else { (ORDER_MAP_ANNOTATION, "true") };
         pod["metadata"]["annotations"][key] = json!(value);
-        Built { pod, config_map }
+        WorkerPod { pod, config_map }
     }
 
     /// A PodTemplate's pod, with the socket and the node's name given to each container.

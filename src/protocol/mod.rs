@@ -9,7 +9,7 @@ pub use record::*;
 pub use rule::*;
 
 pub use crate::api::text::{clip, size, some_of};
-pub use crate::api::{Bits, Disk, DiskLimit, Outcome, Reason, Scan, short_id};
+pub use crate::api::{Disk, DiskLimit, ImageIndexes, Outcome, Reason, Scan, short_id};
 
 /// Raised when an older reader would misread a message. New optional fields do not raise it.
 pub const VERSION: u32 = 1;

@@ -41,7 +41,7 @@ pub enum Task {
     Pull(PullTask),
     /// Reports the sizes of images that the kubelet pulled.
     Measure {
-        images: Vec<Wanted>,
+        images: Vec<ImageToPull>,
         known: Vec<String>,
     },
     /// Lists what a removal could take.
@@ -55,7 +55,7 @@ pub enum Task {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PullTask {
-    pub images: Vec<Wanted>,
+    pub images: Vec<ImageToPull>,
     pub secrets: Vec<String>,
     pub fetch: Fetch,
     /// Without it, the disk guard is off.
@@ -92,7 +92,7 @@ pub enum Fetch {
 /// One image to pull.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Wanted {
+pub struct ImageToPull {
     /// Its position in the job's list.
     pub index: usize,
     #[serde(serialize_with = "Reference::serialize_as_written")]

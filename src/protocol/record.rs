@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bits, Disk, Outcome, Reason, VERSION, Verdict, clip};
+use super::{Disk, ImageIndexes, Outcome, Reason, VERSION, Verdict, clip};
 use crate::api::is_default;
-use crate::image::{Reference, Stored};
+use crate::image::{Reference, StoredImage};
 
 /// The kubelet cuts a termination message at 4096 bytes.
 const SUMMARY_LIMIT: usize = 4000;
@@ -49,19 +49,22 @@ pub struct Summary {
     pub bytes_freed: u64,
     pub removed: u64,
     /// Pulls that failed for good.
-    pub lost: Bits,
+    #[serde(rename = "lost")]
+    pub failed: ImageIndexes,
     /// Pulls that failed, and may work later.
-    pub again: Bits,
+    #[serde(rename = "again")]
+    pub retry: ImageIndexes,
     /// Pulls that are left to the kubelet.
-    pub left: Bits,
+    #[serde(rename = "left")]
+    pub for_kubelet: ImageIndexes,
     /// The starts of the IDs that those images have now.
     pub known: Vec<String>,
     /// Pulls that have ended, one way or another.
     #[serde(skip_serializing_if = "is_default")]
-    pub finished: Bits,
+    pub finished: ImageIndexes,
     /// Pulls that failed, or are left to the kubelet, because their registry answered 429.
     #[serde(skip_serializing_if = "is_default")]
-    pub rate_limited: Bits,
+    pub rate_limited: ImageIndexes,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -108,7 +111,7 @@ impl Summary {
 
     /// `index` is the image's position in the job's list.
     pub fn note_failed_pull(&mut self, index: usize, image: &str, fault: Fault) {
-        if fault.reason.may_pass() { &mut self.again } else { &mut self.lost }.insert(index);
+        if fault.reason.is_transient() { &mut self.retry } else { &mut self.failed }.insert(index);
         self.image_faults.push(ImageFault { index: Some(index), image: image.to_owned(), fault });
     }
 
@@ -144,9 +147,9 @@ impl Record {
         all.image_faults.extend(more.image_faults);
         all.warnings.extend(more.warnings);
         all.known.extend(more.known);
-        all.lost.extend(more.lost.iter());
-        all.again.extend(more.again.iter());
-        all.left.extend(more.left.iter());
+        all.failed.extend(more.failed.iter());
+        all.retry.extend(more.retry.iter());
+        all.for_kubelet.extend(more.for_kubelet.iter());
         all.finished.extend(more.finished.iter());
         all.rate_limited.extend(more.rate_limited.iter());
         self.items.extend(part.items);
@@ -218,8 +221,8 @@ pub struct Snapshot {
     /// Just before the images were listed, by the node's clock. It orders the lists of jobs that run together.
     #[serde(default)]
     pub taken: Option<jiff::Timestamp>,
-    pub in_use: Vec<Stored>,
-    pub unused: Vec<Stored>,
+    pub in_use: Vec<StoredImage>,
+    pub unused: Vec<StoredImage>,
     pub disk: Option<Disk>,
     /// The names with both a tag and a digest that the node's containers were started from.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -236,7 +239,7 @@ mod tests {
     fn reads_a_message_of_version_one() {
         let summary =
             Summary::from_message(r#"{"version":1,"result":{"bytesPulled":7,"lost":"2","later":true}}"#).unwrap();
-        assert_eq!((summary.bytes_pulled, summary.lost.first()), (7, Some(&1)));
+        assert_eq!((summary.bytes_pulled, summary.failed.first()), (7, Some(&1)));
         for garbage in ["", "{}", "null", r#"{"version":2,"result":{}}"#, r#"{"version":1,"result":{"removed":-1}}"#] {
             assert_eq!(Summary::from_message(garbage), None, "{garbage}");
         }
@@ -248,7 +251,7 @@ mod tests {
         #[test]
         fn the_totals_always_fit(text in r#"["\\é<a]{0,700}"#, faults in 0..30usize, bytes in any::<u64>()) {
             let fault = Fault::new(Reason::PullFailed, &text);
-            let all: Bits = (0..500).collect();
+            let all: ImageIndexes = (0..500).collect();
             let summary = Summary {
                 fault: Some(fault.clone()),
                 warning: Some(fault.clone()),
@@ -259,15 +262,15 @@ mod tests {
                 bytes_pulled: bytes,
                 bytes_freed: bytes,
                 removed: bytes,
-                lost: all.clone(),
-                again: all.clone(),
-                left: all.clone(),
+                failed: all.clone(),
+                retry: all.clone(),
+                for_kubelet: all.clone(),
                 known: vec!["01234567".into(); 500],
             };
             let message = summary.to_message();
             let read = Summary::from_message(&message).unwrap();
             prop_assert!(message.len() <= SUMMARY_LIMIT);
-            prop_assert_eq!((read.bytes_freed, read.lost, read.image_faults.is_empty()), (bytes, all, faults == 0));
+            prop_assert_eq!((read.bytes_freed, read.failed, read.image_faults.is_empty()), (bytes, all, faults == 0));
         }
 
         #[test]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Outcome;
-use crate::image::{Name, Pattern, Stored};
+use crate::image::{Name, Pattern, StoredImage};
 
 /// Images that must stay, and why.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ impl Rule {
         Self { reason: reason.into(), outcome, matchers }
     }
 
-    pub fn covers(&self, image: &Stored) -> bool {
+    pub fn covers(&self, image: &StoredImage) -> bool {
         self.matchers.iter().any(|matcher| matcher.matches(image))
     }
 }
@@ -50,7 +50,7 @@ pub enum Matcher {
 }
 
 impl Matcher {
-    fn matches(&self, image: &Stored) -> bool {
+    fn matches(&self, image: &StoredImage) -> bool {
         let mut texts = image.names().chain(image.bare_digests()).chain([image.id.as_str()]);
         match self {
             Self::Pattern(pattern) => pattern.matches(image),
@@ -81,7 +81,7 @@ impl ImageHash {
     }
 
     /// The hash of every reference that leads to an image on a node.
-    fn all_of(image: &Stored) -> impl Iterator<Item = Self> {
+    fn all_of(image: &StoredImage) -> impl Iterator<Item = Self> {
         let by_name = image.names().map(Name::split).flat_map(|name| {
             let by_tag = name.tag.map(|tag| Self::of_tag(&name, tag));
             by_tag.into_iter().chain(name.digest.map(Self::of))

@@ -9,11 +9,11 @@ use tonic::Status;
 
 use super::containerd::Containerd;
 use super::cri::Runtime;
-use crate::image::Stored;
+use crate::image::StoredImage;
 use crate::protocol::Fault;
 
 /// Whether what CRI lists as one image may be several artifacts.
-pub async fn is_several(runtime: &Runtime, image: &Stored) -> Result<bool, Fault> {
+pub async fn is_several(runtime: &Runtime, image: &StoredImage) -> Result<bool, Fault> {
     // One that was imported, and not pulled, is listed with no digest.
     if image.tags.len() < 2 && image.bare_digests().collect::<BTreeSet<_>>().len() < 2 {
         return Ok(false);
@@ -22,8 +22,8 @@ pub async fn is_several(runtime: &Runtime, image: &Stored) -> Result<bool, Fault
 }
 
 /// One entry for each manifest, with its own names and size. `None` if containerd cannot account for every name.
-pub async fn split(containerd: &Containerd, all: &Stored) -> Option<Vec<Stored>> {
-    let mut by_manifest = BTreeMap::<String, Stored>::new();
+pub async fn split(containerd: &Containerd, all: &StoredImage) -> Option<Vec<StoredImage>> {
+    let mut by_manifest = BTreeMap::<String, StoredImage>::new();
     for name in all.names() {
         let artifact = by_manifest.entry(containerd.target_of(name).await.ok()??).or_default();
         if name.contains('@') { &mut artifact.digests } else { &mut artifact.tags }.push(name.to_owned());
@@ -36,7 +36,7 @@ pub async fn split(containerd: &Containerd, all: &Stored) -> Option<Vec<Stored>>
 }
 
 /// Removes one entry of [`split`].
-pub async fn remove(containerd: &Containerd, artifact: &Stored) -> Result<(), Status> {
+pub async fn remove(containerd: &Containerd, artifact: &StoredImage) -> Result<(), Status> {
     let manifest = containerd.target_of(artifact.title()).await?;
     // The ID's record points at the artifact that was pulled last, and would keep its layers.
     if manifest.is_some() && containerd.target_of(&artifact.id).await? == manifest {

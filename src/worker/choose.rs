@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use jiff::Timestamp;
 
 pub use super::usage::{InUse, Mentions};
-use crate::image::{Name, Stored};
+use crate::image::{Name, StoredImage};
 use crate::protocol::{Item, Outcome, Selection, Verdict, short_id};
 
 #[derive(Debug, Default)]
-pub struct Holdings {
-    pub images: Vec<Stored>,
+pub struct NodeImages {
+    pub images: Vec<StoredImage>,
     pub pinned: HashSet<String>,
     pub in_use: InUse,
     /// By ID. Needed for `keepNewest` alone.
@@ -25,12 +25,12 @@ pub struct Holdings {
 #[derive(Debug, Default)]
 pub struct Choice<'a> {
     /// With the reason for each; the longest unused first.
-    pub doomed: Vec<(&'a Stored, String)>,
+    pub to_remove: Vec<(&'a StoredImage, String)>,
     /// Images that match, and stay.
     pub spared: Vec<Item>,
 }
 
-pub fn item(image: &Stored, outcome: Outcome, why: impl Into<String>) -> Item {
+pub fn item(image: &StoredImage, outcome: Outcome, why: impl Into<String>) -> Item {
     let mut item =
         Item { id: image.id.clone(), bytes: image.bytes, why: why.into(), ..Item::new(image.title(), outcome) };
     if matches!(outcome, Outcome::Removed | Outcome::WouldRemove) {
@@ -44,14 +44,14 @@ pub fn item(image: &Stored, outcome: Outcome, why: impl Into<String>) -> Item {
 }
 
 pub fn choose<'a>(
-    node: &'a Holdings,
+    node: &'a NodeImages,
     selection: &Selection,
     verdicts: Option<&BTreeMap<String, Verdict>>,
 ) -> Choice<'a> {
     let last_active =
-        |image: &Stored| selection.last_active.get(short_id(&image.id)).copied().unwrap_or(Timestamp::MAX);
+        |image: &StoredImage| selection.last_active.get(short_id(&image.id)).copied().unwrap_or(Timestamp::MAX);
     let newest = newest(node, selection.keep_newest as usize);
-    let protection = |image: &Stored| -> Option<(Outcome, &str)> {
+    let protection = |image: &StoredImage| -> Option<(Outcome, &str)> {
         if let Some(why) = node.in_use.why(image) {
             Some((Outcome::InUse, why))
         } else if node.pinned.contains(&image.id) {
@@ -73,8 +73,8 @@ pub fn choose<'a>(
         let why = format!("matches {pattern}");
         match (protection(image), verdicts.map(|verdicts| verdicts.get(short_id(&image.id)))) {
             (Some((outcome, why)), _) => choice.spared.push(item(image, outcome, why)),
-            (None, None) => choice.doomed.push((image, why)),
-            (None, Some(Some(Verdict::Condemned(found)))) => choice.doomed.push((image, format!("{why}; {found}"))),
+            (None, None) => choice.to_remove.push((image, why)),
+            (None, Some(Some(Verdict::Condemned(found)))) => choice.to_remove.push((image, format!("{why}; {found}"))),
             (None, Some(Some(Verdict::Clean))) => {
                 choice.spared.push(item(image, Outcome::Kept, "the scanner passed it"))
             }
@@ -84,21 +84,24 @@ pub fn choose<'a>(
             (None, Some(None)) => choice.spared.push(item(image, Outcome::Unscanned, "the scanner gave no verdict")),
         }
     }
-    choice.doomed.sort_by_key(|(image, _)| (last_active(image), Reverse(image.bytes), &image.id));
+    choice.to_remove.sort_by_key(|(image, _)| (last_active(image), Reverse(image.bytes), &image.id));
     choice
 }
 
-fn matches_every_name(selection: &Selection, image: &Stored) -> bool {
-    let is_matched = |name: Stored| selection.remove.iter().any(|pattern| pattern.matches(&name));
-    let unnamed = || Stored { id: image.id.clone(), ..Stored::default() };
+fn matches_every_name(selection: &Selection, image: &StoredImage) -> bool {
+    let is_matched = |name: StoredImage| selection.remove.iter().any(|pattern| pattern.matches(&name));
+    let unnamed = || StoredImage { id: image.id.clone(), ..StoredImage::default() };
     // Nothing tells which digest belongs to which tag, so with fewer tags than digests, some artifact has no tag.
-    image.tags.iter().all(|tag| is_matched(Stored { tags: vec![tag.clone()], ..unnamed() }))
+    image.tags.iter().all(|tag| is_matched(StoredImage { tags: vec![tag.clone()], ..unnamed() }))
         && (image.tags.len() >= image.digests.len()
-            || image.digests.iter().all(|digest| is_matched(Stored { digests: vec![digest.clone()], ..unnamed() })))
+            || image
+                .digests
+                .iter()
+                .all(|digest| is_matched(StoredImage { digests: vec![digest.clone()], ..unnamed() })))
 }
 
 /// The IDs of the `count` newest images of each repository: by build time, then by tag, as versions compare.
-fn newest(node: &Holdings, count: usize) -> HashSet<&str> {
+fn newest(node: &NodeImages, count: usize) -> HashSet<&str> {
     let mut repositories = BTreeMap::<String, BTreeSet<_>>::new();
     for image in node.images.iter().filter(|_| count > 0) {
         let version = image.tags.iter().map(|tag| numbers(Name::split(tag).tag.unwrap_or_default())).max();
@@ -127,49 +130,50 @@ mod tests {
         Selection { remove: vec![Pattern::EVERYTHING], ..Selection::default() }
     }
 
-    fn doomed(node: &Holdings, selection: &Selection) -> Vec<String> {
-        choose(node, selection, None).doomed.iter().map(|(image, _)| image.title().to_owned()).collect()
+    fn to_remove(node: &NodeImages, selection: &Selection) -> Vec<String> {
+        choose(node, selection, None).to_remove.iter().map(|(image, _)| image.title().to_owned()).collect()
     }
 
     #[test]
     fn one_protected_name_protects_the_image() {
-        let node = Holdings { images: vec![stored(1, &["a.io/app:old", "a.io/app:stable"])], ..Holdings::default() };
+        let node =
+            NodeImages { images: vec![stored(1, &["a.io/app:old", "a.io/app:stable"])], ..NodeImages::default() };
         let mut selection = Selection { remove: vec!["a.io/app:old".parse().unwrap()], ..Selection::default() };
-        assert_eq!(doomed(&node, &selection), ["a.io/app:old"]);
+        assert_eq!(to_remove(&node, &selection), ["a.io/app:old"]);
         selection.protect = vec![Rule::keep("keep", ["a.io/app:stable".parse().unwrap()])];
-        assert!(doomed(&node, &selection).is_empty());
+        assert!(to_remove(&node, &selection).is_empty());
     }
 
     #[test]
     fn the_longest_unused_go_first_and_unknown_images_are_new() {
-        let node = Holdings {
+        let node = NodeImages {
             images: (1..=4).map(|n| stored(n, &[&format!("a.io/app:{n}")])).collect(),
-            ..Holdings::default()
+            ..NodeImages::default()
         };
         let last_active = [(1, 20), (2, 10), (3, 90)].map(|(n, time)| (short_id(&hash(n)).to_owned(), at(time))).into();
         let selection = Selection { last_active, active_after: Some(at(50)), ..everything() };
-        assert_eq!(doomed(&node, &selection), ["a.io/app:2", "a.io/app:1"]);
+        assert_eq!(to_remove(&node, &selection), ["a.io/app:2", "a.io/app:1"]);
     }
 
     #[test]
     fn keeps_the_newest_of_each_repository() {
         let names = ["a.io/app:1.9", "a.io/app:1.10", "a.io/app:0.1", "a.io/db:1"];
         let mut node =
-            Holdings { images: (0..4).map(|n| stored(n, &[names[n as usize]])).collect(), ..Holdings::default() };
+            NodeImages { images: (0..4).map(|n| stored(n, &[names[n as usize]])).collect(), ..NodeImages::default() };
         let selection = Selection { keep_newest: 1, ..everything() };
-        assert_eq!(doomed(&node, &selection), ["a.io/app:1.9", "a.io/app:0.1"]);
+        assert_eq!(to_remove(&node, &selection), ["a.io/app:1.9", "a.io/app:0.1"]);
         node.built = [(0, 1), (1, 2), (2, 3)].map(|(n, time)| (hash(n), at(time))).into();
-        assert_eq!(doomed(&node, &selection), ["a.io/app:1.9", "a.io/app:1.10"]);
+        assert_eq!(to_remove(&node, &selection), ["a.io/app:1.9", "a.io/app:1.10"]);
     }
 
     #[test]
     fn with_a_scan_only_the_condemned_go() {
-        let node = Holdings { images: (1..=4).map(|n| stored(n, &[])).collect(), ..Holdings::default() };
+        let node = NodeImages { images: (1..=4).map(|n| stored(n, &[])).collect(), ..NodeImages::default() };
         let verdicts =
             [(1, Verdict::Condemned("CVE-1".into())), (2, Verdict::Clean), (3, Verdict::Unscannable("x".into()))];
         let verdicts = verdicts.map(|(n, verdict)| (short_id(&hash(n)).to_owned(), verdict)).into();
         let choice = choose(&node, &everything(), Some(&verdicts));
-        assert_eq!(choice.doomed, [(&node.images[0], "matches *; CVE-1".to_owned())]);
+        assert_eq!(choice.to_remove, [(&node.images[0], "matches *; CVE-1".to_owned())]);
         let outcomes: Vec<_> = choice.spared.iter().map(|item| item.outcome).collect();
         assert_eq!(outcomes, [Outcome::Kept, Outcome::Unscanned, Outcome::Unscanned]);
     }
@@ -181,16 +185,16 @@ mod tests {
         fn exactly_the_unprotected_go(roles in prop::collection::vec(0..5u8, 0..30)) {
             let images: Vec<_> = (0..roles.len()).map(|n| stored(n as u8, &[&format!("a.io/app:{n}")])).collect();
             let with = |role| images.iter().zip(&roles).filter(move |(_, own)| **own == role).map(|(image, _)| image);
-            let node = Holdings {
+            let node = NodeImages {
                 images: images.clone(),
                 pinned: with(1).map(|image| image.id.clone()).collect(),
-                in_use: InUse { containers: with(2).map(|image| &image.id).collect(), sandboxes: with(3).map(Stored::title).collect() },
-                ..Holdings::default()
+                in_use: InUse { containers: with(2).map(|image| &image.id).collect(), sandboxes: with(3).map(StoredImage::title).collect() },
+                ..NodeImages::default()
             };
             let protect = vec![Rule::keep("keep", with(4).map(|image| image.title().parse().unwrap()))];
             let choice = choose(&node, &Selection { protect, ..everything() }, None);
-            prop_assert_eq!(choice.doomed.iter().map(|doomed| doomed.0).collect::<Vec<_>>(), with(0).collect::<Vec<_>>());
-            prop_assert_eq!(choice.doomed.len() + choice.spared.len(), roles.len());
+            prop_assert_eq!(choice.to_remove.iter().map(|to_remove| to_remove.0).collect::<Vec<_>>(), with(0).collect::<Vec<_>>());
+            prop_assert_eq!(choice.to_remove.len() + choice.spared.len(), roles.len());
         }
     }
 }

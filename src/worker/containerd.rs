@@ -15,7 +15,7 @@ use super::messages::images::images_client::ImagesClient;
 use super::messages::leases::leases_client::LeasesClient;
 use super::messages::snapshots::snapshots_client::SnapshotsClient;
 use super::messages::{content, images, leases, snapshots};
-use crate::image::Stored;
+use crate::image::StoredImage;
 
 /// A larger blob is a layer. Registries take manifests of up to 4 MiB, but one of 500 layers is under 200 KiB.
 const LARGEST_MANIFEST: u64 = 512 << 10;
@@ -116,7 +116,7 @@ impl Containerd {
 
     /// Deletes the image's names that were stored without their registry, as `ctr images tag` allows. CRI lists such a
     /// name in its complete form, and so cannot delete it. Returns how many there were.
-    pub async fn delete_short_names(&self, image: &Stored) -> Result<usize, Status> {
+    pub async fn delete_short_names(&self, image: &StoredImage) -> Result<usize, Status> {
         let mut deleted = 0;
         for path in image.names().filter_map(|name| name.strip_prefix("docker.io/")) {
             let official = path.strip_prefix("library/").map(|name| [name.to_owned(), format!("docker.io/{name}")]);
@@ -133,7 +133,7 @@ impl Containerd {
     }
 
     /// Whether containerd has the image under its ID or under any name that CRI lists.
-    pub async fn has_record_of(&self, image: &Stored) -> Result<bool, Status> {
+    pub async fn has_record_of(&self, image: &StoredImage) -> Result<bool, Status> {
         for name in image.names().chain([image.id.as_str()]) {
             if self.target_of(name).await?.is_some() {
                 return Ok(true);

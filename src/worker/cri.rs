@@ -11,7 +11,7 @@ use super::containerd::{Containerd, Lease};
 use super::messages::image_service_client::ImageServiceClient;
 use super::messages::runtime_service_client::RuntimeServiceClient;
 use super::messages::*;
-use crate::image::Stored;
+use crate::image::StoredImage;
 use crate::protocol::{Disk, Fault, Reason};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ pub struct Runtime {
 /// An image, with what the runtime says of its configuration.
 #[derive(Clone, Debug)]
 pub struct Inspected {
-    pub image: Stored,
+    pub image: StoredImage,
     pub built: Option<jiff::Timestamp>,
     /// In Go's words, such as `amd64`.
     pub architecture: Option<String>,
@@ -42,7 +42,7 @@ pub struct Inspected {
     pub is_artifact: bool,
 }
 
-impl From<Image> for Stored {
+impl From<Image> for StoredImage {
     fn from(image: Image) -> Self {
         let named = |names: Vec<String>| names.into_iter().filter(|name| !name.starts_with("<none>")).collect();
         Self { id: image.id, tags: named(image.repo_tags), digests: named(image.repo_digests), bytes: image.size }

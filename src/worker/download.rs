@@ -12,7 +12,7 @@ use super::cri::Runtime;
 use super::say;
 use crate::image::{PullFailure, Reference};
 use crate::limits::disk::{DiskLimit, DiskWatch, Next};
-use crate::protocol::{Disk, Fault, PullTask, Reason, Wanted};
+use crate::protocol::{Disk, Fault, ImageToPull, PullTask, Reason};
 
 /// How often to ask containerd whether a pull has begun its layers.
 const SIZE_POLL: Duration = Duration::from_millis(50);
@@ -38,7 +38,7 @@ pub struct Downloader<'a> {
 
 impl Downloader<'_> {
     /// With `is_present`, the node has an image of this name, and the pull may turn out to write nothing.
-    pub async fn download(&self, wanted: &Wanted, is_present: bool) -> Result<(), Failure> {
+    pub async fn download(&self, wanted: &ImageToPull, is_present: bool) -> Result<(), Failure> {
         let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else {
             return self.pull(&wanted.image, None).await.map_err(|fault| Failure::Error { fault, had_begun: false });
         };
@@ -78,7 +78,7 @@ impl Downloader<'_> {
     }
 
     /// Without a lease, the guard has only the disk to go by.
-    async fn lease(&self, wanted: &Wanted) -> Option<Lease<'_>> {
+    async fn lease(&self, wanted: &ImageToPull) -> Option<Lease<'_>> {
         let (containerd, terms) = self.runtime.containerd.as_ref().zip(self.task.lease.as_ref())?;
         let lease =
             containerd.lease(format!("{}-{}", terms.prefix, wanted.index), terms.lifetime.after(Timestamp::now()));

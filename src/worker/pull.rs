@@ -11,7 +11,7 @@ use super::cri::{Inspected, Runtime};
 use super::download::{Downloader, Failure};
 use super::{print_line, report, say};
 use crate::image::{PullFailure, Reference};
-use crate::protocol::{Fault, Fetch, ImageFault, Item, Outcome, PullTask, Reason, Record, Wanted, id_mark};
+use crate::protocol::{Fault, Fetch, ImageFault, ImageToPull, Item, Outcome, PullTask, Reason, Record, id_mark};
 
 const AT_ONCE: usize = 6;
 
@@ -77,11 +77,11 @@ pub async fn pull(runtime: &Runtime, task: &PullTask, secrets: &Path, record: &m
 }
 
 impl Pulls<'_> {
-    async fn fetch(&self, wanted: &Wanted) -> Fetched {
+    async fn fetch(&self, wanted: &ImageToPull) -> Fetched {
         self.try_fetch(wanted).await.unwrap_or_else(Fetched::Failed)
     }
 
-    async fn try_fetch(&self, wanted: &Wanted) -> Result<Fetched, Fault> {
+    async fn try_fetch(&self, wanted: &ImageToPull) -> Result<Fetched, Fault> {
         let Downloader { runtime, task, .. } = self.downloader;
         let before = match (self.usable_image(&wanted.image).await?, task.fetch) {
             (Some(image), _) if !wanted.always || task.fetch == Fetch::Report => return Ok(Fetched::Present(image)),
@@ -137,7 +137,7 @@ impl Pulls<'_> {
     }
 
     /// A kubelet's pull cannot be stopped, so the disk guard can only keep it from starting.
-    fn leave_to_kubelet(&self, wanted: &Wanted, before: Option<Inspected>) -> Fetched {
+    fn leave_to_kubelet(&self, wanted: &ImageToPull, before: Option<Inspected>) -> Fetched {
         let Downloader { runtime, task, .. } = self.downloader;
         let bytes = wanted.bytes.filter(|_| before.is_none()).unwrap_or(0).saturating_add(self.promised_bytes.get());
         let guard = task.max_disk_percent.zip(runtime.disk());
@@ -151,7 +151,7 @@ impl Pulls<'_> {
     }
 
     /// Each image's result also goes to the log at once, in case this worker never ends.
-    fn finish(&self, wanted: &Wanted, fetched: Fetched, record: &mut Record) {
+    fn finish(&self, wanted: &ImageToPull, fetched: Fetched, record: &mut Record) {
         let mut part = Record::default();
         part.summary.finished.insert(wanted.index);
         let was_refused = matches!(fetched, Fetched::LeftToKubelet(_) | Fetched::Failed(_));
@@ -175,7 +175,7 @@ impl Pulls<'_> {
             Fetched::WouldPull => report(&mut part, Item::new(wanted.image.as_str(), Outcome::WouldPull)),
             Fetched::LeftToKubelet(before) => {
                 say(&format!("Left to the kubelet {}", wanted.image));
-                part.summary.left.insert(wanted.index);
+                part.summary.for_kubelet.insert(wanted.index);
                 part.summary.known.extend(before.map(|found| id_mark(&found.image.id).to_owned()));
             }
             Fetched::NoRoom { fault, .. } | Fetched::Failed(fault) => fail(&mut part, wanted, fault),
@@ -198,7 +198,12 @@ fn kubelet_may_succeed(reason: Reason, had_begun: bool, is_last_attempt: bool) -
 }
 
 /// Reports what the kubelet has pulled. `known` has the [`id_mark`]s of the images that these names had before.
-pub async fn measure(runtime: &Runtime, images: &[Wanted], known: &[String], record: &mut Record) -> Result<(), Fault> {
+pub async fn measure(
+    runtime: &Runtime,
+    images: &[ImageToPull],
+    known: &[String],
+    record: &mut Record,
+) -> Result<(), Fault> {
     for wanted in images {
         match look_up(runtime, &wanted.image).await? {
             Some(found) if known.iter().any(|mark| mark == id_mark(&found.image.id)) => {
@@ -228,7 +233,7 @@ async fn look_up(runtime: &Runtime, name: &Reference) -> Result<Option<Inspected
     }
 }
 
-fn report_image(record: &mut Record, wanted: &Wanted, outcome: Outcome, found: &Inspected) {
+fn report_image(record: &mut Record, wanted: &ImageToPull, outcome: Outcome, found: &Inspected) {
     let name = wanted.image.as_str();
     // A runtime checks the platform only where an index gives it a choice.
     if let Some((built_for, node)) = found.architecture.as_deref().zip(node_architecture())
@@ -254,7 +259,7 @@ fn warn(record: &mut Record, image: &str, fault: Fault) {
     record.summary.warnings.push(ImageFault { index: None, image: image.to_owned(), fault });
 }
 
-fn fail(record: &mut Record, wanted: &Wanted, fault: Fault) {
+fn fail(record: &mut Record, wanted: &ImageToPull, fault: Fault) {
     say(&format!("Failed {} {fault}", wanted.image));
     record.summary.note_failed_pull(wanted.index, wanted.image.as_str(), fault);
 }

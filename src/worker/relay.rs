@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::choose::choose;
 use super::cri::Runtime;
-use super::remove::holdings;
+use super::remove::node_images;
 use super::say;
 use super::usage::Usage;
 use crate::protocol::{Fault, PIPES_DIR, Reason, Record, Scanned, Selection, Verdict};
@@ -30,8 +30,8 @@ pub async fn relay(
     selection: &Selection,
     record: &mut Record,
 ) -> Result<(), Fault> {
-    let node = holdings(runtime, usage, selection).await?;
-    let candidates = choose(&node, selection, None).doomed;
+    let node = node_images(runtime, usage, selection).await?;
+    let candidates = choose(&node, selection, None).to_remove;
     let offer = candidates.iter().map(|(image, _)| Offered {
         image_id: image.id.clone(),
         names: image.tags.clone(),

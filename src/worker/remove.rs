@@ -2,11 +2,11 @@
 
 use futures::future::join_all;
 
-use super::choose::{Holdings, choose, item};
+use super::choose::{NodeImages, choose, item};
 use super::cri::Runtime;
 use super::usage::{Usage, remove_spent_pullers};
 use super::{artifacts, report, say};
-use crate::image::Stored;
+use crate::image::StoredImage;
 use crate::protocol::{
     Disk, Fault, ImageFault, Item, Outcome, Reason, Record, RemoveTask, Selection, short_id, size, some_of,
 };
@@ -14,14 +14,14 @@ use crate::protocol::{
 /// Removals that run together share one pass of the runtime's garbage collector, which takes a second on a full node.
 const BATCH: usize = 64;
 
-pub async fn holdings(runtime: &Runtime, usage: &mut Usage, selection: &Selection) -> Result<Holdings, Fault> {
+pub async fn node_images(runtime: &Runtime, usage: &mut Usage, selection: &Selection) -> Result<NodeImages, Fault> {
     let images = runtime.images().await?;
-    let mut node = Holdings {
+    let mut node = NodeImages {
         pinned: images.iter().filter(|image| image.pinned).map(|image| image.id.clone()).collect(),
         in_use: usage.look(runtime).await?,
-        ..Holdings::default()
+        ..NodeImages::default()
     };
-    for image in images.into_iter().map(Stored::from) {
+    for image in images.into_iter().map(StoredImage::from) {
         if !artifacts::is_several(runtime, &image).await? {
             node.images.push(image);
         } else if let Some(containerd) = &runtime.containerd
@@ -51,8 +51,8 @@ pub async fn survey(
     selection: &Selection,
     record: &mut Record,
 ) -> Result<(), Fault> {
-    let node = holdings(runtime, usage, selection).await?;
-    for (image, why) in choose(&node, selection, None).doomed {
+    let node = node_images(runtime, usage, selection).await?;
+    for (image, why) in choose(&node, selection, None).to_remove {
         say(&format!("To scan {} {why}", image.title()));
         record.candidates.push(short_id(&image.id).to_owned());
     }
@@ -60,7 +60,7 @@ pub async fn survey(
 }
 
 pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, record: &mut Record) -> Result<(), Fault> {
-    let node = holdings(runtime, usage, &task.selection).await?;
+    let node = node_images(runtime, usage, &task.selection).await?;
     let choice = choose(&node, &task.selection, task.verdicts.as_ref());
     choice.spared.into_iter().for_each(|spared| report(record, spared));
     // A dry run cannot watch the disk, so it takes each image's size for the space that it would free.
@@ -70,7 +70,7 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
         (Some(_), None) => Err(Fault::new(Reason::WorkerFailed, "the image disk cannot be measured")),
         (Some(target), Some(disk)) => Ok(is_above(&disk, imagined, target).then_some(disk)),
     };
-    for batch in choice.doomed.chunks(if task.target_disk_percent.is_some() { 1 } else { BATCH }) {
+    for batch in choice.to_remove.chunks(if task.target_disk_percent.is_some() { 1 } else { BATCH }) {
         if task.target_disk_percent.is_some() && above_target(imagined)?.is_none() {
             batch.iter().for_each(|(image, _)| report(record, item(image, Outcome::Kept, "the disk target is met")));
         } else if task.dry_run {
@@ -89,13 +89,13 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
 async fn remove_batch(
     runtime: &Runtime,
     usage: &mut Usage,
-    node: &Holdings,
-    batch: &[(&Stored, String)],
+    node: &NodeImages,
+    batch: &[(&StoredImage, String)],
     record: &mut Record,
 ) -> Result<(), Fault> {
     // A pod may have started since the last look.
     let in_use = usage.look(runtime).await?;
-    let remove = async |(image, why): &(&Stored, String)| match in_use.why(image) {
+    let remove = async |(image, why): &(&StoredImage, String)| match in_use.why(image) {
         Some(why) => Some(item(image, Outcome::InUse, why)),
         None => match remove_image(runtime, node, image).await {
             Ok(Removal::Done) => Some(item(image, Outcome::Removed, why)),
@@ -124,7 +124,7 @@ enum Removal {
 }
 
 /// The result is what a look afterwards shows. A runtime may report success and keep the image, or the reverse.
-async fn remove_image(runtime: &Runtime, node: &Holdings, image: &Stored) -> Result<Removal, String> {
+async fn remove_image(runtime: &Runtime, node: &NodeImages, image: &StoredImage) -> Result<Removal, String> {
     if let Some(containerd) = runtime.containerd.as_ref().filter(|_| node.split_artifacts.contains(&image.id)) {
         let answer = artifacts::remove(containerd, image).await;
         return match containerd.target_of(image.title()).await {
@@ -158,7 +158,7 @@ fn is_above(disk: &Disk, freed: u64, percent: u32) -> bool {
     u128::from(disk.used_bytes.saturating_sub(freed)) * 100 > u128::from(disk.capacity_bytes) * u128::from(percent)
 }
 
-fn target_missed(disk: &Disk, target: u32, images: &[Stored], items: &[Item]) -> Fault {
+fn target_missed(disk: &Disk, target: u32, images: &[StoredImage], items: &[Item]) -> Fault {
     let gone = items.iter().filter(|item| matches!(item.outcome, Outcome::Removed | Outcome::WouldRemove));
     let gone: std::collections::HashSet<_> = gone.map(|item| &item.id).collect();
     let mut left: Vec<_> = images.iter().filter(|image| !gone.contains(&image.id)).collect();
@@ -192,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_missed_target_names_what_stays_and_why() {
-        let images = [1, 2, 3].map(|n| Stored { bytes: n.into(), ..stored(n, &[&format!("a.io/app:{n}")]) });
+        let images = [1, 2, 3].map(|n| StoredImage { bytes: n.into(), ..stored(n, &[&format!("a.io/app:{n}")]) });
         let items = [item(&images[0], Outcome::Removed, ""), item(&images[1], Outcome::InUse, "a container uses it")];
         let message = target_missed(&DISK, 60, &images, &items).message;
         let stays = "a.io/app:3 (3B: it matches no pattern), a.io/app:2 (2B: a container uses it)";

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use super::cri::Runtime;
 use super::say;
-use crate::image::Stored;
+use crate::image::StoredImage;
 use crate::protocol::{
     Fault, Reason, Record, SCRATCH_DIR, SECRETS_DIR, SOCKET_PATH, Scan, Scanned, TrivyTask, Verdict, clip, short_id,
     some_of,
@@ -35,7 +35,7 @@ pub async fn scan(runtime: &Runtime, task: &TrivyTask, record: &mut Record) -> R
         Fault::new(Reason::ScannerFailed, format!("Trivy {what}: {cause}"))
     };
     trivy(task, &["--download-db-only".to_owned()]).await.map_err(cannot_run)?;
-    let images = runtime.images().await?.into_iter().map(Stored::from);
+    let images = runtime.images().await?.into_iter().map(StoredImage::from);
     let (mut unavailable, mut first_cause) = (Vec::new(), None);
     for image in images.filter(|image| task.short_ids.iter().any(|id| id == short_id(&image.id))) {
         match scan_image(task, source, &image).await? {
@@ -65,7 +65,7 @@ fn image_source(runtime: &str) -> Result<&'static str, Fault> {
 }
 
 /// A runtime may know an image by only some of its names, so each is tried until one works.
-async fn scan_image(task: &TrivyTask, source: &str, image: &Stored) -> Result<Attempt, Fault> {
+async fn scan_image(task: &TrivyTask, source: &str, image: &StoredImage) -> Result<Attempt, Fault> {
     let mut errors = Vec::new();
     for name in image.digests.iter().chain(&image.tags).chain([&image.id]) {
         let report = trivy(task, &scan_arguments(task, source, name)).await;

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::cri::Runtime;
 use super::messages::{Container, ContainerState};
-use crate::image::{Name, Reference, Stored};
+use crate::image::{Name, Reference, StoredImage};
 use crate::protocol::{Fault, PULL_CONTAINER, Snapshot};
 
 const MAX_PINNED_TAGS: usize = 500;
@@ -24,7 +24,7 @@ impl Mentions {
         format!("{}:{}", name.repository(), name.digest.or(name.tag).unwrap_or("latest"))
     }
 
-    pub fn include(&self, image: &Stored) -> bool {
+    pub fn include(&self, image: &StoredImage) -> bool {
         image.names().chain([image.id.as_str()]).any(|text| self.0.contains(&Self::key(text)))
     }
 
@@ -46,7 +46,7 @@ pub struct InUse {
 }
 
 impl InUse {
-    pub fn why(&self, image: &Stored) -> Option<&'static str> {
+    pub fn why(&self, image: &StoredImage) -> Option<&'static str> {
         let sandbox = self.sandboxes.include(image).then_some("it is the sandbox (pause) image");
         sandbox.or(self.containers.include(image).then_some("a container uses it"))
     }
@@ -91,7 +91,7 @@ impl Usage {
     pub async fn snapshot(&mut self, runtime: &Runtime, began: jiff::Timestamp) -> Result<Snapshot, Fault> {
         let used = self.look(runtime).await?;
         let taken = Some(jiff::Timestamp::now());
-        let images = runtime.images().await?.into_iter().map(Stored::from);
+        let images = runtime.images().await?.into_iter().map(StoredImage::from);
         let (in_use, unused) = images.partition(|image| used.why(image).is_some());
         let pinned_tags = self.pinned_tags.iter().take(MAX_PINNED_TAGS).cloned().collect();
         Ok(Snapshot { began: Some(began), taken, in_use, unused, disk: runtime.disk(), pinned_tags })
@@ -100,7 +100,7 @@ impl Usage {
 
 /// CRI-O does not remove an image while any container has it, not even an exited one of Stowage's helper pods.
 /// Returns whether there was any such container.
-pub async fn remove_spent_pullers(runtime: &Runtime, image: &Stored) -> bool {
+pub async fn remove_spent_pullers(runtime: &Runtime, image: &StoredImage) -> bool {
     let mut has_removed = false;
     for container in runtime.containers().await.unwrap_or_default().into_iter().filter(is_spent_puller) {
         let names = [container.image.unwrap_or_default().image, container.image_ref, container.image_id];

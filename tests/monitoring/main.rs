@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use serde_json::Value;
 use stowage::api::{Phase, Reason};
-use stowage::cluster::metrics::{JobEnd, JobNews, Metrics};
+use stowage::cluster::metrics::{JobEnd, JobMetrics, Metrics};
 
 const RULES: &str = include_str!("../../config/helm/stowage/monitoring/rules.yaml");
 const DASHBOARD: &str = include_str!("../../config/helm/stowage/monitoring/dashboard.json");
@@ -58,6 +58,6 @@ fn the_first_failures_are_an_increase() {
     };
     assert_eq!(values(), [Some(0), Some(0)]);
     let end = Some(JobEnd { phase: Phase::Failed, seconds: 1.0, succeeded: 0, failed: 3 });
-    metrics.job_advanced(&JobNews { failures: vec![Reason::ImageNotFound; 3], end, ..JobNews::default() });
+    metrics.job_advanced(&JobMetrics { failures: vec![Reason::ImageNotFound; 3], end, ..JobNews::default() });
     assert_eq!(values(), [Some(3), Some(1)]);
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use stowage::api::{ImageJob, ImageJobStatus, Kind, Meta, NodeImagePolicy, Phase, Reason, Store};
 use stowage::eraser::runs;
-use stowage::image::Stored;
-use stowage::kueue::{CheckState, Standing, Workload};
+use stowage::image::StoredImage;
+use stowage::kueue::{CheckState, Workload, WorkloadPhase};
 use stowage::nodes::Node;
 use stowage::pods::Pod;
 use stowage::protocol::Order;
@@ -63,8 +63,8 @@ fn texts(items: &[impl ToString]) -> Vec<String> {
     items.iter().map(ToString::to_string).collect()
 }
 
-fn flights(status: &ImageJobStatus) -> Vec<&String> {
-    status.progress.iter().flat_map(|progress| &progress.flights).map(|flight| &flight.node).collect()
+fn node_tasks(status: &ImageJobStatus) -> Vec<&String> {
+    status.progress.iter().flat_map(|progress| &progress.node_tasks).map(|node_task| &node_task.node).collect()
 }
 
 impl Sim {
@@ -79,10 +79,10 @@ impl Sim {
         };
         let has_check = !told(&self.checks, |_| vec![String::new()]).is_empty();
         let by_workload = |workload: &Workload| {
-            let is_needed = match workload.standing {
-                Standing::Reserved | Standing::Admitted => has_check,
-                Standing::Queued => workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Warming)),
-                Standing::Leaving | Standing::Idle => false,
+            let is_needed = match workload.phase {
+                WorkloadPhase::Reserved | WorkloadPhase::Admitted => has_check,
+                WorkloadPhase::Queued => workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Warming)),
+                WorkloadPhase::Leaving | WorkloadPhase::Idle => false,
             };
             workload.pod_sets.iter().filter(|_| is_needed).flat_map(|it| it.images()).map(str::to_owned).collect()
         };
@@ -93,7 +93,7 @@ impl Sim {
         self.ledger.protected.insert(self.now(), images);
     }
 
-    pub fn check_removal(&mut self, pod: &Pod, order: &Order, image: &Stored) {
+    pub fn check_removal(&mut self, pod: &Pod, order: &Order, image: &StoredImage) {
         let (name, node) = (image.title(), &*pod.node);
         let is_protected =
             self.ledger.protected[&order.issued].contains(name) || self.machines[node].running == Some(name);
@@ -110,7 +110,7 @@ impl Sim {
     pub fn check_job_status(&mut self, job: &ImageJob, new: &ImageJobStatus) {
         let (name, spec) = (&job.metadata.name, job.spec.as_ref().unwrap());
         let old = job.status.clone().unwrap_or(ImageJobStatus { desired: new.desired, ..ImageJobStatus::default() });
-        let (before, after) = (flights(&old), flights(new));
+        let (before, after) = (node_tasks(&old), node_tasks(new));
         let counts = |it: &ImageJobStatus| [it.succeeded, it.failed, it.skipped];
         let done = |it: &ImageJobStatus| counts(it).iter().sum::<i64>();
         let once = |holds: bool, what: &str| assert!(holds, "each node is counted once: {name} {what}");

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stowage::api::{AdmissionCheck, Condition, ImageCheckConfig, Store};
-use stowage::controllers::workload::report::Status;
-use stowage::kueue::{CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, Version, Workload, World};
+use stowage::controllers::workload::report::WorkloadStatus;
+use stowage::kueue::{CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, KueueState, Version, Workload};
 
 use crate::nodes::{APPS, MISSING};
 use crate::server::remove;
@@ -105,13 +105,13 @@ impl Sim {
         }
         let groups = json!([{"coveredResources": ["pods"], "flavors": [{"name": "x"}, {"name": "y"}]}]);
         let queue = json!({"namespaceSelector": {}, "resourceGroups": groups, "admissionChecks": [CHECK]});
-        self.queues = World {
+        self.queues = KueueState {
             version: self.pick(&[Version::Beta1, Version::Beta2]),
             cluster_queues: store([("main", queue)]),
             local_queues: store([("team/local", json!({"clusterQueue": "main"}))]),
             flavors: store(["x", "y"].map(|pool| (pool, json!({"nodeLabels": {"pool": pool}})))),
             namespaces: store([(TEAM, json!({}))]),
-            ..World::default()
+            ..KueueState::default()
         };
         self.uses_placeholders = self.one_in(4);
         self.restore_check();

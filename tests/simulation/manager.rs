@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use stowage::api::{Flight, ImageJob, ImageJobStatus, Kind, Meta, Reason};
-use stowage::cluster::{Action, Plan, Refusals, Wake};
-use stowage::controllers::job::plan::Notes;
+use stowage::api::{ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason};
+use stowage::cluster::{Effect, Plan, Refusals, Requeue};
+use stowage::controllers::job::plan::PodReports;
 use stowage::controllers::job::turns;
-use stowage::controllers::workload::presence::{self, Recent};
+use stowage::controllers::workload::presence::{self, RecentImages};
 use stowage::controllers::workload::{self, WARMING, keys_for, needs_a_pass};
-use stowage::eraser::{InForce, runs};
+use stowage::eraser::{ActiveConfig, runs};
 use stowage::limits::Slots;
 use stowage::pods::Pod;
 use stowage::protocol::Fault;
@@ -51,16 +51,16 @@ pub struct Manager {
     pub due: BTreeMap<Key, i64>,
     passes: BTreeMap<Key, Pass>,
     pub slots: Slots,
-    pub notes: BTreeMap<String, Notes>,
+    pub notes: BTreeMap<String, PodReports>,
     pub refusals: Refusals,
-    pub recent: Recent,
-    pub in_force: InForce,
+    pub recent: RecentImages,
+    pub active_config: ActiveConfig,
 }
 
 pub enum Work {
     /// For the job with this UID, whose logs have been read.
     PlanJob(String),
-    StartPod(Rc<ImageJob>, Rc<ImageJobStatus>, Flight),
+    StartPod(Rc<ImageJob>, Rc<ImageJobStatus>, NodeTask),
     Send(Write),
 }
 
@@ -80,7 +80,7 @@ impl Chain {
 #[derive(Default)]
 pub struct Pass {
     pub chains: Vec<Chain>,
-    pub wake: Wake,
+    pub wake: Requeue,
     has_failed: bool,
 }
 
@@ -88,13 +88,13 @@ impl Pass {
     /// As `Api::carry_out` orders it.
     pub fn add<S>(&mut self, plan: Plan<S>, status: impl FnOnce(S) -> Write) {
         let status = plan.status.map(|it| Work::Send(status(it))).into_iter().collect();
-        self.chains.push(Chain::new([sends(plan.before), status, sends(plan.actions)]));
-        plan.wake.0.inspect(|time| self.wake.by(*time));
+        self.chains.push(Chain::new([sends(plan.before), status, sends(plan.effects)]));
+        plan.requeue.0.inspect(|time| self.wake.by(*time));
     }
 }
 
-pub fn sends(actions: Vec<Action>) -> Vec<Work> {
-    actions.into_iter().map(|action| Work::Send(Write::Act(action))).collect()
+pub fn sends(effects: Vec<Effect>) -> Vec<Work> {
+    effects.into_iter().map(|effect| Work::Send(Write::Act(effect))).collect()
 }
 
 impl Manager {
@@ -145,7 +145,7 @@ impl Sim {
                 let pass = self.plan_job(&key, &uid);
                 return self.resume(key, pass);
             }
-            Work::StartPod(job, status, flight) => match self.build_pod(&job, &status, &flight) {
+            Work::StartPod(job, status, node_task) => match self.build_pod(&job, &status, &node_task) {
                 Ok(pod) => stage.extend(sends(pod.into_iter().collect())),
                 Err(()) => chain.has_failed = true,
             },
@@ -176,12 +176,12 @@ impl Sim {
         assert!(!self.ledger.is_at_rest, "no writes at rest: {write}");
         let created = match &write {
             // Its loss is only logged.
-            Write::Act(Action::Event { .. }) => return true,
-            Write::Act(Action::Create(_, manifest)) => manifest["metadata"]["name"].as_str().map(str::to_owned),
+            Write::Act(Effect::Event { .. }) => return true,
+            Write::Act(Effect::Create(_, manifest)) => manifest["metadata"]["name"].as_str().map(str::to_owned),
             _ => None,
         };
         let is_refused = created.is_some() && self.mishap(30);
-        if let Write::Act(Action::Create(Kind::POD, manifest)) = &write {
+        if let Write::Act(Effect::Create(Kind::POD, manifest)) = &write {
             let (key, now) = (decode::<Meta>(&manifest["metadata"]).key(), self.now());
             self.manager.slots.note_creation(&key, now);
             if is_refused {
@@ -220,11 +220,11 @@ impl Sim {
         if self.nodes.changed().is_some() {
             (unfinished_jobs, open_workloads, policy) = (true, true, true);
         }
-        if let Some(glances) = self.glances.changed() {
+        if let Some(inventories) = self.inventories.changed() {
             policy = true;
             let now = self.now();
             for node in self.nodes.cache.values() {
-                let new = self.glances.cache.get(&node.name).filter(|it| glances.contains(it));
+                let new = self.inventories.cache.get(&node.name).filter(|it| inventories.contains(it));
                 if let Some(new) = new.filter(|it| *it.node_uid == node.uid && presence::is_fresh(it, now)) {
                     self.manager.recent.note_inventory(node, new, now);
                 }
@@ -261,8 +261,8 @@ impl Sim {
         }
         if self.sources.changed().is_some() | self.states.changed().is_some() {
             let source = self.sources.cache.values().next().cloned();
-            if source != self.manager.in_force.source {
-                self.manager.in_force = self.manager.in_force.next(source, None);
+            if source != self.manager.active_config.source {
+                self.manager.active_config = self.manager.active_config.next(source, None);
             }
             keys.push(Key::Schedule);
         }

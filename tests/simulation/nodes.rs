@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use stowage::api::{Kind, Outcome, Reason};
-use stowage::image::{Fingerprint, Stored};
+use stowage::image::{Fingerprint, StoredImage};
 use stowage::nodes::{Node, Taint};
 use stowage::pods::{Pod, PodPhase, State};
 use stowage::protocol::{Fault, Fetch, ImageFault, ORDER_LIFE, Order, PullTask, Record, RemoveTask, Snapshot, Task};
-use stowage::worker::choose::{Holdings, InUse, choose, item};
+use stowage::worker::choose::{InUse, NodeImages, choose, item};
 
 use crate::sim::{Sim, Step, decode};
 use crate::users::Role;
@@ -76,10 +76,10 @@ impl Duty {
     }
 }
 
-fn stored(image: &str) -> Stored {
+fn stored(image: &str) -> StoredImage {
     let number = APPS.iter().chain(&[OWN_IMAGE, PAUSE]).position(|known| *known == image).unwrap();
     let id = format!("sha256:{}", number.to_string().repeat(64));
-    Stored { id, tags: vec![image.to_owned()], digests: Vec::new(), bytes: SIZE }
+    StoredImage { id, tags: vec![image.to_owned()], digests: Vec::new(), bytes: SIZE }
 }
 
 impl Sim {
@@ -266,10 +266,10 @@ impl Sim {
         for wanted in &task.images {
             let (image, index, summary) = (wanted.image.as_str(), wanted.index, &mut record.summary);
             if task.fetch == Fetch::Leave && !self.machines[&*pod.node].images.contains(image) {
-                summary.left.insert(index);
+                summary.for_kubelet.insert(index);
             } else if image == MISSING || self.mishap(10) {
                 let reason = if image == MISSING { Reason::ImageNotFound } else { Reason::PullFailed };
-                if reason.may_pass() { &mut summary.again } else { &mut summary.lost }.insert(index);
+                if reason.is_transient() { &mut summary.retry } else { &mut summary.failed }.insert(index);
                 let fault = Fault::new(reason, "no");
                 summary.image_faults.push(ImageFault { index: Some(index), image: image.to_owned(), fault });
             } else {
@@ -283,17 +283,17 @@ impl Sim {
 
     fn remove(&mut self, pod: &Pod, order: &Order, task: &RemoveTask, record: &mut Record) {
         let machine = &self.machines[&*pod.node];
-        let holdings = Holdings {
+        let node_images = NodeImages {
             images: machine.images.iter().map(|image| stored(image)).collect(),
             in_use: InUse { containers: machine.running.iter().collect(), sandboxes: [PAUSE].iter().collect() },
-            ..Holdings::default()
+            ..NodeImages::default()
         };
-        let choice = choose(&holdings, &task.selection, None);
+        let choice = choose(&node_images, &task.selection, None);
         if choice.spared.iter().any(|it| it.outcome == Outcome::Kept && it.image != OWN_IMAGE) {
             self.count("images spared by a rule");
         }
         record.items = choice.spared;
-        for (image, why) in choice.doomed {
+        for (image, why) in choice.to_remove {
             self.check_removal(pod, order, image);
             self.machines.get_mut(&*pod.node).unwrap().images.remove(image.title());
             record.summary.removed += 1;

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use stowage::api::{Flight, ImageInventory, ImageJob, ImageJobStatus, Kind, Meta, Owner, Reason};
-use stowage::cluster::{Action, Plan, SlotRequest, in_namespace};
+use stowage::api::{ImageInventory, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Owner, Reason};
+use stowage::cluster::{Effect, Plan, SlotRequest, in_namespace};
 use stowage::controllers::job::inventory;
-use stowage::controllers::job::order::{Inputs, Launch, pod_name};
+use stowage::controllers::job::order::{Inputs, PodBuilder, pod_name};
 use stowage::controllers::{check, job, list, policy, schedule, workload};
 use stowage::eraser::state_name;
-use stowage::kueue::{Staleness, World};
+use stowage::kueue::{KueueState, Staleness};
 use stowage::nodes::Node;
 use stowage::pods::{Pod, State, WORKER};
 use stowage::protect::{self, Protection, TenantImages};
@@ -46,10 +46,11 @@ impl Sim {
             .filter(|pod| pod.metadata.is_owned_by(&job.metadata))
             .filter(has_exited)
             .collect();
-        let flights = job.status.iter().flat_map(|status| &status.progress).flat_map(|progress| &progress.flights);
+        let node_tasks =
+            job.status.iter().flat_map(|status| &status.progress).flat_map(|progress| &progress.node_tasks);
         // Hashing a name is slow without optimisation, so the node is compared first.
-        let flights = flights.filter(|flight| ended.iter().any(|pod| pod.node == flight.node));
-        let flying: Vec<_> = flights.map(|flight| pod_name(&job, flight)).collect();
+        let node_tasks = node_tasks.filter(|node_task| ended.iter().any(|pod| pod.node == node_task.node));
+        let flying: Vec<_> = node_tasks.map(|node_task| pod_name(&job, node_task)).collect();
         notes.records.retain(|name, _| flying.contains(name));
         for pod in ended.into_iter().filter(|pod| flying.contains(&pod.metadata.name)) {
             notes.records.entry(pod.metadata.name.clone()).or_insert_with(|| self.read_log(name, pod));
@@ -69,17 +70,17 @@ impl Sim {
         if let (Some(snapshot), Some(node)) = (record.node.take(), node) {
             let visit = inventory::Visit::new(job, &pod.metadata, exited, &snapshot, &record.items, self.now());
             let old =
-                self.inventories.remove(&node.name).filter(|it| it.metadata.controller().unwrap().uid == node.uid);
+                self.full_inventories.remove(&node.name).filter(|it| it.metadata.controller().unwrap().uid == node.uid);
             let owner = Owner { uid: node.uid.clone(), controller: true, ..Owner::default() };
             let new = ImageInventory {
                 metadata: Meta { owner_references: vec![owner], ..Meta::default() },
                 spec: None,
                 status: inventory::updated(&old.unwrap_or_default().status, &visit),
             };
-            self.inventories.insert(node.name.clone(), new.clone());
-            self.glances.put(&node.name, Some(new.into()));
+            self.full_inventories.insert(node.name.clone(), new.clone());
+            self.inventories.put(&node.name, Some(new.into()));
             let is_heard = self.is_calm || !self.one_in(10);
-            self.glances.reply(is_heard);
+            self.inventories.reply(is_heard);
         }
         Some(record)
     }
@@ -102,16 +103,16 @@ impl Sim {
             settings: &self.settings,
         };
         let job::plan::JobPlan { plan, starts, .. } = job::plan::plan(&view, &mut self.manager.slots, now);
-        let mut rest = sends(plan.actions);
-        for flight in starts {
+        let mut rest = sends(plan.effects);
+        for node_task in starts {
             let status = plan.status.as_ref().or(job.status.as_ref()).unwrap();
-            rest.push(Work::StartPod(job.clone(), Rc::new(status.clone()), flight));
+            rest.push(Work::StartPod(job.clone(), Rc::new(status.clone()), node_task));
         }
         let write = plan.status.map(|status| {
             Work::Send(Write::Status(Kind::IMAGE_JOB.target(&job.metadata), Status::Job(Box::new(status))))
         });
         pass.chains.push(Chain::new([write.into_iter().collect(), rest]));
-        pass.wake = plan.wake;
+        pass.wake = plan.requeue;
         pass
     }
 
@@ -120,11 +121,11 @@ impl Sim {
         &mut self,
         job: &ImageJob,
         status: &ImageJobStatus,
-        flight: &Flight,
-    ) -> Result<Option<Action>, ()> {
+        node_task: &NodeTask,
+    ) -> Result<Option<Effect>, ()> {
         let is_member = |node: &&Rc<Node>| status.progress.as_ref().is_some_and(|it| it.members.contains(&node.uid));
-        let Some(node) = self.nodes.cache.get(&flight.node).filter(is_member).cloned() else { return Ok(None) };
-        let (launch, now) = (Launch { job, status, flight, node: &node, settings: &self.settings }, self.now());
+        let Some(node) = self.nodes.cache.get(&node_task.node).filter(is_member).cloned() else { return Ok(None) };
+        let (launch, now) = (PodBuilder { job, status, node_task, node: &node, settings: &self.settings }, self.now());
         let removes = launch.needs_protection();
         let protection = if removes { self.protection(job, &node) } else { Protection::Known(Vec::new()) };
         match launch.build(Inputs { protection, inventory: None, template: None, sizes: &BTreeMap::new() }, now) {
@@ -132,11 +133,11 @@ impl Sim {
                 if removes {
                     self.note_protected(job, &node);
                 }
-                Ok(Some(Action::Create(Kind::POD, built.pod)))
+                Ok(Some(Effect::Create(Kind::POD, built.pod)))
             }
             Err(cause) => {
                 let fault = Fault::new(Reason::ProtectionUnknown, cause);
-                self.manager.refusals.note(&pod_name(job, flight), fault, true, now);
+                self.manager.refusals.note(&pod_name(job, node_task), fault, true, now);
                 self.count("removals held back");
                 Err(())
             }
@@ -157,10 +158,10 @@ impl Sim {
             .and(source(world.stale.is_some(), vec![world.protection()]))
     }
 
-    fn world(&self) -> World {
+    fn world(&self) -> KueueState {
         let is_stale = self.checks.broken || self.configs.broken || self.workloads.broken;
         let (cause, includes_workloads) = ("a watch has failed".to_owned(), self.workloads.broken);
-        World {
+        KueueState {
             checks: self.checks.cache.clone(),
             configs: self.configs.cache.clone(),
             workloads: self.workloads.cache.clone(),
@@ -174,7 +175,7 @@ impl Sim {
         let view = workload::View {
             kueue: &kueue,
             nodes: &self.nodes.cache,
-            glances: &self.glances.cache,
+            inventories: &self.inventories.cache,
             pods: &self.pods.cache,
             recent: &self.manager.recent,
             refusals: &self.manager.refusals,
@@ -208,14 +209,14 @@ impl Sim {
     }
 
     fn plan_policy(&self, pass: &mut Pass) {
-        let is_broken = self.jobs.broken || self.nodes.broken || self.glances.broken || self.policies.broken;
+        let is_broken = self.jobs.broken || self.nodes.broken || self.inventories.broken || self.policies.broken;
         let Some(policy) = self.policies.cache.values().next().filter(|_| !is_broken) else { return };
         let view = policy::plan::View {
             policy,
             policies: &self.policies.cache,
             jobs: &self.jobs.cache,
             nodes: &self.nodes.cache,
-            glances: &self.glances.cache,
+            inventories: &self.inventories.cache,
             refusals: &self.manager.refusals,
             settings: &self.settings,
             may_untaint: true,
@@ -227,7 +228,7 @@ impl Sim {
 
     fn plan_list(&self, pass: &mut Pass) {
         let Some(list) = self.lists.cache.values().next() else { return };
-        let (config, refusals) = (&self.manager.in_force.config, &self.manager.refusals);
+        let (config, refusals) = (&self.manager.active_config.config, &self.manager.refusals);
         let plan = list::plan::plan(&list::plan::View { list, jobs: &self.jobs.cache, config, refusals }, self.now());
         pass.add(plan, |status| Write::Status(Kind::IMAGE_LIST.target(&list.metadata), Status::List(status)));
     }
@@ -236,10 +237,10 @@ impl Sim {
         if self.sources.broken || self.states.broken {
             return;
         }
-        let (in_force, refusals) = (&self.manager.in_force, &self.manager.refusals);
-        let key = in_force.source.as_ref().map(|source| format!("{NAMESPACE}/{}", state_name(source)));
+        let (active_config, refusals) = (&self.manager.active_config, &self.manager.refusals);
+        let key = active_config.source.as_ref().map(|source| format!("{NAMESPACE}/{}", state_name(source)));
         let state = key.and_then(|key| self.states.cache.get(&key)).map(|state| &**state);
-        let view = schedule::plan::View { in_force, state, jobs: &self.jobs.cache, refusals };
+        let view = schedule::plan::View { active_config, state, jobs: &self.jobs.cache, refusals };
         pass.add(schedule::plan::plan(&view, self.now()), |()| unreachable!("the schedule has no status"));
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 use stowage::api::{AdmissionCheckStatus, ImageJob, ImageJobStatus, ImageListStatus, Kind, Meta, PolicyStatus, Target};
-use stowage::cluster::Action;
+use stowage::cluster::Effect;
 use stowage::controllers::workload::report;
 use stowage::eraser::ConfigMap;
 use stowage::pods::Pod;
@@ -15,12 +15,12 @@ use crate::table::{Resource, Table, key_of};
 
 pub enum Write {
     Status(Target, Status),
-    Act(Action),
+    Act(Effect),
 }
 
 pub enum Status {
     Job(Box<ImageJobStatus>),
-    Workload(report::Status),
+    Workload(report::WorkloadStatus),
     Check(AdmissionCheckStatus),
     Policy(Box<PolicyStatus>),
     List(ImageListStatus),
@@ -37,17 +37,17 @@ impl fmt::Display for Write {
                     Status::Policy(status) => serde_json::json!(status),
                     Status::List(status) => serde_json::json!(status),
                 };
-                stowage::api::tidy(&mut status);
+                stowage::api::strip_nulls(&mut status);
                 write!(f, "status of {} over version {}: {status}", target.name, target.resource_version)
             }
-            Self::Act(Action::Create(kind, manifest)) => {
+            Self::Act(Effect::Create(kind, manifest)) => {
                 write!(f, "create {} {}", kind.name, manifest["metadata"]["name"])
             }
-            Self::Act(Action::Delete(target)) => write!(f, "delete {}", target.name),
-            Self::Act(Action::Evict(target)) => write!(f, "evict {}", target.name),
-            Self::Act(Action::Patch(target, patch)) => write!(f, "patch {}: {patch}", target.name),
-            Self::Act(Action::Untaint { node, .. }) => write!(f, "untaint {node}"),
-            Self::Act(Action::Event { message, .. }) => write!(f, "event: {message}"),
+            Self::Act(Effect::Delete(target)) => write!(f, "delete {}", target.name),
+            Self::Act(Effect::ForceDelete(target)) => write!(f, "evict {}", target.name),
+            Self::Act(Effect::Patch(target, patch)) => write!(f, "patch {}: {patch}", target.name),
+            Self::Act(Effect::Untaint { node, .. }) => write!(f, "untaint {node}"),
+            Self::Act(Effect::Event { message, .. }) => write!(f, "event: {message}"),
         }
     }
 }
@@ -74,7 +74,7 @@ impl Sim {
     pub fn serve(&mut self, write: Write, is_heard: bool) -> bool {
         let is_accepted = match write {
             Write::Status(target, status) => self.apply_status(&target, status, is_heard),
-            Write::Act(action) => self.act(action, is_heard),
+            Write::Act(effect) => self.act(effect, is_heard),
         };
         if !is_accepted {
             self.trace(format_args!("  conflict"));
@@ -87,7 +87,7 @@ impl Sim {
         let write = self.late.remove(0);
         self.trace(format_args!("  late: {write}"));
         // It may come after its own retry has been run and tidied away.
-        self.ledger.may_run_twice |= matches!(write, Write::Act(Action::Create(Kind::IMAGE_JOB, _)));
+        self.ledger.may_run_twice |= matches!(write, Write::Act(Effect::Create(Kind::IMAGE_JOB, _)));
         self.serve(write, false);
     }
 
@@ -112,24 +112,21 @@ impl Sim {
         }
     }
 
-    fn act(&mut self, action: Action, is_heard: bool) -> bool {
-        match action {
-            Action::Create(kind, mut manifest) => {
-                stowage::api::tidy(&mut manifest);
-                self.create_child(kind, &manifest, is_heard);
-            }
-            Action::Delete(target) if target.kind == Kind::IMAGE_JOB => {
+    fn act(&mut self, effect: Effect, is_heard: bool) -> bool {
+        match effect {
+            Effect::Create(kind, manifest) => self.create_child(kind, &manifest, is_heard),
+            Effect::Delete(target) if target.kind == Kind::IMAGE_JOB => {
                 if self.jobs.find(&target).is_some() {
                     self.deleted.extend(remove(&mut self.jobs, &target.name));
                 }
             }
-            Action::Delete(target) => self.delete_pod(&target, true, is_heard),
-            Action::Evict(target) => self.delete_pod(&target, false, is_heard),
-            Action::Patch(target, patch) if target.kind == Kind::CONFIG_MAP => {
+            Effect::Delete(target) => self.delete_pod(&target, true, is_heard),
+            Effect::ForceDelete(target) => self.delete_pod(&target, false, is_heard),
+            Effect::Patch(target, patch) if target.kind == Kind::CONFIG_MAP => {
                 // This cache takes in no replies.
                 return update(&mut self.states, &target, false, |state| state.data = decode(&patch["data"]));
             }
-            Action::Patch(target, mut patch) => {
+            Effect::Patch(target, mut patch) => {
                 let Some(job) = self.jobs.find(&target) else { return !self.jobs.truth.contains_key(&target.name) };
                 let mut spec = serde_json::json!(job.spec);
                 stowage::pods::overlay(&mut spec, patch["spec"].take());
@@ -139,13 +136,13 @@ impl Sim {
                 });
                 self.jobs.reply(is_heard);
             }
-            Action::Untaint { node, key } => {
+            Effect::Untaint { node, key } => {
                 if self.edit_node(&node, |node| node.taints.retain(|taint| taint.key != key)) {
                     self.nodes.reply(is_heard);
                     self.count("taints lifted");
                 }
             }
-            Action::Event { .. } => {}
+            Effect::Event { .. } => {}
         }
         true
     }
@@ -212,8 +209,8 @@ impl Sim {
         }
         let jobs = self.jobs.truth.iter().map(|(key, it)| (Kind::IMAGE_JOB, key, &it.metadata));
         let states = self.states.truth.iter().map(|(key, it)| (Kind::CONFIG_MAP, key, &it.metadata));
-        let inventories = self.inventories.iter().map(|(key, it)| (Kind::INVENTORY, key, &it.metadata));
-        let others = jobs.chain(states).chain(inventories).filter(|it| self.is_ownerless(it.2));
+        let full_inventories = self.full_inventories.iter().map(|(key, it)| (Kind::INVENTORY, key, &it.metadata));
+        let others = jobs.chain(states).chain(full_inventories).filter(|it| self.is_ownerless(it.2));
         found.extend(others.map(|(kind, key, _)| (kind, key.clone())));
         found
     }
@@ -243,8 +240,8 @@ impl Sim {
         } else if kind == Kind::CONFIG_MAP {
             self.states.put(&key, None);
         } else {
-            self.inventories.remove(&key);
-            self.glances.put(&key, None);
+            self.full_inventories.remove(&key);
+            self.inventories.put(&key, None);
         }
     }
 }

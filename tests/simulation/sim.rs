@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use stowage::api::{AdmissionCheck, ImageCheckConfig, ImageInventory, ImageJob, ImageList, NodeImagePolicy};
 use stowage::eraser::ConfigMap;
-use stowage::kueue::{Workload, World};
-use stowage::nodes::{Glance, Node};
+use stowage::kueue::{KueueState, Workload};
+use stowage::nodes::{InventorySummary, Node};
 use stowage::pods::Pod;
 use stowage::settings::Settings;
 
@@ -49,7 +49,7 @@ pub struct Sim {
     pub ledger: Ledger,
 
     pub nodes: Table<Node>,
-    pub glances: Table<Glance>,
+    pub inventories: Table<InventorySummary>,
     pub pods: Table<Pod>,
     pub jobs: Table<ImageJob>,
     pub policies: Table<NodeImagePolicy>,
@@ -60,7 +60,7 @@ pub struct Sim {
     /// Eraser's configuration, and the schedule's state.
     pub sources: Table<ConfigMap>,
     pub states: Table<ConfigMap>,
-    pub inventories: BTreeMap<String, ImageInventory>,
+    pub full_inventories: BTreeMap<String, ImageInventory>,
     /// A bit for each watch that is silent for now, without the manager knowing.
     stalled: u16,
     /// When a watch last failed.
@@ -75,7 +75,7 @@ pub struct Sim {
     pub duties: BTreeMap<String, Duty>,
     pub tenants: BTreeMap<String, Tenant>,
     /// The parts of Kueue that never change.
-    pub queues: World,
+    pub queues: KueueState,
     pub is_kueue_paused: bool,
     pub uses_placeholders: bool,
 }
@@ -165,7 +165,7 @@ impl Sim {
     /// Mostly one that this cast depends on.
     fn busy_watch(&mut self) -> usize {
         let own: &[usize] = match self.rng.choice(&self.cast).unwrap() {
-            Role::Puller | Role::Remover => &[0, 2, 3, 3],
+            Role::PullContainer | Role::Remover => &[0, 2, 3, 3],
             Role::Policy => &[0, 1, 3, 4, 4],
             Role::List => &[3, 5],
             Role::Workload(_) => &[0, 2, 6, 7, 8, 8],
@@ -175,9 +175,10 @@ impl Sim {
     }
 
     pub fn watches(&mut self) -> [&mut dyn Watch; WATCHES] {
-        let Self { nodes, glances, pods, jobs, policies, lists, checks, configs, workloads, sources, states, .. } =
-            self;
-        [nodes, glances, pods, jobs, policies, lists, checks, configs, workloads, sources, states]
+        let Self {
+            nodes, inventories, pods, jobs, policies, lists, checks, configs, workloads, sources, states, ..
+        } = self;
+        [nodes, inventories, pods, jobs, policies, lists, checks, configs, workloads, sources, states]
     }
 
     fn pass_time(&mut self, span: i64) {

@@ -13,7 +13,7 @@ use crate::sim::{NAMESPACE, Sim, decode};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    Puller,
+    PullContainer,
     Remover,
     Workload(&'static str),
     Policy,
@@ -29,20 +29,20 @@ impl Sim {
         use Role::*;
         let (first, second) = (Workload("w1"), Workload("w2"));
         let casts: [&[Role]; 10] = [
-            &[Puller, Remover],
-            &[Puller, Remover],
+            &[PullContainer, Remover],
+            &[PullContainer, Remover],
             &[first],
             &[first, second],
             &[first, Remover],
             &[first, List],
             &[Policy],
             &[Policy, Remover],
-            &[List, Puller],
-            &[Schedule, Puller],
+            &[List, PullContainer],
+            &[Schedule, PullContainer],
         ];
         self.cast = self.pick(&casts).to_vec();
         if self.one_in(8) {
-            let extra = self.pick(&[Puller, Remover, second, Policy, List, Schedule]);
+            let extra = self.pick(&[PullContainer, Remover, second, Policy, List, Schedule]);
             self.cast.extend(Some(extra).filter(|extra| !self.cast.contains(extra)));
         }
         self.rng.shuffle(&mut self.cast);
@@ -52,7 +52,9 @@ impl Sim {
     pub fn create(&mut self, role: Role) {
         self.trace(format_args!("a user creates {role:?}"));
         match role {
-            Role::Puller | Role::Remover if !self.jobs.truth.contains_key(&job_name(role)) => self.create_job(role),
+            Role::PullContainer | Role::Remover if !self.jobs.truth.contains_key(&job_name(role)) => {
+                self.create_job(role)
+            }
             Role::Workload(name) if !self.tenants.keys().any(|key| key.ends_with(name)) => self.submit(name),
             Role::Policy if self.policies.truth.is_empty() => self.create_policy(),
             Role::List if self.lists.truth.is_empty() => {
@@ -87,7 +89,7 @@ impl Sim {
         let mut spec = self.common_spec();
         spec["retries"] = json!(self.rng.u8(..2));
         spec["ttlSecondsAfterFinished"] = json!(self.one_in(4).then(|| self.pick(&[0, 30])));
-        if role == Role::Puller {
+        if role == Role::PullContainer {
             spec["pull"] = json!([if self.mishap(6) { MISSING } else { self.pick(&APPS) }]);
             spec["pullMethod"] = json!(self.one_in(5).then_some("Kubelet"));
         }
@@ -110,7 +112,7 @@ impl Sim {
     }
 
     fn submitted<T: crate::table::Resource + serde::de::DeserializeOwned>(&mut self, name: &str, mut spec: Value) -> T {
-        stowage::api::tidy(&mut spec);
+        stowage::api::strip_nulls(&mut spec);
         self.trace(format_args!("  {spec}"));
         self.admit(decode(&json!({"metadata": {"name": name}, "spec": spec})))
     }
@@ -136,7 +138,7 @@ impl Sim {
         self.trace(format_args!("a user deletes {role:?}"));
         self.count("objects deleted by users");
         let uid = match role {
-            Role::Puller | Role::Remover => remove(&mut self.jobs, &job_name(role)),
+            Role::PullContainer | Role::Remover => remove(&mut self.jobs, &job_name(role)),
             Role::Workload(name) => return self.withdraw(name),
             Role::Policy => remove(&mut self.policies, POLICY),
             Role::List => remove(&mut self.lists, LIST_NAME),
@@ -171,7 +173,7 @@ impl Sim {
         let (image, parallelism) = (self.pick(&APPS), self.rng.u32(1..=3));
         self.trace(format_args!("a user edits {role:?} ({image}, {parallelism})"));
         match role {
-            Role::Puller | Role::Remover if self.jobs.truth.contains_key(&job_name(role)) => {
+            Role::PullContainer | Role::Remover if self.jobs.truth.contains_key(&job_name(role)) => {
                 self.jobs.edit(&job_name(role), |job| {
                     job.spec.as_mut().unwrap().pace.parallelism = parallelism;
                     job.metadata.generation += 1;

@@ -75,7 +75,7 @@ async fn a_write_at_the_end_of_the_mandate_is_over_before_another_replica_leads(
     // It never renews the lease, as if it were cut off.
     Election::new(&old, "ns", "old").win().await;
     let late_writes = async {
-        sleep_until(old.mandate.get().unwrap() - Duration::from_secs(2)).await;
+        sleep_until(old.write_deadline.get().unwrap() - Duration::from_secs(2)).await;
         let _ = write(&old).await;
         assert!(matches!(write(&old).await, Err(Error::NotLeader)));
     };

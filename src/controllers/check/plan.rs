@@ -5,12 +5,14 @@ use std::rc::Rc;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::api::{AdmissionCheck, AdmissionCheckStatus, Duration, ImageCheckConfig, Kind, Reason, Store, Truth, text};
-use crate::cluster::{Action, Plan, Refusals, SlotRequest};
+use crate::api::{
+    AdmissionCheck, AdmissionCheckStatus, ConditionStatus, Duration, ImageCheckConfig, Kind, Reason, Store, text,
+};
+use crate::cluster::{Effect, Plan, Refusals, SlotRequest};
 use crate::kueue::{CONTROLLER_NAME, Staleness, config_of};
-use crate::limits::{Slots, running_tasks};
+use crate::limits::{Slots, running_task_pods};
 use crate::nodes::Node;
-use crate::pods::{Ending, Identity, KubeletPod, Launcher, Pod, Puller, template_ending};
+use crate::pods::{Identity, KubeletPod, Launcher, Pod, PodOutcome, PullContainer, template_outcome};
 use crate::protocol::Fault;
 use crate::settings::Settings;
 
@@ -39,33 +41,34 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<AdmissionCheckStatus> {
     }
     let config = config_of(view.check, view.configs);
     let active = match &config {
-        Ok(None) => (Truth::True, Reason::Active, "The check uses the default settings".to_owned()),
+        Ok(None) => (ConditionStatus::True, Reason::Active, "The check uses the default settings".to_owned()),
         Ok(Some(config)) => {
-            (Truth::True, Reason::Active, format!("The check uses ImageCheckConfig {}", config.metadata.name))
+            (ConditionStatus::True, Reason::Active, format!("The check uses ImageCheckConfig {}", config.metadata.name))
         }
-        Err(fault) => (Truth::False, fault.reason, fault.message.clone()),
+        Err(fault) => (ConditionStatus::False, fault.reason, fault.message.clone()),
     };
     let old = view.check.status.conditions.only(&OUR_CONDITIONS);
     let helper = match probe(view, config.ok().flatten(), &mut plan, now) {
-        Some(Ok(node)) => Some((Truth::True, Reason::ProbeSucceeded, format!("A helper pod ran on {node}"))),
-        Some(Err(fault)) => Some((Truth::False, fault.reason, fault.message)),
+        Some(Ok(node)) => Some((ConditionStatus::True, Reason::ProbeSucceeded, format!("A helper pod ran on {node}"))),
+        Some(Err(fault)) => Some((ConditionStatus::False, fault.reason, fault.message)),
         // A failure stands until a probe succeeds.
-        None if old
-            .get(HELPER_READY)
-            .is_some_and(|old| old.status == Truth::False && old.observed_generation == Some(meta.generation)) =>
+        None if old.get(HELPER_READY).is_some_and(|old| {
+            old.status == ConditionStatus::False && old.observed_generation == Some(meta.generation)
+        }) =>
         {
             None
         }
         None if meta.is_deleting() => None,
-        None => Some((Truth::Unknown, Reason::Probing, "Waiting for the probe pod".to_owned())),
+        None => Some((ConditionStatus::Unknown, Reason::Probing, "Waiting for the probe pod".to_owned())),
     };
     let (mut conditions, target) = (old.clone(), view.kind.target(meta));
     for (kind, (status, reason, message)) in
         [(ACTIVE, active)].into_iter().chain(helper.map(|helper| (HELPER_READY, helper)))
     {
-        if conditions.set(kind, (status, reason, &message), meta.generation, now) && status != Truth::Unknown {
-            let event = if status == Truth::True { Action::notice } else { Action::warning };
-            plan.actions.push(event(&target, reason, message));
+        if conditions.set(kind, (status, reason, &message), meta.generation, now) && status != ConditionStatus::Unknown
+        {
+            let event = if status == ConditionStatus::True { Effect::notice } else { Effect::warning };
+            plan.effects.push(event(&target, reason, message));
         }
     }
     plan.status = (conditions != old).then_some(AdmissionCheckStatus { conditions });
@@ -84,21 +87,21 @@ pub fn report_caches(
         return;
     }
     let (status, reason, message) = match stale {
-        None => (Truth::True, Reason::CachesCurrent, "Stowage can read all that the check needs".to_owned()),
-        Some(stale) if now < stale.grace_end() => return plan.wake.by(stale.grace_end()),
+        None => (ConditionStatus::True, Reason::CachesCurrent, "Stowage can read all that the check needs".to_owned()),
+        Some(stale) if now < stale.grace_end() => return plan.requeue.by(stale.grace_end()),
         Some(stale) => {
             let message = format!("Workloads wait for the timeout and then pass unchecked: Stowage {}", stale.cause);
-            (Truth::False, Reason::CacheStale, message)
+            (ConditionStatus::False, Reason::CacheStale, message)
         }
     };
     let old = view.check.status.conditions.only(&OUR_CONDITIONS);
     let mut conditions = plan.status.take().map_or_else(|| old.clone(), |status| status.conditions);
     if conditions.set(CACHES_SYNCED, (status, reason, &message), meta.generation, now) {
         let target = view.kind.target(meta);
-        if status == Truth::False {
-            plan.actions.push(Action::warning(&target, reason, message));
+        if status == ConditionStatus::False {
+            plan.effects.push(Effect::warning(&target, reason, message));
         } else if old.get(CACHES_SYNCED).is_some() {
-            plan.actions.push(Action::notice(&target, reason, message));
+            plan.effects.push(Effect::notice(&target, reason, message));
         }
     }
     plan.status = (conditions != old).then_some(AdmissionCheckStatus { conditions });
@@ -112,11 +115,13 @@ pub fn place_probe(
     request: &SlotRequest<'_>,
     slots: &mut Slots,
 ) {
-    for action in &mut plan.actions {
-        let Action::Create(_, probe) = action else { continue };
-        let running = running_tasks(request.pods, request.settings);
+    for effect in &mut plan.effects {
+        let Effect::Create(_, probe) = effect else { continue };
+        let running = running_task_pods(request.pods, request.settings);
         let works = |node: &&Rc<Node>| {
-            node.unfit().is_none() && !node.disk_pressure && node.taints.iter().all(|taint| taint.effect != "NoExecute")
+            node.skip_reason().is_none()
+                && !node.disk_pressure
+                && node.taints.iter().all(|taint| taint.effect != "NoExecute")
         };
         // The time varies the choice, so that one broken node does not fail every probe.
         let (time, tasks_on) =
@@ -149,33 +154,39 @@ fn probe(
         &[&meta.uid, &meta.generation.to_string(), &config, &view.settings.image],
     );
     let live = view.pods.iter().filter(|pod| !pod.metadata.is_deleting());
-    plan.actions.extend(
-        live.filter(|pod| pod.metadata.name != name).map(|pod| Action::Delete(Kind::POD.target(&pod.metadata))),
+    plan.effects.extend(
+        live.filter(|pod| pod.metadata.name != name).map(|pod| Effect::Delete(Kind::POD.target(&pod.metadata))),
     );
 
     let Some(pod) = view.pods.iter().find(|pod| pod.metadata.name == name) else {
-        if !meta.is_deleting() && view.refusals.standing(&name, &mut plan.wake, now).is_none() {
-            plan.actions.push(Action::Create(Kind::POD, probe_pod(view, name.clone())));
+        if !meta.is_deleting() && view.refusals.backing_off(&name, &mut plan.requeue, now).is_none() {
+            plan.effects.push(Effect::Create(Kind::POD, probe_pod(view, name.clone())));
         }
         return view.refusals.definite(&name).map(|refusal| Err(refusal.fault.clone()));
     };
     // A node that is down never confirms a deletion, and the next probe needs this one's name.
-    if pod.metadata.deletion_timestamp.is_some_and(|since| plan.wake.reached(PROBE_PERIOD.after(since), now)) {
-        plan.actions.push(Action::Evict(Kind::POD.target(&pod.metadata)));
+    if pod
+        .metadata
+        .deletion_timestamp
+        .is_some_and(|since| plan.requeue.reached_or_requeue(PROBE_PERIOD.after(since), now))
+    {
+        plan.effects.push(Effect::ForceDelete(Kind::POD.target(&pod.metadata)));
     }
     let created = pod.metadata.creation_timestamp;
-    let fault = match template_ending(pod) {
-        Ending::Done(_) => return Some(Ok(pod.node.clone())),
-        Ending::Broke(fault) => fault,
-        Ending::Open(_) if pod.metadata.is_deleting() || !plan.wake.reached(PROBE_TIMEOUT.after(created), now) => {
+    let fault = match template_outcome(pod) {
+        PodOutcome::Done(_) => return Some(Ok(pod.node.clone())),
+        PodOutcome::Failed(fault) => fault,
+        PodOutcome::Open(_)
+            if pod.metadata.is_deleting() || !plan.requeue.reached_or_requeue(PROBE_TIMEOUT.after(created), now) =>
+        {
             return None;
         }
-        Ending::Open(_) => {
+        PodOutcome::Open(_) => {
             Fault::new(Reason::Timeout, format!("the probe pod did not finish within {PROBE_TIMEOUT}. {}", pod.message))
         }
     };
-    if plan.wake.reached(PROBE_PERIOD.after(created), now) {
-        plan.actions.push(Action::Delete(Kind::POD.target(&pod.metadata)));
+    if plan.requeue.reached_or_requeue(PROBE_PERIOD.after(created), now) {
+        plan.effects.push(Effect::Delete(Kind::POD.target(&pod.metadata)));
     }
     Some(Err(fault))
 }
@@ -185,7 +196,7 @@ fn probe_pod(view: &View<'_>, name: String) -> serde_json::Value {
     let owners = vec![view.kind.foreign_controller(&view.check.metadata)];
     KubeletPod {
         identity: Identity { name, namespace: settings.namespace.clone(), role: "probe", owners, labels: Vec::new() },
-        pullers: vec![Puller { image: settings.image.clone(), ..Puller::default() }],
+        pullers: vec![PullContainer { image: settings.image.clone(), ..PullContainer::default() }],
         launcher: Launcher::Exit,
         secrets: &settings.pull_secrets,
         placement: json!({
@@ -235,15 +246,15 @@ mod tests {
     }
 
     fn created(plan: &Plan<AdmissionCheckStatus>) -> Option<Pod> {
-        plan.actions
+        plan.effects
             .iter()
-            .find_map(|action| if let Action::Create(_, pod) = action { Some(from_json(pod.clone())) } else { None })
+            .find_map(|effect| if let Effect::Create(_, pod) = effect { Some(from_json(pod.clone())) } else { None })
     }
 
     #[test]
     fn its_probe_is_pinned() {
         let plan = pass(&mut check(json!({"controllerName": CONTROLLER_NAME})), &[], 0);
-        let Action::Create(_, probe) = &plan.actions[0] else { panic!("{plan:?}") };
+        let Effect::Create(_, probe) = &plan.effects[0] else { panic!("{plan:?}") };
         crate::testing::assert_pinned("check-probe", probe);
     }
 
@@ -272,12 +283,12 @@ mod tests {
             metadata: probe.metadata.clone(),
             ..pod_of([("stowage-install", waiting("ErrImagePull", "denied"))])
         };
-        assert_eq!(pass(&mut check, &[&stuck], 5).wake.0, Some(at(30)));
-        assert!(matches!(pass(&mut check, &[&stuck], 30).actions[..], [Action::Delete(_)]));
+        assert_eq!(pass(&mut check, &[&stuck], 5).requeue.0, Some(at(30)));
+        assert!(matches!(pass(&mut check, &[&stuck], 30).effects[..], [Effect::Delete(_)]));
         assert!(created(&pass(&mut check, &[], 31)).is_some());
         assert!(
             check.status.conditions.is_true(ACTIVE)
-                && check.status.conditions.get(HELPER_READY).unwrap().status == Truth::False
+                && check.status.conditions.get(HELPER_READY).unwrap().status == ConditionStatus::False
         );
 
         let done = Pod { phase: PodPhase::Succeeded, ..probe };
@@ -292,10 +303,10 @@ mod tests {
         pass(&mut check, &[&probe], 1);
         let stale = Staleness { cause: "cannot read limitranges".to_owned(), since: at(10), includes_workloads: false };
         let brief = pass_with(&mut check, &[&probe], Some(&stale), 11);
-        assert!(brief.writes_nothing() && brief.wake.0 == Some(at(25)));
+        assert!(brief.writes_nothing() && brief.requeue.0 == Some(at(25)));
 
         let lasting = pass_with(&mut check, &[&probe], Some(&stale), 25);
-        assert!(matches!(lasting.actions[..], [Action::Event { warning: true, reason: Reason::CacheStale, .. }]));
+        assert!(matches!(lasting.effects[..], [Effect::Event { warning: true, reason: Reason::CacheStale, .. }]));
         assert_eq!(OUR_CONDITIONS.map(|kind| check.status.conditions.is_true(kind)), [true, true, false]);
         assert!(pass_with(&mut check, &[&probe], Some(&stale), 26).writes_nothing());
 

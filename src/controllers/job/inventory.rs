@@ -11,8 +11,8 @@ use crate::api::{
     Duration, ImageInventory, InventoryImage, InventoryStatus, Kind, Loss, Meta, Object, Outcome, Removal, text,
     whole_seconds,
 };
-use crate::cluster::{Action, Api, Error};
-use crate::image::{Fingerprint, Name, Stored};
+use crate::cluster::{Api, Effect, Error};
+use crate::image::{Fingerprint, Name, StoredImage};
 use crate::nodes::Node;
 use crate::protocol::{Item, Snapshot};
 
@@ -82,7 +82,7 @@ pub(super) async fn refresh(api: &Api, node: &Node, visit: &Visit<'_>) -> Result
         inventory = decoded.ok().filter(|_| is_ours);
         // It is damaged, or is that of an earlier node of the same name.
         if inventory.is_none() {
-            api.perform(vec![Action::Delete(Kind::INVENTORY.target(&stored.metadata))]).await?;
+            api.perform(vec![Effect::Delete(Kind::INVENTORY.target(&stored.metadata))]).await?;
         }
     }
     let inventory = match inventory {
@@ -150,7 +150,7 @@ fn without_future_times(old: &InventoryStatus, visit: &Visit<'_>) -> InventorySt
 
 impl Visit<'_> {
     /// The names that this visit links to the image, and that the runtime does not list.
-    fn unlisted_names(&self, image: &Stored, old: Option<&InventoryImage>) -> Vec<String> {
+    fn unlisted_names(&self, image: &StoredImage, old: Option<&InventoryImage>) -> Vec<String> {
         let pulls = || self.items.iter().filter(|item| matches!(item.outcome, Outcome::Pulled | Outcome::Present));
         let by_stowage = pulls().filter(|item| item.id == image.id).map(|item| item.image.as_str());
         let by_pods = self
@@ -209,7 +209,7 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
 fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     let before: BTreeMap<_, _> = old.images.iter().map(|image| (image.id.as_str(), image)).collect();
     let (pulled, present, time) = (visit.ids(Outcome::Pulled), visit.ids(Outcome::Present), whole_seconds(visit.time));
-    let entry = |image: &Stored, in_use: bool| {
+    let entry = |image: &StoredImage, in_use: bool| {
         let old = before.get(image.id.as_str());
         InventoryImage {
             id: text::clip(&image.id, 80),
@@ -282,7 +282,7 @@ mod tests {
     #[test]
     fn tells_what_others_removed_from_what_stowage_did() {
         let (image, moved) = (stored(1, &["a.io/app:1"]), stored(2, &["a.io/app:1"]));
-        let with = |images: &[&Stored], began| Snapshot {
+        let with = |images: &[&StoredImage], began| Snapshot {
             began: Some(at(began)),
             unused: images.iter().copied().cloned().collect(),
             ..Snapshot::default()
@@ -337,11 +337,11 @@ mod tests {
 
     #[test]
     fn stays_small_with_5000_images_of_the_longest_names_and_keeps_what_was_pulled() {
-        let image = |n: u64| Stored {
+        let image = |n: u64| StoredImage {
             id: format!("sha256:{n:064}"),
             tags: vec![format!("{n:0512}"); 1],
             bytes: n,
-            ..Stored::default()
+            ..StoredImage::default()
         };
         let snapshot = Snapshot { unused: (0..5000).map(image).collect(), ..Snapshot::default() };
         let removed = (5000..5500).map(|n| item(&image(n), Outcome::Removed, "x".repeat(900)));

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
 use super::inventory::{self, Visit};
-use crate::cluster::{Common, Error, Queue};
+use crate::cluster::{Context, Error, Queue};
 use crate::pods::{Pod, WORKER};
 use crate::protocol::Record;
 
@@ -43,7 +43,7 @@ impl Wanted<'_> {
 }
 
 pub struct Logs {
-    common: Rc<Common>,
+    context: Rc<Context>,
     queue: Rc<Queue>,
     permits: Rc<Semaphore>,
     /// By the job's name.
@@ -51,8 +51,8 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn new(common: Rc<Common>, queue: Rc<Queue>) -> Self {
-        Self { common, queue, permits: Rc::new(Semaphore::new(READS_AT_ONCE)), reads: RefCell::default() }
+    pub fn new(context: Rc<Context>, queue: Rc<Queue>) -> Self {
+        Self { context, queue, permits: Rc::new(Semaphore::new(READS_AT_ONCE)), reads: RefCell::default() }
     }
 
     /// Returns the records that are in after a moment. Each of the others wakes the job when it is.
@@ -81,11 +81,11 @@ impl Logs {
     }
 
     fn start(&self, job: &str, log: &Wanted<'_>) -> Read {
-        let (common, permits, name) = (self.common.clone(), self.permits.clone(), job.to_owned());
+        let (context, permits, name) = (self.context.clone(), self.permits.clone(), job.to_owned());
         let (pod, exited) = (log.pod.clone(), log.exited);
         let read = async move {
             let permit = permits.acquire().await;
-            let mut record = std::pin::pin!(collect(&common, &name, &pod, exited));
+            let mut record = std::pin::pin!(collect(&context, &name, &pod, exited));
             if let Ok(record) = tokio::time::timeout(SLOW, &mut record).await {
                 return record;
             }
@@ -99,15 +99,15 @@ impl Logs {
 }
 
 /// Reads a worker's record, and puts its image list into the node's inventory before the job counts the node.
-async fn collect(common: &Common, job: &str, pod: &Pod, exited: Option<Timestamp>) -> Option<Record> {
-    let (api, meta) = (&common.api, &pod.metadata);
+async fn collect(context: &Context, job: &str, pod: &Pod, exited: Option<Timestamp>) -> Option<Record> {
+    let (api, meta) = (&context.api, &pod.metadata);
     let log = with_retries(async || api.log(&meta.namespace, &meta.name, WORKER).await).await;
     let log = log.inspect_err(|error| tracing::warn!(pod = meta.name, %error, "cannot read a log")).ok()?;
     let (Some(exited), Some(mut record)) = (exited, Record::from_log(&log)) else {
         return Some(Record::from_partial_lines(&log));
     };
     drop(log);
-    let node = common.nodes.get(&pod.node).filter(|node| node.has_run(meta));
+    let node = context.nodes.get(&pod.node).filter(|node| node.has_run(meta));
     if let (Some(snapshot), Some(node)) = (record.node.take(), node) {
         let visit = Visit::new(job, meta, exited, &snapshot, &record.items, Timestamp::now());
         if let Err(error) = with_retries(async || inventory::refresh(api, &node, &visit).await).await {

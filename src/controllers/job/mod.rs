@@ -1,8 +1,8 @@
 //! The ImageJob controller: this file observes and applies, and [`plan`] decides.
 
-mod flight;
 pub mod inventory;
 mod logs;
+mod node_task;
 pub mod order;
 pub mod plan;
 mod pulls;
@@ -23,12 +23,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::logs::{Logs, Wanted};
-use self::order::{Inputs, Launch};
-use self::plan::{Notes, View};
+use self::order::{Inputs, PodBuilder};
+use self::plan::{PodReports, View};
 use self::turns::{ASKER_PREFIX, asker};
-use crate::api::{Duration, Flight, ImageJob, ImageJobStatus, Kind, Mode, Owner, Reason, Step, Target};
-use crate::cluster::metrics::JobNews;
-use crate::cluster::{Action, Cache, Common, Controller, Error, Next, Query, Queue, in_namespace};
+use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Mode, NodeTask, Owner, Reason, Step, Target};
+use crate::cluster::metrics::JobMetrics;
+use crate::cluster::{Cache, Context, Controller, Effect, Error, Next, Query, Queue, in_namespace};
 use crate::nodes::Node;
 use crate::pods::{Pod, State, WORKER};
 use crate::protect::{self, Protection, TenantImages};
@@ -37,57 +37,58 @@ use crate::protocol::Fault;
 const STARTS_AT_ONCE: usize = 8;
 
 pub struct Jobs {
-    common: Rc<Common>,
+    context: Rc<Context>,
     jobs: Rc<Cache<ImageJob>>,
     queue: Rc<Queue>,
     /// What resources other than jobs protect on a node.
     protection: Box<dyn Fn(&Node) -> Protection>,
-    on_news: Box<dyn Fn(&JobNews)>,
+    on_news: Box<dyn Fn(&JobMetrics)>,
     /// By the job's name. Anything here can be read again.
-    notes: RefCell<BTreeMap<String, Notes>>,
+    notes: RefCell<BTreeMap<String, PodReports>>,
     logs: Logs,
 }
 
 impl Jobs {
     pub fn new(
-        common: Rc<Common>,
+        context: Rc<Context>,
         jobs: Rc<Cache<ImageJob>>,
         protection: impl Fn(&Node) -> Protection + 'static,
-        on_news: impl Fn(&JobNews) + 'static,
+        on_news: impl Fn(&JobMetrics) + 'static,
     ) -> Self {
         let queue = Rc::new(Queue::default());
         let all = jobs.clone();
         let unfinished =
             move || all.all().iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name.clone()).collect();
         queue.wake_for(&jobs, |job| [job.metadata.name.clone()]);
-        queue
-            .wake_for(&common.pods, |pod| pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| job.name.clone()));
+        queue.wake_for(&context.pods, |pod| {
+            pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| job.name.clone())
+        });
         queue.wake_on(&jobs, unfinished.clone());
-        queue.wake_on(&common.nodes, unfinished);
-        common.wake_waiting(&queue, ASKER_PREFIX);
-        let logs = Logs::new(common.clone(), queue.clone());
+        queue.wake_on(&context.nodes, unfinished);
+        context.wake_waiting(&queue, ASKER_PREFIX);
+        let logs = Logs::new(context.clone(), queue.clone());
         let (protection, on_news) = (Box::new(protection), Box::new(on_news));
-        Self { common, jobs, queue, protection, on_news, notes: RefCell::default(), logs }
+        Self { context, jobs, queue, protection, on_news, notes: RefCell::default(), logs }
     }
 
     fn pods_of(&self, job: &ImageJob) -> BTreeMap<String, Pod> {
-        let all = self.common.pods.all();
-        let pods =
-            in_namespace(&all, &self.common.settings().namespace).filter(|pod| pod.metadata.is_owned_by(&job.metadata));
+        let all = self.context.pods.all();
+        let pods = in_namespace(&all, &self.context.settings().namespace)
+            .filter(|pod| pod.metadata.is_owned_by(&job.metadata));
         pods.map(|pod| (pod.metadata.name.clone(), pod.clone())).collect()
     }
 
     /// Reads what the caches do not hold: the logs of workers that have ended, and why others have not started.
-    async fn gather(&self, job: &ImageJob, notes: &mut Notes) -> Result<(), Error> {
-        let (api, namespace, now) = (&self.common.api, &self.common.settings().namespace, Timestamp::now());
+    async fn gather(&self, job: &ImageJob, notes: &mut PodReports) -> Result<(), Error> {
+        let (api, namespace, now) = (&self.context.api, &self.context.settings().namespace, Timestamp::now());
         let progress = job.status.as_ref().and_then(|status| status.progress.as_ref());
         let pods = self.pods_of(job);
-        let flights = progress.iter().flat_map(|progress| &progress.flights);
-        let flights: Vec<_> = flights.filter_map(|it| Some((it, pods.get(&order::pod_name(job, it))?))).collect();
+        let node_tasks = progress.iter().flat_map(|progress| &progress.node_tasks);
+        let node_tasks: Vec<_> = node_tasks.filter_map(|it| Some((it, pods.get(&order::pod_name(job, it))?))).collect();
         let timeout = plan::spec_of(job).pace.node_timeout;
-        let logs = flights.iter().filter_map(|&(flight, pod)| match pod.container(WORKER)?.state {
+        let logs = node_tasks.iter().filter_map(|&(node_task, pod)| match pod.container(WORKER)?.state {
             State::Exited { at, .. } => Some(Wanted { pod, exited: Some(at) }),
-            State::Running if flight.step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
+            State::Running if node_task.step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
                 Some(Wanted { pod, exited: None })
             }
             _ => None,
@@ -98,7 +99,7 @@ impl Jobs {
             records.insert(log.pod.metadata.name.clone(), record);
         }
 
-        let flying: Vec<_> = flights.into_iter().map(|(_, pod)| pod).collect();
+        let flying: Vec<_> = node_tasks.into_iter().map(|(_, pod)| pod).collect();
         let is_stalled = |pod: &&Pod| !pod.has_started() && now >= plan::STALL.after(pod.metadata.creation_timestamp);
         if flying.iter().any(is_stalled) && now >= Duration::seconds(2).after(notes.warnings_read) {
             notes.warnings_read = now;
@@ -128,14 +129,14 @@ impl Jobs {
         &self,
         job: &ImageJob,
         status: &ImageJobStatus,
-        flight: &Flight,
-        notes: &Notes,
+        node_task: &NodeTask,
+        notes: &PodReports,
         sizes: &BTreeMap<usize, u64>,
     ) -> Result<bool, Error> {
-        let (api, settings) = (&self.common.api, self.common.settings());
+        let (api, settings) = (&self.context.api, self.context.settings());
         let is_member = |node: &Rc<Node>| status.progress.as_ref().is_some_and(|it| it.members.contains(&node.uid));
-        let Some(node) = self.common.nodes.get(&flight.node).filter(is_member) else { return Ok(false) };
-        let launch = Launch { job, status, flight, node: &node, settings: &settings };
+        let Some(node) = self.context.nodes.get(&node_task.node).filter(is_member) else { return Ok(false) };
+        let launch = PodBuilder { job, status, node_task, node: &node, settings: &settings };
         let mut inputs = Inputs {
             protection: Protection::Known(Vec::new()),
             inventory: None,
@@ -154,7 +155,7 @@ impl Jobs {
                 Ok(()) => Protection::Known(vec![needed.into_bound_pods_rule()]),
                 Err(error) => Protection::Unknown(format!("cannot list the node's pods: {error}")),
             };
-            if launch.needs_inventory(&self.common.glances.all()) {
+            if launch.needs_inventory(&self.context.inventories.all()) {
                 match inventory::read(api, &node).await {
                     Ok(inventory) => inputs.inventory = inventory,
                     Err(error) => {
@@ -162,10 +163,10 @@ impl Jobs {
                     }
                 }
             }
-            let pulled = self.jobs.whole().map(|jobs| protect::concurrent_jobs(&jobs, &job.metadata, &node));
+            let pulled = self.jobs.synced().map(|jobs| protect::concurrent_jobs(&jobs, &job.metadata, &node));
             inputs.protection = protection.and(pulled.into()).and((self.protection)(&node));
         }
-        let name = order::pod_name(job, flight);
+        let name = order::pod_name(job, node_task);
         let built = match launch.build(inputs, Timestamp::now()) {
             Ok(built) => built,
             Err(cause) => {
@@ -180,14 +181,14 @@ impl Jobs {
             let (namespace, unknown) = (settings.namespace.clone(), String::new);
             let earlier =
                 Target { kind: Kind::CONFIG_MAP, namespace, name, uid: unknown(), resource_version: unknown() };
-            api.perform(vec![Action::Delete(earlier)]).await?;
-            refused = api.perform(vec![Action::Create(Kind::CONFIG_MAP, map)]).await?;
+            api.perform(vec![Effect::Delete(earlier)]).await?;
+            refused = api.perform(vec![Effect::Create(Kind::CONFIG_MAP, map)]).await?;
         }
-        Ok(refused || api.perform(vec![Action::Create(Kind::POD, built.pod)]).await?)
+        Ok(refused || api.perform(vec![Effect::Create(Kind::POD, built.pod)]).await?)
     }
 
-    async fn pass(&self, name: &str, notes: &mut Notes) -> Result<Next, Error> {
-        let (api, settings) = (&self.common.api, self.common.settings());
+    async fn pass(&self, name: &str, notes: &mut PodReports) -> Result<Next, Error> {
+        let (api, settings) = (&self.context.api, self.context.settings());
         let Some(job) = self.jobs.get(name) else { return Ok(Next::default()) };
         self.gather(&job, notes).await?;
 
@@ -197,11 +198,11 @@ impl Jobs {
         let outcome = plan::plan(
             &View {
                 job: &job,
-                nodes: &self.common.nodes.all(),
+                nodes: &self.context.nodes.all(),
                 pods: &self.pods_of(&job),
                 notes,
                 refusals: &api.refusals.borrow(),
-                all_pods: &self.common.pods.all(),
+                all_pods: &self.context.pods.all(),
                 settings: &settings,
             },
             &mut api.slots.borrow_mut(),
@@ -213,19 +214,19 @@ impl Jobs {
         }
 
         let Some(status) = outcome.plan.status.as_ref().or(job.status.as_ref()) else {
-            return Ok(outcome.plan.wake.into());
+            return Ok(outcome.plan.requeue.into());
         };
-        let pulls = outcome.starts.iter().any(|flight| flight.step == Step::Pull);
-        let sizes = if pulls { order::known_sizes(&job, &self.common.glances.all()) } else { BTreeMap::new() };
-        let starts = outcome.starts.iter().map(|flight| self.start(&job, status, flight, notes, &sizes));
+        let pulls = outcome.starts.iter().any(|node_task| node_task.step == Step::Pull);
+        let sizes = if pulls { order::known_sizes(&job, &self.context.inventories.all()) } else { BTreeMap::new() };
+        let starts = outcome.starts.iter().map(|node_task| self.start(&job, status, node_task, notes, &sizes));
         let starts = futures::stream::iter(starts).buffer_unordered(STARTS_AT_ONCE).collect::<Vec<_>>();
-        let (started, performed) = futures::join!(starts, api.perform(outcome.plan.actions));
+        let (started, performed) = futures::join!(starts, api.perform(outcome.plan.effects));
         if started.into_iter().try_fold(performed?, |refused, start| start.map(|this| refused || this))? {
             return Ok(Next::at_once());
         }
         // A large job counts many nodes in each write.
         let rest = std::time::Duration::from_millis(status.desired.clamp(0, 200).cast_unsigned() * 5);
-        Ok(Next { wake: outcome.plan.wake, rest })
+        Ok(Next { wake: outcome.plan.requeue, rest })
     }
 }
 
@@ -246,7 +247,7 @@ impl Controller for Jobs {
             self.logs.forget(name);
         }
         if !is_running || outcome.is_err() {
-            self.common.api.slots.borrow_mut().withdraw(&asker(name));
+            self.context.api.slots.borrow_mut().withdraw(&asker(name));
         }
         outcome
     }

@@ -9,61 +9,65 @@ use super::plan::spec_of;
 use super::rate_limit::Allowance;
 use super::scans;
 use crate::api::{
-    Duration, Flight, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, InventoryImage, Kind, PullMethod,
+    Duration, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, InventoryImage, Kind, NodeTask, PullMethod,
     Scanner, Step, Store, short_id, text,
 };
-use crate::image::{Pattern, Stored};
-use crate::limits::{NodeTask, Requester, Work, is_startup_pull};
-use crate::nodes::{Glance, Node};
-use crate::pods::{self, Built, DiskGuard, Identity, JOB_LABEL, JOB_UID_LABEL, JobPod, KubeletPod, Launcher, Puller};
+use crate::image::{Pattern, StoredImage};
+use crate::limits::{Requester, TaskPod, Work, is_startup_pull};
+use crate::nodes::{InventorySummary, Node};
+use crate::pods::{
+    self, DiskGuard, Identity, JOB_LABEL, JOB_UID_LABEL, JobPod, KubeletPod, Launcher, PullContainer, WorkerPod,
+};
 use crate::protect::Protection;
 use crate::protocol::{
-    Fetch, LeaseTerms, Order, PullTask, RemoveTask, Rule, Selection, Task, TrivyTask, VERSION, Wanted,
+    Fetch, ImageToPull, LeaseTerms, Order, PullTask, RemoveTask, Rule, Selection, Task, TrivyTask, VERSION,
 };
 use crate::settings::{Settings, TYPE_LABEL};
 
 const SHORTEST_LEASE: Duration = Duration::seconds(3600);
 const LONGEST_LEASE: Duration = Duration::seconds(24 * 3600);
 
-pub fn pod_name(job: &ImageJob, flight: &Flight) -> String {
-    let step = format!("{:?}", flight.step);
+pub fn pod_name(job: &ImageJob, node_task: &NodeTask) -> String {
+    let step = format!("{:?}", node_task.step);
     text::child_name(
-        &[&job.metadata.name, &flight.node, &step],
-        &[&job.metadata.uid, &flight.node, &flight.serial.to_string()],
+        &[&job.metadata.name, &node_task.node, &step],
+        &[&job.metadata.uid, &node_task.node, &node_task.serial.to_string()],
     )
 }
 
 /// A flight's next pod, as the limits see it.
-pub fn node_task(job: &ImageJob, flight: &Flight, node: &Node, settings: &Settings) -> NodeTask {
-    let work = match flight.step {
-        _ if spec_of(job).narrowing.dry_run => Work::Other,
-        Step::Pull | Step::KubeletPull if flight.lacked_room => Work::PullAfterDiskFull,
+pub fn task_pod(job: &ImageJob, node_task: &NodeTask, node: &Node, settings: &Settings) -> TaskPod {
+    let work = match node_task.step {
+        _ if spec_of(job).removal.dry_run => Work::Other,
+        Step::Pull | Step::KubeletPull if node_task.lacked_room => Work::PullAfterDiskFull,
         Step::Pull | Step::KubeletPull => Work::Pull,
         Step::Remove => Work::Remove,
         Step::Measure | Step::Survey | Step::AwaitScans | Step::Scan | Step::Template => Work::Other,
     };
-    NodeTask {
-        pod: format!("{}/{}", settings.namespace, pod_name(job, flight)),
-        node: flight.node.clone(),
+    TaskPod {
+        pod: format!("{}/{}", settings.namespace, pod_name(job, node_task)),
+        node: node_task.node.clone(),
         requester: Requester::Job(job.metadata.uid.clone()),
         work,
         is_urgent: is_startup_pull(&job.metadata, node),
-        since: flight.due,
+        since: node_task.due,
         deleted: None,
     }
 }
 
 /// The sizes that other nodes report for the images that a kubelet may have to pull, by position in `spec.pull`.
-pub fn known_sizes(job: &ImageJob, glances: &Store<Glance>) -> BTreeMap<usize, u64> {
+pub fn known_sizes(job: &ImageJob, inventories: &Store<InventorySummary>) -> BTreeMap<usize, u64> {
     let pulling = &spec_of(job).pulling;
     let images = pulling.pull.iter().enumerate().filter(|_| pulling.pull_method != PullMethod::Runtime);
-    images.filter_map(|(index, image)| Some((index, Glance::size_anywhere(glances, image.fingerprint())?))).collect()
+    images
+        .filter_map(|(index, image)| Some((index, InventorySummary::size_anywhere(inventories, image.fingerprint())?)))
+        .collect()
 }
 
-pub struct Launch<'a> {
+pub struct PodBuilder<'a> {
     pub job: &'a ImageJob,
     pub status: &'a ImageJobStatus,
-    pub flight: &'a Flight,
+    pub node_task: &'a NodeTask,
     pub node: &'a Node,
     pub settings: &'a Settings,
 }
@@ -77,27 +81,26 @@ pub struct Inputs<'a> {
     pub sizes: &'a BTreeMap<usize, u64>,
 }
 
-impl Launch<'_> {
+impl PodBuilder<'_> {
     pub fn needs_protection(&self) -> bool {
-        let is_custom =
-            || spec_of(self.job).narrowing.scan.as_ref().is_some_and(|scan| scan.scanner == Scanner::Custom);
-        matches!(self.flight.step, Step::Survey | Step::Remove) || self.flight.step == Step::Scan && is_custom()
+        let is_custom = || spec_of(self.job).removal.scan.as_ref().is_some_and(|scan| scan.scanner == Scanner::Custom);
+        matches!(self.node_task.step, Step::Survey | Step::Remove) || self.node_task.step == Step::Scan && is_custom()
     }
 
-    pub fn needs_inventory(&self, glances: &Store<Glance>) -> bool {
-        let narrowing = &spec_of(self.job).narrowing;
-        narrowing.unused_for.is_some()
-            || narrowing.target_disk_percent.is_some()
-            || Glance::of(glances, self.node).is_some_and(|glance| glance.has_unlisted_names)
+    pub fn needs_inventory(&self, inventories: &Store<InventorySummary>) -> bool {
+        let removal = &spec_of(self.job).removal;
+        removal.unused_for.is_some()
+            || removal.target_disk_percent.is_some()
+            || InventorySummary::of(inventories, self.node).is_some_and(|inventory| inventory.has_unlisted_names)
     }
 
     /// Fails, with the cause, if what is protected is not known.
-    pub fn build(&self, inputs: Inputs<'_>, now: Timestamp) -> Result<Built, String> {
-        let (spec, flight) = (spec_of(self.job), self.flight);
+    pub fn build(&self, inputs: Inputs<'_>, now: Timestamp) -> Result<WorkerPod, String> {
+        let (spec, node_task) = (spec_of(self.job), self.node_task);
         let pod = JobPod { identity: self.identity(), node: self.node, settings: self.settings };
         let limit = self.status.progress.as_ref().and_then(|progress| progress.rate_limit.as_ref());
         let given_up = limit.filter(|limit| limit.allowance(spec.retries, now) == Allowance::GiveUp);
-        let images = flight.todo.pick(&spec.pulling.pull).map(|(index, image)| Wanted {
+        let images = node_task.todo.pick(&spec.pulling.pull).map(|(index, image)| ImageToPull {
             index,
             image: image.clone(),
             always: spec.pulling.always_asks(image),
@@ -106,12 +109,14 @@ impl Launch<'_> {
         });
         let images = images.collect();
         let secrets = spec.pulling.image_pull_secrets.iter().map(|secret| secret.name.clone()).collect();
-        let task = match (flight.step, &spec.narrowing.scan) {
+        let task = match (node_task.step, &spec.removal.scan) {
             (Step::Template, _) => {
                 let template = inputs.template.ok_or("the PodTemplate is gone")?;
-                return Ok(Built { pod: pod.templated(template), config_map: None });
+                return Ok(WorkerPod { pod: pod.templated(template), config_map: None });
             }
-            (Step::KubeletPull, _) => return Ok(Built { pod: self.kubelet_pod(images, secrets), config_map: None }),
+            (Step::KubeletPull, _) => {
+                return Ok(WorkerPod { pod: self.kubelet_pod(images, secrets), config_map: None });
+            }
             (Step::Pull, _) => Task::Pull(PullTask {
                 images,
                 secrets,
@@ -127,12 +132,12 @@ impl Launch<'_> {
                         .max(spec.pace.node_timeout)
                         .max(SHORTEST_LEASE),
                 }),
-                is_last_attempt: flight.attempt >= spec.retries,
+                is_last_attempt: node_task.attempt >= spec.retries,
             }),
-            (Step::Measure, _) => Task::Measure { images, known: flight.known.clone() },
+            (Step::Measure, _) => Task::Measure { images, known: node_task.known.clone() },
             (Step::Scan, Some(scan)) if scan.scanner == Scanner::Trivy => {
                 let (claim, entries) =
-                    (scans::claim_of(flight), self.status.progress.iter().flat_map(|progress| &progress.scans));
+                    (scans::claim_of(node_task), self.status.progress.iter().flat_map(|progress| &progress.scans));
                 let short_ids = entries.filter(|entry| entry.state == claim).map(|entry| entry.id.clone()).collect();
                 Task::Trivy(TrivyTask { short_ids, scan: scan.clone(), options: self.settings.scanning.trivy.clone() })
             }
@@ -140,9 +145,9 @@ impl Launch<'_> {
             (Step::Survey | Step::AwaitScans, _) => Task::Survey(self.selection(&spec, inputs, now)?),
             (Step::Remove, scan) => Task::Remove(RemoveTask {
                 selection: self.selection(&spec, inputs, now)?,
-                verdicts: scan.as_ref().map(|scan| scans::verdicts(self.status, flight, scan)),
-                target_disk_percent: spec.narrowing.target_disk_percent,
-                dry_run: spec.narrowing.dry_run,
+                verdicts: scan.as_ref().map(|scan| scans::verdicts(self.status, node_task, scan)),
+                target_disk_percent: spec.removal.target_disk_percent,
+                dry_run: spec.removal.dry_run,
             }),
         };
         Ok(pod.worker(&Order {
@@ -157,9 +162,10 @@ impl Launch<'_> {
         let job = &self.job.metadata;
         let kind = job.labels.get(TYPE_LABEL).and_then(|kind| pods::label(TYPE_LABEL, kind));
         let own = [pods::label(JOB_UID_LABEL, &job.uid), pods::label(JOB_LABEL, &job.name), kind];
-        let own = own.into_iter().flatten().chain(node_task(self.job, self.flight, self.node, self.settings).labels());
+        let own =
+            own.into_iter().flatten().chain(task_pod(self.job, self.node_task, self.node, self.settings).labels());
         Identity {
-            name: pod_name(self.job, self.flight),
+            name: pod_name(self.job, self.node_task),
             namespace: self.settings.namespace.clone(),
             role: "worker",
             owners: vec![Kind::IMAGE_JOB.controller(job)],
@@ -167,12 +173,12 @@ impl Launch<'_> {
         }
     }
 
-    fn kubelet_pod(&self, images: Vec<Wanted>, mut secrets: Vec<String>) -> Value {
+    fn kubelet_pod(&self, images: Vec<ImageToPull>, mut secrets: Vec<String>) -> Value {
         secrets.extend(self.settings.pull_secrets.iter().cloned());
-        let puller = |wanted: Wanted| Puller {
+        let puller = |wanted: ImageToPull| PullContainer {
             image: wanted.image.as_written().to_owned(),
             always: wanted.always,
-            ..Puller::default()
+            ..PullContainer::default()
         };
         let mut placement = pods::pinned(&self.node.name);
         placement["serviceAccountName"] = self.settings.worker_account.clone().into();
@@ -189,7 +195,7 @@ impl Launch<'_> {
         let scanning = &self.settings.scanning;
         let tools =
             [&self.settings.image, &scanning.trivy_image].into_iter().chain(scanning.custom.iter().map(|it| &it.image));
-        let unpulled = self.flight.lost.pick(&spec.pulling.pull).map(|(_, image)| Pattern::repository(image));
+        let unpulled = self.node_task.failed.pick(&spec.pulling.pull).map(|(_, image)| Pattern::repository(image));
         let own = vec![
             Rule::keep("the job keeps it", spec.keep.iter().cloned()),
             Rule::keep("the job pulls it", spec.pulling.pull.iter().map(Pattern::literal)),
@@ -206,7 +212,7 @@ impl Launch<'_> {
         let seen = inventory.iter().flat_map(|inventory| &inventory.status.images);
         let is_protected = |image: &&InventoryImage| {
             let tags = image.pulled_as.iter().map(|name| name.split_once('@').map_or(name.as_str(), |(tag, _)| tag));
-            let alias = Stored { tags: tags.map(str::to_owned).collect(), ..Stored::default() };
+            let alias = StoredImage { tags: tags.map(str::to_owned).collect(), ..StoredImage::default() };
             !alias.tags.is_empty() && protect.iter().any(|rule| rule.covers(&alias))
         };
         let ids: Vec<_> = seen.clone().filter(is_protected).filter_map(|image| Pattern::exactly(&image.id)).collect();
@@ -221,15 +227,15 @@ impl Launch<'_> {
                     (short_id(&image.id).to_owned(), image.first_seen.max(image.last_used.unwrap_or_default()))
                 })
                 .collect(),
-            active_after: spec.narrowing.unused_for.filter(|age| !age.as_std().is_zero()).map(|age| age.before(now)),
-            keep_newest: spec.narrowing.keep_newest,
+            active_after: spec.removal.unused_for.filter(|age| !age.as_std().is_zero()).map(|age| age.before(now)),
+            keep_newest: spec.removal.keep_newest,
         })
     }
 }
 
 fn fetch(spec: &ImageJobSpec) -> Fetch {
     match spec.pulling.pull_method {
-        _ if spec.narrowing.dry_run => Fetch::Report,
+        _ if spec.removal.dry_run => Fetch::Report,
         PullMethod::Auto => Fetch::PullOrLeave,
         PullMethod::Runtime => Fetch::Pull,
         PullMethod::Kubelet => Fetch::Leave,

@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::order::pod_name;
 use super::turns::asker;
 use crate::api::*;
-use crate::cluster::metrics::{JobEnd, JobNews};
-use crate::cluster::{Action, Plan, Refusals};
+use crate::cluster::metrics::{JobEnd, JobMetrics};
+use crate::cluster::{Effect, Plan, Refusals};
 use crate::image::Pattern;
 use crate::limits::Slots;
 use crate::nodes::Node;
@@ -32,7 +32,7 @@ pub struct View<'a> {
     pub nodes: &'a Store<Node>,
     /// The pods that the job owns, by name.
     pub pods: &'a BTreeMap<String, Pod>,
-    pub notes: &'a Notes,
+    pub notes: &'a PodReports,
     pub refusals: &'a Refusals,
     /// All of Stowage's pods, which show who holds a slot.
     pub all_pods: &'a Store<Pod>,
@@ -41,7 +41,7 @@ pub struct View<'a> {
 
 /// What had to be read outside the caches.
 #[derive(Clone, Debug, Default)]
-pub struct Notes {
+pub struct PodReports {
     /// By the name of a pod whose worker has exited. `None` if its log could not be read.
     pub records: BTreeMap<String, Option<Record>>,
     /// The same for a pulling worker that is past its `nodeTimeout`, with the pulls that it has finished.
@@ -56,8 +56,8 @@ pub struct Notes {
 pub struct JobPlan {
     pub plan: Plan<ImageJobStatus>,
     /// Flights whose pod is to be made, once the status records them.
-    pub starts: Vec<Flight>,
-    pub news: JobNews,
+    pub starts: Vec<NodeTask>,
+    pub news: JobMetrics,
 }
 
 /// One pass over a running job.
@@ -70,14 +70,14 @@ pub(super) struct Pass<'a> {
     pub out: JobPlan,
     /// How many flights are due for a pod and may not have it yet, and why the first of them may not.
     pub waiting: usize,
-    pub holdup: Option<String>,
+    pub waiting_cause: Option<String>,
 }
 
 /// The work of a job, including one that has no spec.
 pub fn spec_of(job: &ImageJob) -> Cow<'_, ImageJobSpec> {
     job.spec.as_ref().map(Cow::Borrowed).unwrap_or_else(|| {
-        let narrowing = Narrowing { dry_run: true, ..Narrowing::default() };
-        Cow::Owned(ImageJobSpec { remove: vec![Pattern::EVERYTHING], narrowing, ..ImageJobSpec::default() })
+        let removal = RemovalOptions { dry_run: true, ..RemovalOptions::default() };
+        Cow::Owned(ImageJobSpec { remove: vec![Pattern::EVERYTHING], removal, ..ImageJobSpec::default() })
     })
 }
 
@@ -93,7 +93,7 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
         progress: Progress::default(),
         out: JobPlan::default(),
         waiting: 0,
-        holdup: None,
+        waiting_cause: None,
     };
     if job.metadata.is_deleting() {
         return pass.out;
@@ -108,7 +108,7 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
             }
             let cause = progress.damage.as_deref().unwrap_or("it names no nodes");
             let message = format!("Started again, since status.progress cannot be read: {cause}");
-            pass.out.plan.actions.push(Action::warning(&pass.target(), Reason::Restarted, message));
+            pass.out.plan.effects.push(Effect::warning(&pass.target(), Reason::Restarted, message));
         }
         Some(ImageJobStatus { progress: Some(progress), .. }) => {
             (pass.status, pass.progress) = (old.clone().unwrap_or_default(), progress)
@@ -124,8 +124,8 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
     if pass.status.start_time.is_some() {
         pass.describe();
     }
-    if pass.status.delete_after.is_some_and(|time| pass.out.plan.wake.reached(time, now)) {
-        pass.out.plan.actions.push(Action::Delete(pass.target()));
+    if pass.status.delete_after.is_some_and(|time| pass.out.plan.requeue.reached_or_requeue(time, now)) {
+        pass.out.plan.effects.push(Effect::Delete(pass.target()));
     }
     pass.out.plan.status = Some(pass.status).filter(|status| old.as_ref() != Some(status));
     pass.out
@@ -142,7 +142,12 @@ impl Pass<'_> {
         let (mode, work) = match (&job.spec, &notes.template) {
             (Some(_), _) => (Mode::Spec, ""),
             (None, Some(_)) => (Mode::PodTemplate, ", with the PodTemplate of the job's name"),
-            _ if !self.out.plan.wake.reached(TEMPLATE_WAIT.after(job.metadata.creation_timestamp), self.now) => {
+            _ if !self
+                .out
+                .plan
+                .requeue
+                .reached_or_requeue(TEMPLATE_WAIT.after(job.metadata.creation_timestamp), self.now) =>
+            {
                 return false;
             }
             _ => (Mode::DryRun, ", as a dry run: the job has no spec and no PodTemplate"),
@@ -154,12 +159,12 @@ impl Pass<'_> {
         self.status.start_time = Some(whole_seconds(self.now));
         self.progress.members = Members::of(members.into_iter());
         let message = format!("Started on {} nodes{work}", self.status.desired);
-        self.out.plan.actions.push(Action::notice(&self.target(), Reason::Started, message));
+        self.out.plan.effects.push(Effect::notice(&self.target(), Reason::Started, message));
         true
     }
 
     pub fn untaken(&self) -> i64 {
-        self.status.untaken(self.progress.flights.len())
+        self.status.untaken(self.progress.node_tasks.len())
     }
 
     fn run(&mut self, slots: &mut Slots) {
@@ -168,17 +173,17 @@ impl Pass<'_> {
         for count in [desired, succeeded, failed, skipped] {
             *count = 0.max(*count);
         }
-        for flight in std::mem::take(&mut self.progress.flights) {
-            self.fly(flight);
+        for node_task in std::mem::take(&mut self.progress.node_tasks) {
+            self.fly(node_task);
         }
         self.take_nodes();
         let is_done = self.status.done() >= self.status.desired;
         if is_done {
             // Only counts that someone else wrote can leave a flight over.
-            (self.progress.flights, self.out.starts) = Default::default();
+            (self.progress.node_tasks, self.out.starts) = Default::default();
         }
         self.ask_for_slots(slots);
-        self.status.active = self.progress.flights.len().saturating_sub(self.waiting) as i64;
+        self.status.active = self.progress.node_tasks.len().saturating_sub(self.waiting) as i64;
         if is_done {
             self.finish();
         } else {
@@ -206,7 +211,7 @@ impl Pass<'_> {
             None if self.status.mode == Some(Mode::PodTemplate) => {
                 (Reason::Completed, format!("Ran the PodTemplate: {counts}"))
             }
-            None if self.spec.narrowing.dry_run => (Reason::Completed, format!("Dry run: {counts}")),
+            None if self.spec.removal.dry_run => (Reason::Completed, format!("Dry run: {counts}")),
             None => (Reason::Completed, counts + &first(&self.status.warnings)),
         };
         let is_complete = reason == Reason::Completed;
@@ -219,9 +224,9 @@ impl Pass<'_> {
         self.status.progress = None;
         let seconds = self.now.duration_since(self.status.start_time.unwrap_or(self.now)).as_secs_f64();
         self.out.news.end = Some(JobEnd { phase: self.status.phase, seconds, succeeded, failed });
-        let event = if is_complete { Action::notice } else { Action::warning };
+        let event = if is_complete { Effect::notice } else { Effect::warning };
         let target = self.target();
-        self.out.plan.actions.push(event(&target, reason, message));
+        self.out.plan.effects.push(event(&target, reason, message));
     }
 
     /// Fills in what follows from the counts and the spec.
@@ -242,7 +247,7 @@ impl Pass<'_> {
             return;
         }
         let counts = format!("{done} of {} nodes done", status.desired);
-        let (holds, reason, message) = match self.holdup.as_ref().filter(|_| self.waiting > 0) {
+        let (holds, reason, message) = match self.waiting_cause.as_ref().filter(|_| self.waiting > 0) {
             _ if self.spec.pace.parallelism == 0 => (false, Reason::Paused, format!("{counts}; parallelism is 0")),
             Some(cause) if status.active == 0 => (true, Reason::Waiting, format!("{counts}; {cause}")),
             Some(cause) => (true, Reason::Running, format!("{counts}; {cause}")),
@@ -253,7 +258,8 @@ impl Pass<'_> {
 
     /// Pods that no flight needs go, but for some that have ended, which stay for their logs.
     fn tidy_pods(&mut self) {
-        let needed: BTreeSet<_> = self.progress.flights.iter().map(|flight| pod_name(self.view.job, flight)).collect();
+        let needed: BTreeSet<_> =
+            self.progress.node_tasks.iter().map(|node_task| pod_name(self.view.job, node_task)).collect();
         let spare =
             self.view.pods.values().filter(|pod| !needed.contains(&pod.metadata.name) && !pod.metadata.is_deleting());
         // Such a pod's ConfigMap is large, and has no other way to go before the job does.
@@ -262,14 +268,14 @@ impl Pass<'_> {
         let mut kept = Vec::new();
         for pod in ended {
             let expiry = SUCCESS_KEPT.after(exit_time(pod, self.spec.pace.node_timeout));
-            let has_expired = !pod.has_failed() && self.out.plan.wake.reached(expiry, self.now);
+            let has_expired = !pod.has_failed() && self.out.plan.requeue.reached_or_requeue(expiry, self.now);
             if has_expired { &mut unwanted } else { &mut kept }.push(pod);
         }
         kept.sort_by_key(|pod| (!pod.has_failed(), pod.metadata.creation_timestamp));
         for pod in unwanted.into_iter().chain(kept.into_iter().skip(KEPT_PODS)) {
             let target = Kind::POD.target(&pod.metadata);
             let map = has_map(pod).then(|| Target { kind: Kind::CONFIG_MAP, uid: String::new(), ..target.clone() });
-            self.out.plan.actions.extend(map.into_iter().chain([target]).map(Action::Delete));
+            self.out.plan.effects.extend(map.into_iter().chain([target]).map(Effect::Delete));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::api::{Bits, Duration, RateLimit, whole_seconds};
+use crate::api::{Duration, ImageIndexes, RateLimit, whole_seconds};
 use crate::image::Reference;
 
 const FIRST_PAUSE: Duration = Duration::seconds(15);
@@ -36,7 +36,7 @@ impl RateLimit {
 
     /// Begins a pause, because the registries of the images at `refused` have answered 429. `counts` is false while
     /// the kubelet has yet to try, whose credentials may have a quota of their own.
-    pub fn extend(&mut self, pull: &[Reference], refused: &Bits, counts: bool, now: Timestamp) {
+    pub fn extend(&mut self, pull: &[Reference], refused: &ImageIndexes, counts: bool, now: Timestamp) {
         let hosts: Vec<_> = refused.pick(pull).map(|(_, image)| image.name().host).collect();
         self.images.extend((0..pull.len()).filter(|index| hosts.contains(&pull[*index].name().host)));
         self.refusals = self.refusals.saturating_add(counts.into());

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::flight::{Landing, Move};
+use super::node_task::{Landing, Move};
 use super::plan::Pass;
 use crate::api::{
-    Finding, Flight, ImageJobStatus, OnUnscannable, Reason, Scan, ScanEntry, ScanState, Scanner, Step, short_id, text,
+    Finding, ImageJobStatus, NodeTask, OnUnscannable, Reason, Scan, ScanEntry, ScanState, Scanner, Step, short_id, text,
 };
 use crate::protocol::{Fault, Record, Scanned, Verdict};
 
@@ -13,12 +13,12 @@ use crate::protocol::{Fault, Record, Scanned, Verdict};
 const MAX_SCANS: usize = 5000;
 const MAX_FINDINGS: usize = 100;
 
-pub fn claim_of(flight: &Flight) -> ScanState {
-    ScanState::Claimed(text::digest(&[&flight.node], 12))
+pub fn claim_of(node_task: &NodeTask) -> ScanState {
+    ScanState::Claimed(text::digest(&[&node_task.node], 12))
 }
 
 /// What the scanner said of this node's candidates.
-pub fn verdicts(status: &ImageJobStatus, flight: &Flight, scan: &Scan) -> BTreeMap<String, Verdict> {
+pub fn verdicts(status: &ImageJobStatus, node_task: &NodeTask, scan: &Scan) -> BTreeMap<String, Verdict> {
     let verdict = |entry: &ScanEntry| {
         let finding = status.findings.iter().find(|finding| short_id(&finding.id) == entry.id);
         let why = |otherwise: &str| finding.map_or(otherwise, |finding| &finding.message).to_owned();
@@ -30,75 +30,75 @@ pub fn verdicts(status: &ImageJobStatus, flight: &Flight, scan: &Scan) -> BTreeM
             (ScanState::Open | ScanState::Claimed(_), _) => None,
         }
     };
-    let entries = status.progress.iter().flat_map(|progress| flight.candidates.pick(&progress.scans));
+    let entries = status.progress.iter().flat_map(|progress| node_task.candidates.pick(&progress.scans));
     entries.filter_map(|(_, entry)| Some((entry.id.clone(), verdict(entry)?))).collect()
 }
 
 impl Pass<'_> {
     fn scanner(&self) -> Option<Scanner> {
-        self.spec.narrowing.scan.as_ref().map(|scan| scan.scanner)
+        self.spec.removal.scan.as_ref().map(|scan| scan.scanner)
     }
 
     /// What a flight with no pod does in place of starting one, if anything.
-    pub(super) fn before_scan(&mut self, flight: &mut Flight) -> Option<Move> {
-        match (flight.step, self.progress.scanner_fault.clone()) {
-            (Step::Survey | Step::AwaitScans | Step::Scan, Some(fault)) => Some(self.scanner_failed(flight, &fault)),
+    pub(super) fn before_scan(&mut self, node_task: &mut NodeTask) -> Option<Move> {
+        match (node_task.step, self.progress.scanner_fault.clone()) {
+            (Step::Survey | Step::AwaitScans | Step::Scan, Some(fault)) => Some(self.scanner_failed(node_task, &fault)),
             (Step::Scan, _)
                 if self.scanner() == Some(Scanner::Custom) && self.view.settings.scanning.custom.is_none() =>
             {
                 Some(self.scanner_failed(
-                    flight,
+                    node_task,
                     "no custom scanner is set: name its image in components.scanner.image of the Eraser configuration",
                 ))
             }
-            (Step::AwaitScans, _) => Some(self.await_scans(flight)),
+            (Step::AwaitScans, _) => Some(self.await_scans(node_task)),
             _ => None,
         }
     }
 
-    fn await_scans(&mut self, flight: &mut Flight) -> Move {
+    fn await_scans(&mut self, node_task: &mut NodeTask) -> Move {
         let scans = &mut self.progress.scans;
-        let open: Vec<_> = flight
+        let open: Vec<_> = node_task
             .candidates
             .pick(scans)
             .filter(|(_, entry)| entry.state == ScanState::Open)
             .map(|(at, _)| at)
             .collect();
         if !open.is_empty() {
-            open.into_iter().for_each(|at| scans[at].state = claim_of(flight));
+            open.into_iter().for_each(|at| scans[at].state = claim_of(node_task));
             return Move::To(Step::Scan);
         }
         let is_claimed = |entry: &ScanEntry| matches!(entry.state, ScanState::Claimed(_));
         // One real verdict shows that the scanner works, and so that a failure lies with the image.
-        let is_proven = flight.candidates.is_empty()
+        let is_proven = node_task.candidates.is_empty()
             || scans.iter().any(|entry| matches!(entry.state, ScanState::Clean | ScanState::Condemned));
-        if flight.candidates.pick(scans).any(|(_, entry)| is_claimed(entry))
+        if node_task.candidates.pick(scans).any(|(_, entry)| is_claimed(entry))
             || !is_proven && scans.iter().any(is_claimed)
         {
             Move::Stay
         } else if is_proven {
-            self.begin_removal(flight)
+            self.begin_removal(node_task)
         } else {
             let example = self
                 .status
                 .findings
                 .first()
                 .map_or(String::new(), |first| format!("; {}: {}", first.image, first.message));
-            self.scanner_failed(flight, &format!("every scan failed{example}"))
+            self.scanner_failed(node_task, &format!("every scan failed{example}"))
         }
     }
 
-    pub(super) fn after_scan_step(&mut self, flight: &mut Flight, record: &Record) -> Move {
+    pub(super) fn after_scan_step(&mut self, node_task: &mut NodeTask, record: &Record) -> Move {
         for id in &record.candidates {
-            flight.candidates.extend(self.entry(id, None));
+            node_task.candidates.extend(self.entry(id, None));
         }
         for scanned in &record.scanned {
             let state = self.note_finding(scanned);
             let id = short_id(&scanned.id);
             if self.scanner() == Some(Scanner::Custom) {
-                flight.candidates.extend(self.entry(id, Some(state)));
+                node_task.candidates.extend(self.entry(id, Some(state)));
             } else if let Some(entry) =
-                self.progress.scans.iter_mut().find(|entry| entry.id == id && entry.state == claim_of(flight))
+                self.progress.scans.iter_mut().find(|entry| entry.id == id && entry.state == claim_of(node_task))
             {
                 entry.state = state;
             }
@@ -108,24 +108,24 @@ impl Pass<'_> {
             return Move::To(Step::Remove);
         }
         // What the node claimed and did not scan has left it, or cannot be read there. Another node may scan it.
-        let claim = claim_of(flight);
-        flight.candidates.retain(|at| self.progress.scans.get(*at).is_some_and(|entry| entry.state != claim));
-        self.release_claims(flight);
+        let claim = claim_of(node_task);
+        node_task.candidates.retain(|at| self.progress.scans.get(*at).is_some_and(|entry| entry.state != claim));
+        self.release_claims(node_task);
         if let Some(fault) = record.summary.warning.as_ref().filter(|fault| fault.reason == Reason::CannotScan) {
             // One damaged image must not keep a node from being cleaned, so the node fails only if nothing is left.
-            if flight.candidates.is_empty() {
-                self.note_failure(&flight.node, "", fault);
+            if node_task.candidates.is_empty() {
+                self.note_failure(&node_task.node, "", fault);
                 return Move::Land(Landing::Failed);
             }
-            self.note_warning(&flight.node, "", fault);
+            self.note_warning(&node_task.node, "", fault);
         }
         Move::To(Step::AwaitScans)
     }
 
-    fn begin_removal(&mut self, flight: &Flight) -> Move {
+    fn begin_removal(&mut self, node_task: &NodeTask) -> Move {
         let condemned =
-            flight.candidates.pick(&self.progress.scans).filter(|(_, entry)| entry.state == ScanState::Condemned);
-        self.out.news.condemned.push((flight.node.clone(), condemned.count() as u64));
+            node_task.candidates.pick(&self.progress.scans).filter(|(_, entry)| entry.state == ScanState::Condemned);
+        self.out.news.condemned.push((node_task.node.clone(), condemned.count() as u64));
         Move::To(Step::Remove)
     }
 
@@ -160,9 +160,9 @@ impl Pass<'_> {
         state
     }
 
-    pub(super) fn release_claims(&mut self, flight: &Flight) {
-        if flight.step == Step::Scan {
-            let claim = claim_of(flight);
+    pub(super) fn release_claims(&mut self, node_task: &NodeTask) {
+        if node_task.step == Step::Scan {
+            let claim = claim_of(node_task);
             self.progress
                 .scans
                 .iter_mut()
@@ -172,9 +172,9 @@ impl Pass<'_> {
     }
 
     /// No other node tries after this, and the job fails whatever its `successPercent`.
-    pub(super) fn scanner_failed(&mut self, flight: &Flight, message: &str) -> Move {
+    pub(super) fn scanner_failed(&mut self, node_task: &NodeTask, message: &str) -> Move {
         let fault = Fault::new(Reason::ScannerFailed, message);
-        self.note_failure(&flight.node, "", &fault);
+        self.note_failure(&node_task.node, "", &fault);
         self.progress.scanner_fault.get_or_insert(fault.message);
         Move::Land(Landing::Failed)
     }
@@ -186,7 +186,7 @@ mod tests {
     use serde_json::json;
 
     use super::super::order::pod_name;
-    use super::super::plan::{Notes, View, plan};
+    use super::super::plan::{PodReports, View, plan};
     use super::*;
     use crate::api::{ImageJob, Phase};
     use crate::pods::WORKER;
@@ -197,7 +197,7 @@ mod tests {
         status: ImageJobStatus,
         scanned: Vec<u8>,
         /// By node and image.
-        doomed: Vec<(usize, u8)>,
+        to_remove: Vec<(usize, u8)>,
     }
 
     /// Images below 3 are vulnerable, and those from 6 on cannot be read.
@@ -222,7 +222,7 @@ mod tests {
         let scan_spec = Scan { on_unscannable: OnUnscannable::Remove, ..Scan::default() };
         let mut job: ImageJob = from_json(json!({"metadata": {}, "spec": {"remove": ["*"], "scan": scan_spec}}));
         let mut all = nodes((0..held.len()).map(|number| node(&number.to_string(), &[])));
-        let (mut pods, mut notes, mut run) = (BTreeMap::new(), Notes::default(), Run::default());
+        let (mut pods, mut notes, mut run) = (BTreeMap::new(), PodReports::default(), Run::default());
         for turn in turns.iter().cycle().take(200) {
             let (refusals, settings) = (&Default::default(), &Default::default());
             let out = plan(
@@ -240,66 +240,68 @@ mod tests {
             );
             run.status = out.plan.status.unwrap_or(run.status);
             job.status = Some(run.status.clone());
-            let Some(flight) = out.starts.get(turn % out.starts.len().max(1)) else { continue };
-            let (number, mut record) = (flight.node.parse::<usize>().unwrap(), Record::default());
+            let Some(node_task) = out.starts.get(turn % out.starts.len().max(1)) else { continue };
+            let (number, mut record) = (node_task.node.parse::<usize>().unwrap(), Record::default());
             let (images, id) = (held[number].iter().copied(), |image: &u8| short_id(&hash(*image)).to_owned());
             let entries = &run.status.progress.as_ref().unwrap().scans;
-            match flight.step {
+            match node_task.step {
                 Step::Survey => record.candidates = held[number].iter().map(id).collect(),
                 Step::Scan if mishap == Some(Mishap::LayersDiscarded(number)) => {
                     record.summary.warning = Some(Fault::new(Reason::CannotScan, "no layers"));
                 }
                 Step::Scan if mishap == Some(Mishap::NodeGoes(number)) => {
-                    all.remove(&flight.node);
+                    all.remove(&node_task.node);
                     continue;
                 }
                 Step::Scan => {
                     let claimed =
-                        images.filter(|it| entries.contains(&ScanEntry { id: id(it), state: claim_of(flight) }));
+                        images.filter(|it| entries.contains(&ScanEntry { id: id(it), state: claim_of(node_task) }));
                     record.scanned = claimed.inspect(|image| run.scanned.push(*image)).map(scan).collect();
                 }
                 _ => {
-                    let verdicts = verdicts(&run.status, flight, &scan_spec);
-                    let doomed = images.filter(|image| matches!(verdicts.get(&id(image)), Some(Verdict::Condemned(_))));
-                    run.doomed.extend(doomed.map(|image| (number, image)));
+                    let verdicts = verdicts(&run.status, node_task, &scan_spec);
+                    let to_remove =
+                        images.filter(|image| matches!(verdicts.get(&id(image)), Some(Verdict::Condemned(_))));
+                    run.to_remove.extend(to_remove.map(|image| (number, image)));
                 }
             }
             let mut pod = pod_of([(WORKER, exited(0, &record.summary.to_message()))]);
-            pod.metadata.name = pod_name(&job, flight);
+            pod.metadata.name = pod_name(&job, node_task);
             notes.records.insert(pod.metadata.name.clone(), Some(record));
             pods.insert(pod.metadata.name.clone(), pod);
         }
         run.scanned.sort_unstable();
-        run.doomed.sort_unstable();
+        run.to_remove.sort_unstable();
         run
     }
 
     #[test]
     fn when_every_scan_fails_nothing_is_condemned() {
-        let Run { status, doomed, .. } = run(&[vec![6, 7], vec![7]], &[0], None);
-        assert_eq!((status.phase, status.failed, doomed), (Phase::Failed, 2, vec![]));
+        let Run { status, to_remove, .. } = run(&[vec![6, 7], vec![7]], &[0], None);
+        assert_eq!((status.phase, status.failed, to_remove), (Phase::Failed, 2, vec![]));
         assert_eq!(status.failures[0].message, "every scan failed; 6: it cannot be scanned: bad archive");
     }
 
     #[test]
     fn another_node_scans_what_a_lost_node_had_claimed() {
-        let Run { status, scanned, doomed } = run(&[vec![0, 1], vec![1, 3]], &[0], Some(Mishap::NodeGoes(0)));
+        let Run { status, scanned, to_remove } = run(&[vec![0, 1], vec![1, 3]], &[0], Some(Mishap::NodeGoes(0)));
         assert_eq!((status.phase, status.skipped), (Phase::Completed, 1));
-        assert_eq!((scanned, doomed), (vec![1, 3], vec![(1, 1)]));
+        assert_eq!((scanned, to_remove), (vec![1, 3], vec![(1, 1)]));
     }
 
     #[test]
     fn a_node_without_layers_fails_alone_and_another_scans_its_images() {
-        let Run { status, scanned, doomed } = run(&[vec![0, 3, 4], vec![0, 3]], &[0], Some(Mishap::LayersDiscarded(0)));
+        let Run { status, scanned, to_remove } =
+            run(&[vec![0, 3, 4], vec![0, 3]], &[0], Some(Mishap::LayersDiscarded(0)));
         assert_eq!((status.succeeded, status.failed, status.failures[0].reason), (1, 1, Reason::CannotScan));
-        assert_eq!((scanned, doomed), (vec![0, 3], vec![(1, 0)]));
+        assert_eq!((scanned, to_remove), (vec![0, 3], vec![(1, 0)]));
     }
 
     #[test]
     fn a_node_that_cannot_read_one_image_still_removes_what_others_condemned() {
-        let Run { status, doomed, .. } = run(&[vec![0], vec![0, 1]], &[0], Some(Mishap::LayersDiscarded(1)));
+        let Run { status, to_remove, .. } = run(&[vec![0], vec![0, 1]], &[0], Some(Mishap::LayersDiscarded(1)));
         assert_eq!((status.phase, status.warnings[0].reason), (Phase::Completed, Reason::CannotScan));
-        assert_eq!(doomed, [(0, 0), (1, 0)]);
+        assert_eq!(to_remove, [(0, 0), (1, 0)]);
     }
 
     proptest! {
@@ -311,11 +313,11 @@ mod tests {
             turns in prop::collection::vec(0..5usize, 1..12),
         ) {
             let held: Vec<_> = held.into_iter().map(Vec::from_iter).collect();
-            let Run { status, doomed, .. } = run(&held, &turns, Some(Mishap::LayersDiscarded(0)));
+            let Run { status, to_remove, .. } = run(&held, &turns, Some(Mishap::LayersDiscarded(0)));
             let elsewhere = held.iter().enumerate().skip(1).flat_map(|(node, all)| all.iter().map(move |it| (node, *it)));
             prop_assert!(status.phase != Phase::Running && status.failed <= 1);
-            prop_assert!(doomed.iter().all(|(_, image)| *image < 3));
-            prop_assert!(elsewhere.filter(|(_, image)| *image < 3).all(|it| doomed.contains(&it)));
+            prop_assert!(to_remove.iter().all(|(_, image)| *image < 3));
+            prop_assert!(elsewhere.filter(|(_, image)| *image < 3).all(|it| to_remove.contains(&it)));
         }
 
         #[test]
@@ -325,11 +327,11 @@ mod tests {
         ) {
             // One image that can be read, on every node, shows that the scanner works.
             let held: Vec<Vec<_>> = held.into_iter().map(|images| (&images | &[3].into()).into_iter().collect()).collect();
-            let Run { status, scanned, doomed } = run(&held, &turns, None);
+            let Run { status, scanned, to_remove } = run(&held, &turns, None);
             let distinct: std::collections::BTreeSet<_> = held.concat().into_iter().collect();
             let each = held.iter().enumerate().flat_map(|(node, images)| images.iter().map(move |image| (node, *image)));
             prop_assert_eq!((status.phase, scanned), (Phase::Completed, Vec::from_iter(distinct)));
-            prop_assert_eq!(doomed, each.filter(|(_, image)| !(3..6).contains(image)).collect::<Vec<_>>());
+            prop_assert_eq!(to_remove, each.filter(|(_, image)| !(3..6).contains(image)).collect::<Vec<_>>());
         }
     }
 }

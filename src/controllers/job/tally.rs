@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 
 use super::plan::Pass;
-use crate::api::{Flight, ImageRow, Outcome, Problem, Reason, Step, text};
-use crate::cluster::Action;
+use crate::api::{ImageRow, NodeTask, Outcome, Problem, Reason, Step, text};
+use crate::cluster::Effect;
 use crate::protocol::{Fault, Item, Summary};
 
 const MAX_ROWS: usize = 200;
@@ -12,22 +12,27 @@ const MAX_OTHER_TAG_BYTES: usize = 32 << 10;
 const MAX_PROBLEMS: usize = 20;
 
 impl Pass<'_> {
-    pub(super) fn add_work<'a>(&mut self, flight: &Flight, summary: &Summary, items: impl Iterator<Item = &'a Item>) {
+    pub(super) fn add_work<'a>(
+        &mut self,
+        node_task: &NodeTask,
+        summary: &Summary,
+        items: impl Iterator<Item = &'a Item>,
+    ) {
         // The API server stores signed numbers.
         let add = |total: &mut u64, more: u64| *total = total.saturating_add(more).min(i64::MAX.cast_unsigned());
         add(&mut self.status.bytes_pulled, summary.bytes_pulled);
         add(&mut self.status.bytes_freed, summary.bytes_freed);
         add(&mut self.out.news.bytes_pulled, summary.bytes_pulled);
         add(&mut self.out.news.bytes_freed, summary.bytes_freed);
-        if flight.step == Step::Remove && !self.spec.narrowing.dry_run {
-            self.out.news.removed.push((flight.node.clone(), summary.removed));
+        if node_task.step == Step::Remove && !self.spec.removal.dry_run {
+            self.out.news.removed.push((node_task.node.clone(), summary.removed));
         }
         for item in items {
             self.add_row(&item.image, item.outcome, item.bytes);
             self.add_other_tags(item);
         }
         for each in &summary.warnings {
-            self.note_warning(&flight.node, &each.image, &each.fault);
+            self.note_warning(&node_task.node, &each.image, &each.fault);
         }
     }
 
@@ -93,7 +98,7 @@ impl Pass<'_> {
 
     fn warn(&mut self, reason: Reason, message: Option<String>) {
         let target = self.target();
-        self.out.plan.actions.extend(message.map(|message| Action::warning(&target, reason, message)));
+        self.out.plan.effects.extend(message.map(|message| Effect::warning(&target, reason, message)));
     }
 }
 

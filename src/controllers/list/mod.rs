@@ -9,11 +9,11 @@ use std::rc::Rc;
 use jiff::Timestamp;
 
 use crate::api::{ImageJob, ImageList, Kind};
-use crate::cluster::{Cache, Common, Controller, Error, Next, Queue};
+use crate::cluster::{Cache, Context, Controller, Error, Next, Queue};
 use crate::eraser::Eraser;
 
 pub struct Lists {
-    common: Rc<Common>,
+    context: Rc<Context>,
     eraser: Rc<Eraser>,
     lists: Rc<Cache<ImageList>>,
     jobs: Rc<Cache<ImageJob>>,
@@ -21,11 +21,16 @@ pub struct Lists {
 }
 
 impl Lists {
-    pub fn new(common: Rc<Common>, eraser: Rc<Eraser>, lists: Rc<Cache<ImageList>>, jobs: Rc<Cache<ImageJob>>) -> Self {
+    pub fn new(
+        context: Rc<Context>,
+        eraser: Rc<Eraser>,
+        lists: Rc<Cache<ImageList>>,
+        jobs: Rc<Cache<ImageJob>>,
+    ) -> Self {
         let queue = Rc::new(Queue::default());
         queue.wake_for(&lists, |list| [list.metadata.name.clone()]);
         queue.wake_for(&jobs, |job| job.metadata.owner_of_kind(Kind::IMAGE_LIST.name).map(|list| list.name.clone()));
-        Self { common, eraser, lists, jobs, queue }
+        Self { context, eraser, lists, jobs, queue }
     }
 }
 
@@ -37,9 +42,9 @@ impl Controller for Lists {
     }
 
     async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let (api, Some(list)) = (&self.common.api, self.lists.get(name)) else { return Ok(Next::default()) };
+        let (api, Some(list)) = (&self.context.api, self.lists.get(name)) else { return Ok(Next::default()) };
         let plan = {
-            let (jobs, config) = (&self.jobs.all(), &self.eraser.in_force().config);
+            let (jobs, config) = (&self.jobs.all(), &self.eraser.active_config().config);
             plan::plan(&plan::View { list: &list, jobs, config, refusals: &api.refusals.borrow() }, Timestamp::now())
         };
         api.carry_out(&Kind::IMAGE_LIST.target(&list.metadata), plan).await

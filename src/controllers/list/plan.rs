@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::api::{
     ImageJob, ImageJobStatus, ImageList, ImageListStatus, Kind, MAX_ENTRIES, Reason, Store, text, whole_seconds,
 };
-use crate::cluster::{Action, Plan, Refusals};
+use crate::cluster::{Effect, Plan, Refusals};
 use crate::eraser::config::Config;
 use crate::eraser::runs::{self, LIST_NAME};
 
@@ -60,7 +60,7 @@ impl Pass<'_> {
         let own: Vec<_> =
             jobs.values().map(|job| &**job).filter(|it| it.metadata.is_owned_by(&list.metadata)).collect();
         let on_record = own.iter().filter(|job| generation_of(job) <= recorded);
-        self.plan.actions.extend(on_record.filter_map(|job| runs::release(job, config)));
+        self.plan.effects.extend(on_record.filter_map(|job| runs::release(job, config)));
 
         let of = |generation| own.iter().copied().filter(|job| generation_of(job) == generation).collect::<Vec<_>>();
         if recorded == current || own.iter().any(|job| generation_of(job) != current && !job.is_finished()) {
@@ -78,7 +78,7 @@ impl Pass<'_> {
                 continue;
             }
             is_whole = false;
-            if let Some(fault) = self.view.refusals.standing(&name, &mut self.plan.wake, self.now) {
+            if let Some(fault) = self.view.refusals.backing_off(&name, &mut self.plan.requeue, self.now) {
                 return self.hold(fault.reason, &fault.message);
             }
             let metadata = json!({
@@ -88,7 +88,7 @@ impl Pass<'_> {
             });
             self.plan.before.push(runs::list_job(metadata, patterns, config));
             let message = format!("Created ImageJob {name} for generation {current}");
-            self.plan.actions.push(Action::notice(
+            self.plan.effects.push(Effect::notice(
                 &Kind::IMAGE_LIST.target(&list.metadata),
                 Reason::JobCreated,
                 message,
@@ -130,14 +130,14 @@ impl Pass<'_> {
         self.status.conditions.set(COMPLETE, (has_completed, reason, &message), generation, self.now);
         let about = (&Kind::IMAGE_LIST.target(&self.view.list.metadata)).into();
         let warning = reason != Reason::Completed || missed.is_some();
-        self.plan.actions.push(Action::Event { about, warning, reason, message });
+        self.plan.effects.push(Effect::Event { about, warning, reason, message });
     }
 
     /// Says why the list does not run.
     fn hold(&mut self, reason: Reason, message: &str) {
         if self.status.conditions.set(COMPLETE, (false, reason, message), self.view.list.metadata.generation, self.now)
         {
-            self.plan.actions.push(Action::warning(
+            self.plan.effects.push(Effect::warning(
                 &Kind::IMAGE_LIST.target(&self.view.list.metadata),
                 reason,
                 message,

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::plan::{View, plan};
-use crate::api::{Condition, ImageList, ImageListStatus, Reason, Truth};
-use crate::cluster::{Action, Plan, Refusals};
+use crate::api::{Condition, ConditionStatus, ImageList, ImageListStatus, Reason};
+use crate::cluster::{Effect, Plan, Refusals};
 use crate::eraser::config::Config;
 use crate::protocol::Fault;
 use crate::testing::{at, from_json, seeded, store};
@@ -38,15 +38,15 @@ impl World {
 
     /// One pass, by a manager that dies after this many writes.
     fn pass(&mut self, writes: usize) {
-        let Plan { before, mut status, actions, .. } = self.plan();
-        let steps = before.into_iter().map(Some).chain([None]).chain(actions.into_iter().map(Some));
+        let Plan { before, mut status, effects, .. } = self.plan();
+        let steps = before.into_iter().map(Some).chain([None]).chain(effects.into_iter().map(Some));
         for step in steps.take(writes) {
             match step {
-                Some(Action::Create(_, job)) => {
+                Some(Effect::Create(_, job)) => {
                     self.jobs.insert(job["metadata"]["name"].as_str().unwrap().into(), job.clone());
                     self.created.push(job);
                 }
-                Some(Action::Patch(target, patch)) => {
+                Some(Effect::Patch(target, patch)) => {
                     let ttl = "ttlSecondsAfterFinished";
                     self.jobs.get_mut(&target.name).unwrap()["spec"][ttl] = patch["spec"][ttl].clone();
                 }
@@ -99,7 +99,7 @@ fn a_node_that_was_not_ready_is_named_in_the_list_and_keeps_the_job() {
     world.finish_one(0);
     let job = world.jobs.values_mut().next().unwrap();
     job["status"]["skips"] = json!([{"node": "asleep", "reason": "NodeNotReady", "message": ""}]);
-    assert!(matches!(&world.plan().actions[..], [Action::Event { warning: true, .. }]));
+    assert!(matches!(&world.plan().effects[..], [Effect::Event { warning: true, .. }]));
     world.settle();
     assert!(world.condition().message.ends_with("runs again: asleep (NodeNotReady)"), "{:?}", world.condition());
     assert_eq!(world.jobs.values().next().unwrap()["spec"]["ttlSecondsAfterFinished"], 86400);
@@ -115,7 +115,7 @@ fn a_change_during_a_run_runs_after_it_though_the_failed_job_stays() {
     assert_eq!(world.created.len(), 1);
     world.finish_one(1);
     world.settle();
-    assert_eq!((world.result(), world.condition().status), ((1, 2, 1, 1), Truth::False));
+    assert_eq!((world.result(), world.condition().status), ((1, 2, 1, 1), ConditionStatus::False));
     assert_eq!(world.created[1]["spec"]["remove"], json!(["*"]));
     assert!(world.jobs.values().any(|job| job["spec"]["ttlSecondsAfterFinished"] == 86400));
 }
@@ -143,7 +143,7 @@ fn malformed_entries_are_reported_and_the_rest_run() {
     world.settle();
     assert_eq!(world.created[0]["spec"]["remove"], json!(["docker.io/library/a:latest"]));
     let condition = world.condition();
-    assert!(condition.because(Reason::InvalidEntry) && condition.status == Truth::True);
+    assert!(condition.because(Reason::InvalidEntry) && condition.status == ConditionStatus::True);
     assert!(condition.message.contains("images[1]: \"Not An Image\"") && condition.message.contains("images[2]"));
     world.edit(&[]);
     world.settle();
@@ -175,11 +175,11 @@ fn a_list_from_eraser_or_a_backup_runs_once() {
 #[test]
 fn a_refused_job_is_reported_and_tried_again_later() {
     let mut world = World::new(&["a"]);
-    let Action::Create(_, job) = world.plan().before.remove(0) else { panic!() };
+    let Effect::Create(_, job) = world.plan().before.remove(0) else { panic!() };
     let name = job["metadata"]["name"].as_str().unwrap();
     world.refusals.note(name, Fault::new(Reason::PodRefused, "a webhook said no"), true, at(99));
     world.settle();
-    assert_eq!((&*world.condition().message, world.plan().wake.0), ("a webhook said no", Some(at(129))));
+    assert_eq!((&*world.condition().message, world.plan().requeue.0), ("a webhook said no", Some(at(129))));
     world.refusals.forget(name);
     world.settle();
     assert_eq!(world.created.len(), 1);

@@ -12,7 +12,7 @@ use crate::limits::STARTUP_TAINT_ANNOTATION;
 use crate::nodes::Node;
 use crate::pods::label;
 
-const TICKET_ANNOTATION: &str = "stowage.dev/ticket";
+const ORIGIN_ANNOTATION: &str = "stowage.dev/ticket";
 const POLICY_LABEL: &str = "stowage.dev/policy";
 const PURPOSE_LABEL: &str = "stowage.dev/purpose";
 /// A disk can be at the clean's target and still lack room for an image. Each clean for room then frees this much more
@@ -47,7 +47,7 @@ impl Purpose {
     /// A hash of the part of a policy that such a job carries out. When it changes, the job is superseded.
     pub fn work(self, spec: &PolicySpec) -> String {
         let work = match &spec.clean {
-            clean if self.cleans() => json!(clean.as_ref().map(|clean| (&clean.remove, &clean.narrowing))),
+            clean if self.cleans() => json!(clean.as_ref().map(|clean| (&clean.remove, &clean.removal))),
             _ => json!(spec.pulling),
         };
         text::digest(&[&json!(spec.nodes).to_string(), &work.to_string()], 16)
@@ -56,7 +56,7 @@ impl Purpose {
 
 /// Why a job was made. The status is brought up to date from this, so a crash between the two writes loses nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct JobOrigin {
     pub number: u64,
     pub purpose: Purpose,
     pub time: Timestamp,
@@ -65,32 +65,32 @@ pub struct Ticket {
     pub everywhere: bool,
 }
 
-pub struct Child<'a> {
+pub struct OwnedJob<'a> {
     pub job: &'a ImageJob,
     pub spec: &'a ImageJobSpec,
-    pub ticket: Ticket,
+    pub origin: JobOrigin,
     /// Whether it does what the policy asks for now.
     pub is_current: bool,
-    flying: BTreeSet<&'a str>,
+    active_nodes: BTreeSet<&'a str>,
 }
 
 /// Oldest first.
-pub fn children<'a>(policy: &NodeImagePolicy, jobs: &'a Store<ImageJob>) -> Vec<Child<'a>> {
+pub fn children<'a>(policy: &NodeImagePolicy, jobs: &'a Store<ImageJob>) -> Vec<OwnedJob<'a>> {
     let works = [Purpose::Pull, Purpose::Clean].map(|purpose| purpose.work(&policy.spec));
     let child = |job: &'a ImageJob| {
-        let ticket: Ticket = serde_json::from_str(job.metadata.annotations.get(TICKET_ANNOTATION)?).ok()?;
-        let flights = progress_of(job).into_iter().flat_map(|progress| &progress.flights);
-        Some(Child {
+        let origin: JobOrigin = serde_json::from_str(job.metadata.annotations.get(ORIGIN_ANNOTATION)?).ok()?;
+        let node_tasks = progress_of(job).into_iter().flat_map(|progress| &progress.node_tasks);
+        Some(OwnedJob {
             job,
             spec: job.spec.as_ref()?,
-            is_current: ticket.work == works[usize::from(ticket.purpose.cleans())],
-            flying: flights.map(|flight| flight.node.as_str()).collect(),
-            ticket,
+            is_current: origin.work == works[usize::from(origin.purpose.cleans())],
+            active_nodes: node_tasks.map(|node_task| node_task.node.as_str()).collect(),
+            origin,
         })
     };
     let owned = jobs.values().filter(|job| job.metadata.is_owned_by(&policy.metadata));
     let mut children: Vec<_> = owned.filter_map(|job| child(job)).collect();
-    children.sort_by_key(|child| child.ticket.number);
+    children.sort_by_key(|child| child.origin.number);
     children
 }
 
@@ -98,29 +98,30 @@ fn progress_of(job: &ImageJob) -> Option<&Progress> {
     job.status.as_ref()?.progress.as_ref()
 }
 
-impl<'a> Child<'a> {
+impl<'a> OwnedJob<'a> {
     pub fn is_running(&self) -> bool {
         self.is_current && !self.job.is_finished() && !self.job.metadata.is_deleting()
     }
 
     /// Whether it is at work on the node, or will be.
     pub fn covers(&self, node: &Node) -> bool {
-        let is_flying =
-            |progress: &Progress| self.flying.contains(node.name.as_str()) && progress.members.contains(&node.uid);
+        let is_active = |progress: &Progress| {
+            self.active_nodes.contains(node.name.as_str()) && progress.members.contains(&node.uid)
+        };
         let is_ahead = |progress: &Progress| progress.is_untaken(&node.name, &node.uid);
         self.is_running()
-            && (progress_of(self.job).is_some_and(is_flying)
+            && (progress_of(self.job).is_some_and(is_active)
                 || self.spec.nodes.matches(node) && progress_of(self.job).is_none_or(is_ahead))
     }
 
     /// Whether it was made for this node, as opposed to one that has come since.
     pub fn was_for(&self, node: &Node) -> bool {
-        self.is_current && node.ready_changed <= self.ticket.time && self.spec.nodes.matches(node)
+        self.is_current && node.ready_changed <= self.origin.time && self.spec.nodes.matches(node)
     }
 
     /// Whether any node waits for its turn. A job that is left with a few slow nodes holds up no other.
     pub fn has_queue(&self) -> bool {
-        let is_waiting = |it: &ImageJobStatus| it.untaken(self.flying.len()) > 0;
+        let is_waiting = |it: &ImageJobStatus| it.untaken(self.active_nodes.len()) > 0;
         self.is_running() && self.job.status.as_ref().is_none_or(is_waiting)
     }
 
@@ -149,27 +150,27 @@ pub fn name(policy: &Meta, purpose: Purpose, number: u64) -> String {
 }
 
 /// `disk_percent` is that of the least full of its nodes.
-pub fn manifest(policy: &NodeImagePolicy, ticket: &Ticket, nodes: NodeChoice, disk_percent: Option<u32>) -> Value {
+pub fn manifest(policy: &NodeImagePolicy, origin: &JobOrigin, nodes: NodeChoice, disk_percent: Option<u32>) -> Value {
     let meta = &policy.metadata;
-    let mut spec = ImageJobSpec { nodes, ..work_of(&policy.spec, ticket.purpose) };
+    let mut spec = ImageJobSpec { nodes, ..work_of(&policy.spec, origin.purpose) };
     if let (Purpose::Room, Some(target), Some(now)) =
-        (ticket.purpose, &mut spec.narrowing.target_disk_percent, disk_percent)
+        (origin.purpose, &mut spec.removal.target_disk_percent, disk_percent)
     {
         *target = now.saturating_sub(ROOM_STEP).min(*target);
     }
     let taint =
-        policy.spec.startup_taint.as_ref().filter(|_| !spec.pulling.pull.is_empty() || ticket.purpose == Purpose::Room);
+        policy.spec.startup_taint.as_ref().filter(|_| !spec.pulling.pull.is_empty() || origin.purpose == Purpose::Room);
     let written: Vec<_> = spec.pulling.pull.iter().map(Reference::as_written).collect();
     let mut spec = json!(spec);
     spec["pull"] = json!((!written.is_empty()).then_some(written));
-    let labels = [label(POLICY_LABEL, &meta.name), label(PURPOSE_LABEL, &ticket.purpose.word())];
+    let labels = [label(POLICY_LABEL, &meta.name), label(PURPOSE_LABEL, &origin.purpose.word())];
     json!({
         "apiVersion": Kind::IMAGE_JOB.api_version,
         "kind": Kind::IMAGE_JOB.name,
         "metadata": {
-            "name": name(meta, ticket.purpose, ticket.number),
+            "name": name(meta, origin.purpose, origin.number),
             "labels": labels.into_iter().flatten().collect::<Value>(),
-            "annotations": {TICKET_ANNOTATION: json!(ticket).to_string(), STARTUP_TAINT_ANNOTATION: taint},
+            "annotations": {ORIGIN_ANNOTATION: json!(origin).to_string(), STARTUP_TAINT_ANNOTATION: taint},
             "ownerReferences": [Kind::POLICY.controller(meta)],
         },
         "spec": spec,
@@ -180,13 +181,13 @@ fn work_of(policy: &PolicySpec, purpose: Purpose) -> ImageJobSpec {
     let mut spec = ImageJobSpec { pace: policy.pace.clone(), ..ImageJobSpec::default() };
     match &policy.clean {
         Some(clean) if purpose.cleans() || policy.pulling.pull.is_empty() => {
-            (spec.remove, spec.narrowing) = (clean.remove.clone(), clean.narrowing.clone());
-            let narrowing = &mut spec.narrowing;
+            (spec.remove, spec.removal) = (clean.remove.clone(), clean.removal.clone());
+            let removal = &mut spec.removal;
             if matches!(purpose, Purpose::Disk | Purpose::Room) {
-                narrowing.unused_for = None;
+                removal.unused_for = None;
             } else if !purpose.cleans() {
                 // Only a look at the node, which is not worth a scan or a warning about the disk.
-                (narrowing.dry_run, narrowing.scan, narrowing.target_disk_percent) = (true, None, None);
+                (removal.dry_run, removal.scan, removal.target_disk_percent) = (true, None, None);
             }
         }
         _ => {

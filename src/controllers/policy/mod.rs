@@ -1,11 +1,11 @@
 //! The NodeImagePolicy controller: this file observes and applies, and [`plan`] decides.
 
+mod create_next_job;
 mod cron;
-mod issue;
 mod jobs;
+mod node_state;
 pub mod plan;
 mod report;
-mod standing;
 mod taint;
 #[cfg(test)]
 mod tests;
@@ -17,16 +17,16 @@ use futures::StreamExt;
 use jiff::Timestamp;
 
 use self::plan::View;
-use self::taint::Lift;
+use self::taint::TaintLift;
 use crate::api::{Duration, ImageJob, Kind, NodeImagePolicy};
-use crate::cluster::{Cache, Common, Controller, Error, Next, Queue};
+use crate::cluster::{Cache, Context, Controller, Error, Next, Queue};
 
 /// No watch reports a change in RBAC, so a missing permission is asked about again this often.
 const ASK_AGAIN: Duration = Duration::seconds(10);
 const LIFTS_AT_ONCE: usize = 8;
 
 pub struct Policies {
-    common: Rc<Common>,
+    context: Rc<Context>,
     policies: Rc<Cache<NodeImagePolicy>>,
     jobs: Rc<Cache<ImageJob>>,
     queue: Rc<Queue>,
@@ -35,15 +35,15 @@ pub struct Policies {
 }
 
 impl Policies {
-    pub fn new(common: Rc<Common>, policies: Rc<Cache<NodeImagePolicy>>, jobs: Rc<Cache<ImageJob>>) -> Self {
+    pub fn new(context: Rc<Context>, policies: Rc<Cache<NodeImagePolicy>>, jobs: Rc<Cache<ImageJob>>) -> Self {
         let (queue, cache) = (Rc::new(Queue::default()), policies.clone());
         let all = move || cache.all().keys().cloned().collect();
         // Policies that share a taint wait for each other, so any change may matter to any of them.
         queue.wake_on(&policies, all.clone());
         queue.wake_on(&jobs, all.clone());
-        queue.wake_on(&common.nodes, all.clone());
-        queue.wake_on(&common.glances, all);
-        Self { common, policies, jobs, queue, permission: Cell::default() }
+        queue.wake_on(&context.nodes, all.clone());
+        queue.wake_on(&context.inventories, all);
+        Self { context, policies, jobs, queue, permission: Cell::default() }
     }
 
     /// A yes stands until a patch is refused or a policy is edited, so that nothing is sent at rest.
@@ -54,20 +54,20 @@ impl Policies {
                 Ok(allowed)
             }
             _ => {
-                let allowed = self.common.api.may("patch", Kind::NODE).await?;
+                let allowed = self.context.api.may("patch", Kind::NODE).await?;
                 self.permission.set(Some((allowed, Timestamp::now())));
                 Ok(allowed)
             }
         }
     }
 
-    async fn lift(&self, Lift { untaint, events }: Lift) -> Result<(), Error> {
-        let outcome = self.common.api.perform(vec![untaint]).await;
+    async fn lift(&self, TaintLift { untaint, events }: TaintLift) -> Result<(), Error> {
+        let outcome = self.context.api.perform(vec![untaint]).await;
         if outcome.as_ref().is_err_and(|error| error.is(403)) {
             self.permission.set(None);
         }
         outcome?;
-        self.common.api.perform(events).await.map(drop)
+        self.context.api.perform(events).await.map(drop)
     }
 }
 
@@ -79,10 +79,15 @@ impl Controller for Policies {
     }
 
     async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let Common { api, nodes, glances, .. } = &*self.common;
+        let Context { api, nodes, inventories, .. } = &*self.context;
         // A stale cache would show work that is done as yet to do. Its recovery wakes every policy.
-        let trouble = self.jobs.trouble().or(nodes.trouble()).or(glances.trouble()).or(self.policies.trouble());
-        let (Some(policy), None) = (self.policies.get(name), trouble) else { return Ok(Next::default()) };
+        let stale_reason = self
+            .jobs
+            .stale_reason()
+            .or(nodes.stale_reason())
+            .or(inventories.stale_reason())
+            .or(self.policies.stale_reason());
+        let (Some(policy), None) = (self.policies.get(name), stale_reason) else { return Ok(Next::default()) };
         let may_untaint = policy.spec.startup_taint.is_none() || self.may_untaint(&policy).await?;
         let (mut plan, lifts) = plan::plan(
             &View {
@@ -90,15 +95,15 @@ impl Controller for Policies {
                 policies: &self.policies.all(),
                 jobs: &self.jobs.all(),
                 nodes: &nodes.all(),
-                glances: &glances.all(),
+                inventories: &inventories.all(),
                 refusals: &api.refusals.borrow(),
-                settings: &self.common.settings(),
+                settings: &self.context.settings(),
                 may_untaint,
             },
             Timestamp::now(),
         );
         if !may_untaint {
-            plan.wake.by(ASK_AGAIN.after(Timestamp::now()));
+            plan.requeue.by(ASK_AGAIN.after(Timestamp::now()));
         }
         // Apart from the plan, so that a node that cannot be patched holds up nothing else.
         let lifts = futures::stream::iter(lifts).map(|lift| self.lift(lift)).buffer_unordered(LIFTS_AT_ONCE);

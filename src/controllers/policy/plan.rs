@@ -4,13 +4,13 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::cron;
-use super::jobs::{Child, Purpose};
+use super::jobs::{OwnedJob, Purpose};
+use super::node_state::{NodeState, PolicyEvaluator};
 use super::report::CONDITIONS;
-use super::standing::{Judge, Standing};
-use super::taint::{Lift, lifts};
+use super::taint::{TaintLift, lifts};
 use crate::api::*;
-use crate::cluster::{Action, Plan, Refusals};
-use crate::nodes::{Glance, Node};
+use crate::cluster::{Effect, Plan, Refusals};
+use crate::nodes::{InventorySummary, Node};
 use crate::settings::Settings;
 
 /// Finished jobs that stay: this many that pull, and this many that clean.
@@ -23,7 +23,7 @@ pub struct View<'a> {
     pub policies: &'a Store<NodeImagePolicy>,
     pub jobs: &'a Store<ImageJob>,
     pub nodes: &'a Store<Node>,
-    pub glances: &'a Store<Glance>,
+    pub inventories: &'a Store<InventorySummary>,
     pub refusals: &'a Refusals,
     pub settings: &'a Settings,
     pub may_untaint: bool,
@@ -32,9 +32,9 @@ pub struct View<'a> {
 pub(super) struct Pass<'a> {
     pub view: &'a View<'a>,
     pub spec: &'a PolicySpec,
-    pub judge: &'a Judge<'a>,
+    pub evaluator: &'a PolicyEvaluator<'a>,
     /// The nodes that are served, in name order.
-    pub nodes: &'a [Standing<'a>],
+    pub nodes: &'a [NodeState<'a>],
     pub now: Timestamp,
     pub status: PolicyStatus,
     /// What is wrong with the schedule or its zone.
@@ -44,20 +44,20 @@ pub(super) struct Pass<'a> {
     pub plan: Plan<PolicyStatus>,
 }
 
-pub fn plan(view: &View<'_>, now: Timestamp) -> (Plan<PolicyStatus>, Vec<Lift>) {
+pub fn plan(view: &View<'_>, now: Timestamp) -> (Plan<PolicyStatus>, Vec<TaintLift>) {
     let (policy, spec) = (view.policy, &view.policy.spec);
     if policy.metadata.is_deleting() {
         return Default::default();
     }
-    let judge = Judge::new(policy, view, now);
-    let awaits_rollout = judge.awaits_rollout();
-    let served = view.nodes.values().filter(|node| spec.nodes.matches(node) && node.unfit().is_none());
-    let nodes: Vec<_> = served.map(|node| judge.standing(node, awaits_rollout)).collect();
+    let evaluator = PolicyEvaluator::new(policy, view, now);
+    let awaits_rollout = evaluator.awaits_rollout();
+    let served = view.nodes.values().filter(|node| spec.nodes.matches(node) && node.skip_reason().is_none());
+    let nodes: Vec<_> = served.map(|node| evaluator.node_state(node, awaits_rollout)).collect();
     let old = PolicyStatus { conditions: policy.status.conditions.only(&CONDITIONS), ..policy.status.clone() };
     let mut pass = Pass {
         view,
         spec,
-        judge: &judge,
+        evaluator: &evaluator,
         nodes: &nodes,
         now,
         status: old.clone(),
@@ -66,13 +66,13 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> (Plan<PolicyStatus>, Vec<Lift>) 
         plan: Plan::default(),
     };
     pass.follow_spec(awaits_rollout);
-    judge.children.iter().filter(|child| child.ticket.number > old.progress.issued).for_each(|it| pass.take_in(it));
+    evaluator.children.iter().filter(|child| child.origin.number > old.progress.issued).for_each(|it| pass.take_in(it));
     pass.time_retry();
     pass.time_clean();
-    pass.issue();
+    pass.create_next_job();
     pass.tidy();
     pass.report();
-    let lifts = lifts(view, &mut pass.plan.wake, now);
+    let lifts = lifts(view, &mut pass.plan.requeue, now);
     pass.plan.status = Some(pass.status).filter(|status| *status != old);
     (pass.plan, lifts)
 }
@@ -83,8 +83,8 @@ impl Pass<'_> {
     }
 
     /// Whether a job has been and gone, and left the node without its images.
-    pub fn is_stuck(&self, it: &Standing<'_>) -> bool {
-        it.lacks.is_some() && !it.is_covered && self.status.progress.tried.contains(&it.node.uid)
+    pub fn is_stuck(&self, it: &NodeState<'_>) -> bool {
+        it.missing_image.is_some() && !it.is_covered && self.status.progress.tried.contains(&it.node.uid)
     }
 
     fn follow_spec(&mut self, awaits_rollout: bool) {
@@ -98,37 +98,39 @@ impl Pass<'_> {
     }
 
     /// Notes a job that the status does not know of yet.
-    fn take_in(&mut self, child: &Child<'_>) {
-        let (ticket, status) = (&child.ticket, &mut self.status);
+    fn take_in(&mut self, child: &OwnedJob<'_>) {
+        let (origin, status) = (&child.origin, &mut self.status);
         let chosen = self.nodes.iter().filter(|it| child.was_for(it.node));
-        status.progress.issued = ticket.number;
-        match ticket.purpose {
+        status.progress.issued = origin.number;
+        match origin.purpose {
             Purpose::Disk => chosen.for_each(|it| status.progress.relieved.insert(&it.node.uid)),
             Purpose::Clean | Purpose::Room => {}
-            _ => chosen.filter(|it| it.lacks.is_some()).for_each(|it| status.progress.tried.insert(&it.node.uid)),
+            _ => {
+                chosen.filter(|it| it.missing_image.is_some()).for_each(|it| status.progress.tried.insert(&it.node.uid))
+            }
         }
-        if ticket.purpose.cleans() {
-            status.last_clean_time = Some(whole_seconds(ticket.time));
-        } else if ticket.everywhere || matches!(ticket.purpose, Purpose::Rollout | Purpose::Refresh) {
-            status.last_refresh_time = Some(whole_seconds(ticket.time));
+        if origin.purpose.cleans() {
+            status.last_clean_time = Some(whole_seconds(origin.time));
+        } else if origin.everywhere || matches!(origin.purpose, Purpose::Rollout | Purpose::Refresh) {
+            status.last_refresh_time = Some(whole_seconds(origin.time));
             status.progress.relieved = NodeSet::default();
         }
-        if ticket.purpose == Purpose::Retry && child.is_current {
+        if origin.purpose == Purpose::Retry && child.is_current {
             (status.progress.retries, status.progress.retry_time) = (status.progress.retries.saturating_add(1), None);
         }
-        if ticket.purpose == Purpose::Clean && status.next_clean_time.is_some_and(|due| due <= ticket.time) {
-            self.advance_schedule(ticket.time);
+        if origin.purpose == Purpose::Clean && status.next_clean_time.is_some_and(|due| due <= origin.time) {
+            self.advance_schedule(origin.time);
         }
         // Routine refreshes would drown the other Events.
-        if ticket.purpose != Purpose::Refresh {
+        if origin.purpose != Purpose::Refresh {
             let message = format!("Created ImageJob {}", child.job.metadata.name);
-            self.plan.actions.push(Action::notice(&self.target(), Reason::JobCreated, message));
+            self.plan.effects.push(Effect::notice(&self.target(), Reason::JobCreated, message));
         }
     }
 
     fn time_retry(&mut self) {
         let mut tried = NodeSet::default();
-        for it in self.nodes.iter().filter(|it| it.lacks.is_some()) {
+        for it in self.nodes.iter().filter(|it| it.missing_image.is_some()) {
             if it.is_covered || self.status.progress.tried.contains(&it.node.uid) {
                 tried.insert(&it.node.uid);
             }
@@ -156,7 +158,9 @@ impl Pass<'_> {
             self.advance_schedule(if meta.generation == 1 { meta.creation_timestamp } else { self.now });
         }
         let has_no_node = || !self.view.nodes.values().any(|node| self.spec.nodes.matches(node));
-        if self.status.next_clean_time.is_some_and(|due| self.plan.wake.reached(due, self.now)) && has_no_node() {
+        if self.status.next_clean_time.is_some_and(|due| self.plan.requeue.reached_or_requeue(due, self.now))
+            && has_no_node()
+        {
             self.advance_schedule(self.now);
         }
     }
@@ -166,25 +170,25 @@ impl Pass<'_> {
         let next = clean.schedule.as_ref().map(|line| cron::next_after(line, &clean.time_zone, from)).transpose();
         self.status.next_clean_time = next.clone().ok().flatten();
         self.bad_schedule = next.err();
-        self.status.next_clean_time.inspect(|due| self.plan.wake.by(*due));
+        self.status.next_clean_time.inspect(|due| self.plan.requeue.by(*due));
     }
 
     /// Stops superseded jobs, passes a changed pace on to running ones, and drops the oldest finished ones.
     fn tidy(&mut self) {
         let mut finished = [0, 0];
-        for child in self.judge.children.iter().rev().filter(|child| !child.job.metadata.is_deleting()) {
+        for child in self.evaluator.children.iter().rev().filter(|child| !child.job.metadata.is_deleting()) {
             let target = Kind::IMAGE_JOB.target(&child.job.metadata);
             let is_unwanted = if child.job.is_finished() {
-                let count = &mut finished[usize::from(child.ticket.purpose.cleans())];
+                let count = &mut finished[usize::from(child.origin.purpose.cleans())];
                 *count += 1;
                 *count > HISTORY
             } else {
                 !child.is_current
             };
             if is_unwanted {
-                self.plan.actions.push(Action::Delete(target));
+                self.plan.effects.push(Effect::Delete(target));
             } else if child.is_running() && child.spec.pace != self.spec.pace {
-                self.plan.actions.push(Action::Patch(target, json!({"spec": self.spec.pace})));
+                self.plan.effects.push(Effect::Patch(target, json!({"spec": self.spec.pace})));
             }
         }
     }

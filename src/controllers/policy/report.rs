@@ -1,9 +1,9 @@
 //! A policy's counts, conditions and Events. Pure.
 
+use super::node_state::NodeState;
 use super::plan::Pass;
-use super::standing::Standing;
 use crate::api::{Phase, Reason, text};
-use crate::cluster::Action;
+use crate::cluster::Effect;
 
 const READY: &str = "Ready";
 /// Present only while someone has to act. Flux, Helm and other readers of kstatus take it for a failure.
@@ -40,12 +40,12 @@ impl Pass<'_> {
             let is_news = self.status.conditions.set(kind, (holds, reason, &message), generation, self.now);
             let event = match (kind, reason) {
                 (STALLED, _) | (_, Reason::NodesPending | Reason::Suspended | Reason::ImagesEvicted) => continue,
-                (READY, _) if holds => Action::notice,
+                (READY, _) if holds => Effect::notice,
                 _ if holds => continue,
-                _ => Action::warning,
+                _ => Effect::warning,
             };
             if is_news {
-                self.plan.actions.push(event(&self.target(), reason, message));
+                self.plan.effects.push(event(&self.target(), reason, message));
             }
         }
     }
@@ -59,7 +59,7 @@ impl Pass<'_> {
             let message = format!(
                 "Something other than Stowage, usually the kubelet when a disk fills, removed images in pull from {counts}"
             );
-            self.plan.actions.push(Action::warning(&self.target(), Reason::ImagesEvicted, message));
+            self.plan.effects.push(Effect::warning(&self.target(), Reason::ImagesEvicted, message));
         }
         self.status.evictions = evictions;
         self.status.desired = self.nodes.len() as u64;
@@ -72,11 +72,11 @@ impl Pass<'_> {
             let message = if self.nodes.is_empty() { "No node that is Ready matches".to_owned() } else { counts };
             return (true, Reason::NodesReady, message);
         }
-        let lacking = |is: &dyn Fn(&Standing<'_>) -> bool| {
+        let lacking = |is: &dyn Fn(&NodeState<'_>) -> bool| {
             self.nodes
                 .iter()
                 .filter(|it| is(it))
-                .find_map(|it| Some((it, format!("{} lacks {}", it.node.name, it.lacks?))))
+                .find_map(|it| Some((it, format!("{} lacks {}", it.node.name, it.missing_image?))))
         };
         let (reason, cause) = if self.spec.suspend {
             (Reason::Suspended, "The policy is suspended".to_owned())
@@ -84,7 +84,7 @@ impl Pass<'_> {
             (Reason::BackingOff, refusal.clone())
         } else if let Some((it, lack)) = lacking(&|it| self.has_failed(it)) {
             let unexplained = || format!("{lack}: its job was deleted, or could not list its images");
-            let cause = self.judge.failure_on(it.node).map_or_else(unexplained, ToString::to_string);
+            let cause = self.evaluator.failure_on(it.node).map_or_else(unexplained, ToString::to_string);
             let retry = self.status.progress.retry_time.map_or("now".to_owned(), |time| format!("at {time}"));
             (Reason::BackingOff, format!("Trying again {retry}. {cause}"))
         } else if let Some((it, lack)) = lacking(&|it| it.held_until > self.now) {
@@ -99,17 +99,20 @@ impl Pass<'_> {
     }
 
     /// True during a retry too, so that the conditions do not flap with each one.
-    fn has_failed(&self, it: &Standing<'_>) -> bool {
-        self.is_stuck(it) || it.lacks.is_some() && it.is_covered && self.judge.failure_on(it.node).is_some()
+    fn has_failed(&self, it: &NodeState<'_>) -> bool {
+        self.is_stuck(it) || it.missing_image.is_some() && it.is_covered && self.evaluator.failure_on(it.node).is_some()
     }
 
     fn stalled_pull(&self) -> Option<Verdict> {
         if let Some(refusal) = &self.refusal {
             return Some((true, Reason::BackingOff, refusal.clone()));
         }
-        let mut failures =
-            self.nodes.iter().filter(|it| it.lacks.is_some()).filter_map(|it| self.judge.failure_on(it.node));
-        let problem = failures.find(|problem| !problem.reason.may_pass())?;
+        let mut failures = self
+            .nodes
+            .iter()
+            .filter(|it| it.missing_image.is_some())
+            .filter_map(|it| self.evaluator.failure_on(it.node));
+        let problem = failures.find(|problem| !problem.reason.is_transient())?;
         Some((true, problem.reason, problem.to_string()))
     }
 
@@ -134,8 +137,8 @@ impl Pass<'_> {
 
     /// How the latest job that cleaned, or that did not, ended.
     fn last_job(&self, cleans: bool) -> Option<Verdict> {
-        let mut newest_first = self.judge.children.iter().rev().filter(|child| child.is_current);
-        let job = newest_first.find(|child| child.ticket.purpose.cleans() == cleans && child.job.is_finished())?.job;
+        let mut newest_first = self.evaluator.children.iter().rev().filter(|child| child.is_current);
+        let job = newest_first.find(|child| child.origin.purpose.cleans() == cleans && child.job.is_finished())?.job;
         let status = job.status.as_ref()?;
         let (holds, reason, outcome) = match status.failures.iter().chain(&status.warnings).next() {
             Some(problem) => (false, problem.reason, problem.to_string()),

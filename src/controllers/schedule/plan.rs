@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::api::{Duration, ImageJob, Kind, Reason, Store, text, whole_seconds};
-use crate::cluster::{Action, Plan, Refusals};
+use crate::cluster::{Effect, Plan, Refusals};
 use crate::eraser::config::FILE;
-use crate::eraser::{ConfigMap, InForce, STATE_ROLE, runs, state_name};
+use crate::eraser::{ActiveConfig, ConfigMap, STATE_ROLE, runs, state_name};
 use crate::pods::ROLE_LABEL;
 
 const SLOT_KEY: &str = "lastSlot";
@@ -17,7 +17,7 @@ const SLOT_ANNOTATION: &str = "stowage.dev/slot";
 const KEPT_RUNS: usize = 10;
 
 pub struct View<'a> {
-    pub in_force: &'a InForce,
+    pub active_config: &'a ActiveConfig,
     pub state: Option<&'a ConfigMap>,
     /// Of every owner.
     pub jobs: &'a Store<ImageJob>,
@@ -29,7 +29,7 @@ fn slot_of(job: &ImageJob) -> Option<Timestamp> {
 }
 
 pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
-    let (config, mut plan) = (&view.in_force.config, Plan::default());
+    let (config, mut plan) = (&view.active_config.config, Plan::default());
     let scheduled: Vec<_> = view.jobs.values().map(|job| &**job).filter(|job| runs::is_scheduled(job)).collect();
     let recorded = view.state.and_then(|state| state.data.get(SLOT_KEY)?.parse::<Timestamp>().ok());
 
@@ -37,20 +37,20 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
     ours.sort_by_key(|(slot, _)| Reverse(*slot));
     let on_record = ours.iter().filter(|(slot, _)| config.schedule.is_none() || Some(*slot) <= recorded);
     for (at, (_, job)) in on_record.filter(|(_, job)| job.is_finished() && !job.metadata.is_deleting()).enumerate() {
-        plan.actions.extend(report_missed_nodes(view, job));
-        let delete = || Some(Action::Delete(Kind::IMAGE_JOB.target(&job.metadata)));
-        plan.actions.extend(if at < KEPT_RUNS { runs::release(job, config) } else { delete() });
+        plan.effects.extend(report_missed_nodes(view, job));
+        let delete = || Some(Effect::Delete(Kind::IMAGE_JOB.target(&job.metadata)));
+        plan.effects.extend(if at < KEPT_RUNS { runs::release(job, config) } else { delete() });
     }
 
-    let source = view.in_force.source.as_ref().filter(|source| !source.metadata.is_deleting());
-    let (Some(source), Some(text)) = (source, &view.in_force.text) else { return plan };
+    let source = view.active_config.source.as_ref().filter(|source| !source.metadata.is_deleting());
+    let (Some(source), Some(text)) = (source, &view.active_config.text) else { return plan };
     let slot = config.schedule.and_then(|schedule| {
         // A job is made before its slot is recorded, and the manager may die in between.
         let last = ours.iter().filter(|(_, job)| runs::is_held(job)).map(|(slot, _)| *slot).max().max(recorded);
         let due = match last {
             None if schedule.begin_immediately => whole_seconds(now),
             None => return Some(whole_seconds(now)),
-            Some(last) if !plan.wake.reached(schedule.interval.after(last), now) => return Some(last),
+            Some(last) if !plan.requeue.reached_or_requeue(schedule.interval.after(last), now) => return Some(last),
             Some(last) => latest_slot(last, schedule.interval, now),
         };
         if view.state.is_some() && scheduled.iter().all(|job| job.is_finished()) {
@@ -63,10 +63,10 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
 }
 
 /// The Event is on the ConfigMap, which outlasts the job. It is made once, in the pass that gives the job a lifetime.
-fn report_missed_nodes(view: &View<'_>, job: &ImageJob) -> Option<Action> {
-    let source = view.in_force.source.as_ref().filter(|_| runs::is_held(job))?;
+fn report_missed_nodes(view: &View<'_>, job: &ImageJob) -> Option<Effect> {
+    let source = view.active_config.source.as_ref().filter(|_| runs::is_held(job))?;
     let message = format!("ImageJob {} did not clean {}", job.metadata.name, runs::missed_nodes(job)?);
-    Some(Action::warning(&Kind::CONFIG_MAP.target(&source.metadata), Reason::NodesPending, message))
+    Some(Effect::warning(&Kind::CONFIG_MAP.target(&source.metadata), Reason::NodesPending, message))
 }
 
 /// Slots that were missed make one run, and the rhythm stays.
@@ -86,12 +86,12 @@ fn start(
     let after = last.map(|last| last.to_string()).or(view.state.map(|state| state.metadata.resource_version.clone()));
     let name = text::child_name(&["imagejob"], &[&source.metadata.uid, &after.unwrap_or_default()]);
     let about = Kind::CONFIG_MAP.target(&source.metadata);
-    if let Some(fault) = view.refusals.standing(&name, &mut plan.wake, now) {
-        return plan.actions.push(Action::warning(&about, fault.reason, &fault.message));
+    if let Some(fault) = view.refusals.backing_off(&name, &mut plan.requeue, now) {
+        return plan.effects.push(Effect::warning(&about, fault.reason, &fault.message));
     }
     let metadata = json!({"name": name, "annotations": {SLOT_ANNOTATION: slot}});
-    plan.before.push(runs::scheduled_job(metadata, &view.in_force.config));
-    plan.actions.push(Action::notice(&about, Reason::JobCreated, format!("Created ImageJob {name} for {slot}")));
+    plan.before.push(runs::scheduled_job(metadata, &view.active_config.config));
+    plan.effects.push(Effect::notice(&about, Reason::JobCreated, format!("Created ImageJob {name} for {slot}")));
 }
 
 /// The state belongs to the user's ConfigMap, and so goes with it.
@@ -108,9 +108,9 @@ fn remember(
         Some(state) if [FILE, SLOT_KEY].iter().all(|key| json!(state.data.get(*key)) == data[key]) => {}
         Some(state) => {
             let patch = json!({"metadata": {"resourceVersion": state.metadata.resource_version}, "data": data});
-            plan.actions.push(Action::Patch(Kind::CONFIG_MAP.target(&state.metadata), patch));
+            plan.effects.push(Effect::Patch(Kind::CONFIG_MAP.target(&state.metadata), patch));
         }
-        None if view.refusals.standing(&name, &mut plan.wake, now).is_some() => {}
+        None if view.refusals.backing_off(&name, &mut plan.requeue, now).is_some() => {}
         None => {
             let metadata = json!({
                 "name": name,
@@ -118,7 +118,7 @@ fn remember(
                 "labels": {ROLE_LABEL: STATE_ROLE},
                 "ownerReferences": [Kind::CONFIG_MAP.foreign_controller(&source.metadata)],
             });
-            plan.actions.push(Action::Create(Kind::CONFIG_MAP, json!({"metadata": metadata, "data": data})));
+            plan.effects.push(Effect::Create(Kind::CONFIG_MAP, json!({"metadata": metadata, "data": data})));
         }
     }
 }

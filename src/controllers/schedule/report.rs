@@ -5,24 +5,24 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use crate::api::{Kind, Reason};
-use crate::cluster::{Action, Common, Controller, Error, Next, Queue};
+use crate::cluster::{Context, Controller, Effect, Error, Next, Queue};
 use crate::eraser::exclusions::ExclusionList;
-use crate::eraser::{Eraser, InForce};
+use crate::eraser::{ActiveConfig, Eraser};
 
 pub struct Reports {
-    common: Rc<Common>,
+    context: Rc<Context>,
     eraser: Rc<Eraser>,
     queue: Rc<Queue>,
     /// By ConfigMap. A new manager says it all once more, which also replaces Events that have expired.
-    said: RefCell<BTreeMap<String, Vec<Action>>>,
+    said: RefCell<BTreeMap<String, Vec<Effect>>>,
 }
 
 impl Reports {
-    pub fn new(common: Rc<Common>, eraser: Rc<Eraser>) -> Self {
+    pub fn new(context: Rc<Context>, eraser: Rc<Eraser>) -> Self {
         let queue = Rc::new(Queue::default());
         queue.wake_for(&eraser.configs, |map| [map.metadata.key()]);
         eraser.exclusions.iter().for_each(|(_, lists)| queue.wake_for(lists, |list| [list.metadata.key()]));
-        Self { common, eraser, queue, said: RefCell::default() }
+        Self { context, eraser, queue, said: RefCell::default() }
     }
 }
 
@@ -34,25 +34,26 @@ impl Controller for Reports {
     }
 
     async fn reconcile(&self, key: &str) -> Result<Next, Error> {
-        let mut events = self.eraser.configs.get(key).map_or(Vec::new(), |_| on_config(&self.eraser.in_force()));
+        let mut events = self.eraser.configs.get(key).map_or(Vec::new(), |_| on_config(&self.eraser.active_config()));
         events.extend(self.eraser.exclusions.iter().filter_map(|(_, lists)| on_list(&*lists.get(key)?)));
         let said = self.said.borrow_mut().remove(key);
         if !events.is_empty() {
             self.said.borrow_mut().insert(key.to_owned(), events.clone());
         }
         if said.as_ref() != Some(&events) {
-            self.common.api.perform(events).await?;
+            self.context.api.perform(events).await?;
         }
         Ok(Next::default())
     }
 }
 
-pub(super) fn on_config(in_force: &InForce) -> Vec<Action> {
-    let Some(source) = &in_force.source else { return Vec::new() };
-    let (about, config) = (Kind::CONFIG_MAP.target(&source.metadata), &in_force.config);
-    if let Some(problem) = &in_force.problem {
-        let effect = if in_force.text.is_some() { "The last good configuration stays" } else { "Nothing is removed" };
-        return vec![Action::warning(
+pub(super) fn on_config(active_config: &ActiveConfig) -> Vec<Effect> {
+    let Some(source) = &active_config.source else { return Vec::new() };
+    let (about, config) = (Kind::CONFIG_MAP.target(&source.metadata), &active_config.config);
+    if let Some(problem) = &active_config.problem {
+        let effect =
+            if active_config.text.is_some() { "The last good configuration stays" } else { "Nothing is removed" };
+        return vec![Effect::warning(
             &about,
             Reason::InvalidConfig,
             format!("{effect} until this is fixed: {problem}"),
@@ -64,17 +65,17 @@ pub(super) fn on_config(in_force: &InForce) -> Vec<Action> {
     });
     let loaded = format!("Loaded version {}: {runs}", source.metadata.resource_version);
     let unused = (!config.unused.is_empty())
-        .then(|| Action::notice(&about, Reason::UnusedFields, format!("No effect: {}", config.unused.join(", "))));
+        .then(|| Effect::notice(&about, Reason::UnusedFields, format!("No effect: {}", config.unused.join(", "))));
     let incomplete = (!config.incomplete.is_empty())
-        .then(|| Action::warning(&about, Reason::ConfigIncomplete, config.incomplete.join(". ")));
-    [Action::notice(&about, Reason::ConfigLoaded, loaded)].into_iter().chain(unused).chain(incomplete).collect()
+        .then(|| Effect::warning(&about, Reason::ConfigIncomplete, config.incomplete.join(". ")));
+    [Effect::notice(&about, Reason::ConfigLoaded, loaded)].into_iter().chain(unused).chain(incomplete).collect()
 }
 
-fn on_list(list: &ExclusionList) -> Option<Action> {
+fn on_list(list: &ExclusionList) -> Option<Effect> {
     let about = Kind::CONFIG_MAP.target(&list.metadata);
     match &list.rule {
-        Err(cause) => Some(Action::warning(&about, Reason::ProtectionUnknown, format!("Nothing is removed: {cause}"))),
+        Err(cause) => Some(Effect::warning(&about, Reason::ProtectionUnknown, format!("Nothing is removed: {cause}"))),
         Ok(_) if list.warnings.is_empty() => None,
-        Ok(_) => Some(Action::warning(&about, Reason::InvalidEntry, list.warnings.join(". "))),
+        Ok(_) => Some(Effect::warning(&about, Reason::InvalidEntry, list.warnings.join(". "))),
     }
 }

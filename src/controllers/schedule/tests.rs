@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use super::plan::{View, plan};
 use super::report::on_config;
 use crate::api::{Kind, Reason};
-use crate::cluster::{Action, Plan, Refusals};
+use crate::cluster::{Effect, Plan, Refusals};
 use crate::eraser::config::FILE;
-use crate::eraser::{ConfigMap, InForce};
+use crate::eraser::{ActiveConfig, ConfigMap};
 use crate::testing::{at, from_json, seeded, store};
 
 /// Each pass is by a new manager, which knows only what the cluster holds.
@@ -32,34 +32,34 @@ impl World {
         Self { file: file(true, at_once), now: 7, ..Self::default() }
     }
 
-    fn in_force(&self) -> InForce {
+    fn active_config(&self) -> ActiveConfig {
         let source = from_json(json!({"metadata": {"name": "config", "uid": "u"}, "data": {FILE: self.file}}));
-        InForce::default().next(Some(source), self.state.as_ref())
+        ActiveConfig::default().next(Some(source), self.state.as_ref())
     }
 
     fn plan(&self) -> Plan<()> {
         let (jobs, refusals) = (&store(self.jobs.values().cloned()), &Refusals::default());
-        plan(&View { in_force: &self.in_force(), state: self.state.as_ref(), jobs, refusals }, at(self.now))
+        plan(&View { active_config: &self.active_config(), state: self.state.as_ref(), jobs, refusals }, at(self.now))
     }
 
     fn pass(&mut self, writes: usize) {
-        let Plan { before, actions, .. } = self.plan();
-        for action in before.into_iter().chain(actions).take(writes) {
-            match action {
-                Action::Create(Kind::IMAGE_JOB, job) => {
+        let Plan { before, effects, .. } = self.plan();
+        for effect in before.into_iter().chain(effects).take(writes) {
+            match effect {
+                Effect::Create(Kind::IMAGE_JOB, job) => {
                     let slot: jiff::Timestamp = from_json(job["metadata"]["annotations"]["stowage.dev/slot"].clone());
                     self.slots.push(slot.as_second());
                     assert_eq!(self.jobs.insert(job["metadata"]["name"].as_str().unwrap().into(), job), None);
                 }
-                Action::Patch(job, patch) if job.kind == Kind::IMAGE_JOB => {
+                Effect::Patch(job, patch) if job.kind == Kind::IMAGE_JOB => {
                     let ttl = "ttlSecondsAfterFinished";
                     self.jobs.get_mut(&job.name).unwrap()["spec"][ttl] = patch["spec"][ttl].clone();
                 }
-                Action::Create(_, mut state) | Action::Patch(_, mut state) => {
+                Effect::Create(_, mut state) | Effect::Patch(_, mut state) => {
                     state["metadata"]["resourceVersion"] = json!(self.now.to_string());
                     self.state = Some(from_json(state));
                 }
-                Action::Delete(job) => drop(self.jobs.remove(&job.name)),
+                Effect::Delete(job) => drop(self.jobs.remove(&job.name)),
                 _ => {}
             }
         }
@@ -88,7 +88,7 @@ fn runs_keep_their_rhythm_and_missed_slots_make_one_run() {
         world.finish("Completed");
         world.settle_at(now);
     }
-    assert_eq!((world.plan().wake.0, world.slots), (Some(at(607)), vec![7, 107, 507]));
+    assert_eq!((world.plan().requeue.0, world.slots), (Some(at(607)), vec![7, 107, 507]));
 }
 
 #[test]
@@ -118,14 +118,14 @@ fn a_broken_file_keeps_the_schedule_and_turning_it_off_ends_it() {
     world.finish("Completed");
     world.file = "{".into();
     world.settle_at(107);
-    let events = on_config(&world.in_force());
+    let events = on_config(&world.active_config());
     assert!(
-        matches!(&events[..], [Action::Event { reason: Reason::InvalidConfig, message, .. }] if message.contains("last good"))
+        matches!(&events[..], [Effect::Event { reason: Reason::InvalidConfig, message, .. }] if message.contains("last good"))
     );
     world.file = file(false, true);
     world.finish("Completed");
     world.settle_at(300);
-    assert_eq!((world.jobs.len(), world.plan().wake.0), (0, None));
+    assert_eq!((world.jobs.len(), world.plan().requeue.0), (0, None));
     world.file = file(true, true);
     world.settle_at(333);
     assert_eq!(world.slots, [7, 107, 333]);
@@ -147,8 +147,8 @@ fn nodes_that_a_run_missed_are_named_and_keep_its_job() {
         world.finish("Completed");
         world.jobs.values_mut().next().unwrap()["status"][list] =
             json!([{"node": "n", "reason": reason, "message": ""}]);
-        let is_named = world.plan().actions.iter().any(|action| {
-            matches!(action, Action::Event { warning: true, message, .. } if message.ends_with(&format!("n ({reason})")))
+        let is_named = world.plan().effects.iter().any(|effect| {
+            matches!(effect, Effect::Event { warning: true, message, .. } if message.ends_with(&format!("n ({reason})")))
         });
         world.settle_at(8);
         assert_eq!((is_named, world.jobs.len()), (is_missed, usize::from(is_missed)), "{reason}");
@@ -159,8 +159,8 @@ fn nodes_that_a_run_missed_are_named_and_keep_its_job() {
 fn values_that_leave_the_collector_open_get_a_warning() {
     let world = World { file: "fromHelmValues: true".into(), ..World::default() };
     assert!(matches!(
-        on_config(&world.in_force()).last(),
-        Some(Action::Event { warning: true, reason: Reason::ConfigIncomplete, message, .. })
+        on_config(&world.active_config()).last(),
+        Some(Effect::Event { warning: true, reason: Reason::ConfigIncomplete, message, .. })
             if message.starts_with("components.collector.enabled")
     ));
 }
@@ -199,9 +199,9 @@ proptest! {
 fn its_state_and_its_job_are_pinned() {
     let (mut world, mut created) = (World::new(true), Vec::new());
     for _ in 0..2 {
-        let Plan { before, actions, .. } = world.plan();
-        for action in before.into_iter().chain(actions) {
-            if let Action::Create(_, object) = action {
+        let Plan { before, effects, .. } = world.plan();
+        for effect in before.into_iter().chain(effects) {
+            if let Effect::Create(_, object) = effect {
                 let object = json!(object);
                 created.push(json!({"metadata": object["metadata"], "spec": object["spec"], "data": object["data"]}));
             }

@@ -6,14 +6,14 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::View;
-use super::targets::Errand;
+use super::targets::NodePull;
 use crate::api::{Duration, Kind, Owner, Reason, text};
-use crate::cluster::{Action, Wake, in_namespace};
+use crate::cluster::{Effect, Requeue, in_namespace};
 use crate::image::{Fingerprint, Reference};
 use crate::kueue::{Access, Requirements, Workload};
 use crate::limits::nodes_under_removal;
-use crate::nodes::{Glance, Quantity};
-use crate::pods::{self, DiskGuard, Identity, KubeletPod, Launcher, Pod, PullState, Puller, pull_states};
+use crate::nodes::{InventorySummary, Quantity};
+use crate::pods::{self, DiskGuard, Identity, KubeletPod, Launcher, Pod, PullContainer, PullState, pull_states};
 use crate::protocol::Fault;
 
 pub const HELPER: &str = "helper";
@@ -26,7 +26,7 @@ const MAX_BYTES_PER_PASS: usize = 512 << 10;
 
 /// Where one pod's pulls stand.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Progress {
+pub enum PullProgress {
     Warm,
     /// Its pod is yet to be made.
     Unstarted,
@@ -41,16 +41,16 @@ pub enum Progress {
 }
 
 /// Gathers, for one workload, the pods that it should have.
-pub struct Crew<'a> {
+pub struct DesiredPods<'a> {
     pub view: &'a View<'a>,
     pub workload: &'a Workload,
     /// Sets this round's pods apart from those of an earlier reservation or spec.
-    pub round: &'a str,
+    pub attempt_key: &'a str,
     pub now: Timestamp,
     pub wanted: BTreeSet<String>,
-    pub creations: Vec<Action>,
+    pub creations: Vec<Effect>,
     pub pulled: Vec<(String, Fingerprint)>,
-    pub wake: Wake,
+    pub requeue: Requeue,
     /// The size of the pods that this pass has asked for.
     created_bytes: usize,
     under_removal: BTreeSet<String>,
@@ -62,7 +62,7 @@ pub struct Crew<'a> {
 pub struct NewPod {
     pub role: &'static str,
     pub name: String,
-    pub pullers: Vec<Puller>,
+    pub pullers: Vec<PullContainer>,
     pub launcher: Launcher,
     /// More of its spec: where it goes.
     pub placement: Value,
@@ -70,25 +70,25 @@ pub struct NewPod {
 }
 
 /// What is known of a pod that should exist.
-pub enum Found<'a> {
+pub enum PodLookup<'a> {
     Pod(&'a Pod),
     Absent,
     /// It has just been refused, or is being replaced, and is to be made shortly.
-    Resting,
+    Delayed,
     Refused(Fault),
 }
 
-impl<'a> Crew<'a> {
-    pub fn new(view: &'a View<'a>, workload: &'a Workload, round: &'a str, now: Timestamp) -> Self {
+impl<'a> DesiredPods<'a> {
+    pub fn new(view: &'a View<'a>, workload: &'a Workload, attempt_key: &'a str, now: Timestamp) -> Self {
         Self {
             view,
             workload,
-            round,
+            attempt_key,
             now,
             wanted: BTreeSet::new(),
             creations: Vec::new(),
             pulled: Vec::new(),
-            wake: Wake::default(),
+            requeue: Requeue::default(),
             created_bytes: 0,
             under_removal: nodes_under_removal(view.pods, view.settings),
             sizes: BTreeMap::new(),
@@ -98,7 +98,7 @@ impl<'a> Crew<'a> {
     pub fn name(&self, role: &str, parts: &[&str]) -> String {
         text::child_name(
             &[&self.workload.metadata.name, role],
-            &[&[&self.workload.metadata.uid, self.round, role], parts].concat(),
+            &[&[&self.workload.metadata.uid, self.attempt_key, role], parts].concat(),
         )
     }
 
@@ -107,48 +107,50 @@ impl<'a> Crew<'a> {
         self.created_bytes < MAX_BYTES_PER_PASS
     }
 
-    pub fn find(&mut self, name: &str) -> Found<'a> {
+    pub fn find(&mut self, name: &str) -> PodLookup<'a> {
         let meta = &self.workload.metadata;
         let pod =
             self.view.pods.get(&format!("{}/{name}", meta.namespace)).filter(|pod| pod.metadata.is_owned_by(meta));
         // What it pulled has gone with a node that has been replaced. As it is not wanted, it is deleted.
         if pod.is_some_and(|pod| self.view.nodes.get(&pod.node).is_some_and(|node| !node.has_run(&pod.metadata))) {
-            return Found::Resting;
+            return PodLookup::Delayed;
         }
         self.wanted.insert(name.to_owned());
         match (pod, self.view.refusals.definite(name)) {
-            (Some(pod), _) => Found::Pod(pod),
+            (Some(pod), _) => PodLookup::Pod(pod),
             (None, Some(refusal)) if refusal.last >= REFUSAL_PATIENCE.after(refusal.first) => {
-                Found::Refused(refusal.fault.clone())
+                PodLookup::Refused(refusal.fault.clone())
             }
-            (None, Some(refusal)) if !self.wake.reached(Duration::seconds(1).after(refusal.last), self.now) => {
-                Found::Resting
+            (None, Some(refusal))
+                if !self.requeue.reached_or_requeue(Duration::seconds(1).after(refusal.last), self.now) =>
+            {
+                PodLookup::Delayed
             }
-            (None, _) => Found::Absent,
+            (None, _) => PodLookup::Absent,
         }
     }
 
     /// Looks at an errand's pod, and asks for it if `may_start`.
-    pub fn run(&mut self, role: &'static str, errand: &Errand<'_>, may_start: bool) -> (Progress, Option<&'a Pod>) {
-        let (node, namespace) = (errand.node, &self.workload.metadata.namespace);
-        if errand.images.iter().all(|image| self.view.has(node, image.fingerprint(), namespace, self.now)) {
+    pub fn run(&mut self, role: &'static str, pull: &NodePull<'_>, may_start: bool) -> (PullProgress, Option<&'a Pod>) {
+        let (node, namespace) = (pull.node, &self.workload.metadata.namespace);
+        if pull.images.iter().all(|image| self.view.has(node, image.fingerprint(), namespace, self.now)) {
             // The removal may have begun before this workload was known.
             if role == HELPER && self.under_removal.contains(&node.name) {
-                self.wake.by(Duration::seconds(1).after(self.now));
-                return (Progress::UnderRemoval, None);
+                self.requeue.by(Duration::seconds(1).after(self.now));
+                return (PullProgress::UnderRemoval, None);
             }
-            return (Progress::Warm, None);
+            return (PullProgress::Warm, None);
         }
-        let work = format!("{} {:?} {:?}", node.name, errand.access, errand.images);
+        let work = format!("{} {:?} {:?}", node.name, pull.access, pull.images);
         let (mut launcher, mut name) = (Launcher::Exit, self.name(role, &[&work]));
         let mut found = self.find(&name);
         let bare = self.name(role, &[&work, "bare"]);
         let has_bare = self.view.pods.contains_key(&format!("{namespace}/{bare}"));
         let lacks_launcher = match &found {
-            Found::Pod(pod) => pod.lacks_launcher(),
+            PodLookup::Pod(pod) => pod.lacks_launcher(),
             // A webhook has rewritten our image's name, and our own policy no longer knows it.
-            Found::Refused(fault) => fault.message.contains("stowage-helper-pods"),
-            Found::Absent | Found::Resting => false,
+            PodLookup::Refused(fault) => fault.message.contains("stowage-helper-pods"),
+            PodLookup::Absent | PodLookup::Delayed => false,
         };
         if has_bare || lacks_launcher {
             self.wanted.remove(&name);
@@ -156,37 +158,39 @@ impl<'a> Crew<'a> {
             (launcher, name) = (Launcher::Missing, bare);
         }
         match found {
-            Found::Pod(pod) => return (self.judge(pod, errand.images.iter()), Some(pod)),
-            Found::Refused(fault) => return (Progress::Cold(fault), None),
-            Found::Absent if may_start && self.may_create() => {
+            PodLookup::Pod(pod) => return (self.progress_of(pod, pull.images.iter()), Some(pod)),
+            PodLookup::Refused(fault) => return (PullProgress::Cold(fault), None),
+            PodLookup::Absent if may_start && self.may_create() => {
                 let resources = json!(least_resources(self.view, namespace));
-                let puller = |image: &Reference| Puller {
+                let puller = |image: &Reference| PullContainer {
                     image: image.as_written().to_owned(),
                     resources: resources.clone(),
-                    ..Puller::default()
+                    ..PullContainer::default()
                 };
                 let pod = NewPod {
                     role,
                     name,
-                    pullers: errand.images.iter().map(puller).collect(),
+                    pullers: pull.images.iter().map(puller).collect(),
                     launcher,
                     placement: pods::pinned(&node.name),
-                    guard: self.disk_guard(errand),
+                    guard: self.disk_guard(pull),
                 };
-                self.create(pod, errand.access);
+                self.create(pod, pull.access);
             }
-            Found::Absent | Found::Resting => {}
+            PodLookup::Absent | PodLookup::Delayed => {}
         }
-        (Progress::Unstarted, None)
+        (PullProgress::Unstarted, None)
     }
 
-    fn disk_guard(&mut self, errand: &Errand<'_>) -> Option<DiskGuard> {
+    fn disk_guard(&mut self, pull: &NodePull<'_>) -> Option<DiskGuard> {
         let (view, mut bytes) = (self.view, 0u64);
         let limit = view.settings.disk_limit(None)?;
-        for image in errand.images.iter().map(Reference::fingerprint) {
-            if !view.has(errand.node, image, &self.workload.metadata.namespace, self.now) {
-                let size =
-                    self.sizes.entry(image).or_insert_with(|| Glance::size_anywhere(view.glances, image).unwrap_or(0));
+        for image in pull.images.iter().map(Reference::fingerprint) {
+            if !view.has(pull.node, image, &self.workload.metadata.namespace, self.now) {
+                let size = self
+                    .sizes
+                    .entry(image)
+                    .or_insert_with(|| InventorySummary::size_anywhere(view.inventories, image).unwrap_or(0));
                 bytes = bytes.saturating_add(*size);
             }
         }
@@ -194,13 +198,13 @@ impl<'a> Crew<'a> {
     }
 
     /// `images` are those of the pod's containers, in order: a webhook may have rewritten the names in the pod.
-    pub fn judge<'i>(&mut self, pod: &Pod, images: impl Iterator<Item = &'i Reference>) -> Progress {
+    pub fn progress_of<'i>(&mut self, pod: &Pod, images: impl Iterator<Item = &'i Reference>) -> PullProgress {
         let states = match pull_states(pod) {
             Ok(states) => states,
-            Err(fault) => return Progress::Cold(fault),
+            Err(fault) => return PullProgress::Cold(fault),
         };
         let mut states = states.into_iter().map(|state| state.1);
-        let mut progress = Progress::Warm;
+        let mut progress = PullProgress::Warm;
         for image in images {
             let this = match states.next().unwrap_or(PullState::Pulling) {
                 PullState::Pulled => {
@@ -208,18 +212,18 @@ impl<'a> Crew<'a> {
                     self.pulled.push((node.unwrap_or_default(), image.fingerprint()));
                     continue;
                 }
-                PullState::Pulling => Progress::Pulling(None),
+                PullState::Pulling => PullProgress::Pulling(None),
                 PullState::Failed(fault) => match fault.reason {
-                    Reason::ImageNotFound | Reason::PullDenied => Progress::Bad(image.clone(), fault),
-                    Reason::NoPlatformMatch | Reason::DiskFull => Progress::Cold(fault),
-                    _ => Progress::Pulling(Some(fault)),
+                    Reason::ImageNotFound | Reason::PullDenied => PullProgress::Bad(image.clone(), fault),
+                    Reason::NoPlatformMatch | Reason::DiskFull => PullProgress::Cold(fault),
+                    _ => PullProgress::Pulling(Some(fault)),
                 },
             };
             progress = std::cmp::max_by_key(this, progress, |progress| match progress {
-                Progress::Warm | Progress::Unstarted | Progress::UnderRemoval => 0,
-                Progress::Pulling(error) => 1 + u8::from(error.is_some()),
-                Progress::Cold(_) => 3,
-                Progress::Bad(..) => 4,
+                PullProgress::Warm | PullProgress::Unstarted | PullProgress::UnderRemoval => 0,
+                PullProgress::Pulling(error) => 1 + u8::from(error.is_some()),
+                PullProgress::Cold(_) => 3,
+                PullProgress::Bad(..) => 4,
             });
         }
         progress
@@ -242,22 +246,22 @@ impl<'a> Crew<'a> {
         let pod = KubeletPod { identity, pullers, launcher, secrets: &access.secrets, placement }
             .build_guarded(guard, self.view.settings);
         self.created_bytes += pod.to_string().len();
-        self.creations.push(Action::Create(Kind::POD, pod));
+        self.creations.push(Effect::Create(Kind::POD, pod));
     }
 
     /// Deletions of the workload's pods of these roles that are not wanted.
-    pub fn dismiss(&self, roles: &[&str]) -> Vec<Action> {
+    pub fn delete_unwanted(&self, roles: &[&str]) -> Vec<Effect> {
         let spare = self
             .view
             .pods_of(self.workload)
             .filter(|pod| roles.contains(&pod.role()) && !self.wanted.contains(&pod.metadata.name));
-        spare.filter_map(evict).collect()
+        spare.filter_map(force_delete).collect()
     }
 }
 
 /// With no grace: nothing in it needs to finish, and its node may be gone.
-pub fn evict(pod: &Pod) -> Option<Action> {
-    (!pod.metadata.is_deleting()).then(|| Action::Evict(Kind::POD.target(&pod.metadata)))
+pub fn force_delete(pod: &Pod) -> Option<Effect> {
+    (!pod.metadata.is_deleting()).then(|| Effect::ForceDelete(Kind::POD.target(&pod.metadata)))
 }
 
 /// The user's object that the workload stands for.

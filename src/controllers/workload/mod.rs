@@ -1,12 +1,12 @@
 //! The Workload controller: answers Kueue for workloads that hold quota, and warms those that are next.
 
+mod check_progress;
 mod helpers;
-mod memo;
 mod placeholders;
 pub mod plan;
 pub mod presence;
 pub mod report;
-mod round;
+mod reservation;
 mod targets;
 #[cfg(test)]
 mod tests;
@@ -21,12 +21,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use self::plan::WorkloadPlan;
-use self::presence::Recent;
+use self::presence::RecentImages;
 use crate::api::{Store, Target};
-use crate::cluster::{Common, Controller, Error, Next, Queue, Refusals, SlotRequest, Wake, in_namespace};
-use crate::kueue::{Kueue, Workload, World};
+use crate::cluster::{Context, Controller, Error, Next, Queue, Refusals, Requeue, SlotRequest, in_namespace};
+use crate::kueue::{Kueue, KueueState, Workload};
 use crate::limits::Slots;
-use crate::nodes::{Glance, Node};
+use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
 use crate::settings::Settings;
 
@@ -37,11 +37,11 @@ const WARMING_RETRY: crate::api::Duration = crate::api::Duration::seconds(5);
 
 /// Everything but the workload in hand.
 pub struct View<'a> {
-    pub kueue: &'a World,
+    pub kueue: &'a KueueState,
     pub nodes: &'a Store<Node>,
-    pub glances: &'a Store<Glance>,
+    pub inventories: &'a Store<InventorySummary>,
     pub pods: &'a Store<Pod>,
-    pub recent: &'a Recent,
+    pub recent: &'a RecentImages,
     pub refusals: &'a Refusals,
     pub settings: &'a Settings,
 }
@@ -62,17 +62,17 @@ fn key_of_owner(pod: &Pod) -> Option<String> {
 }
 
 pub struct Workloads {
-    common: Rc<Common>,
+    context: Rc<Context>,
     kueue: Rc<Kueue>,
     queue: Rc<Queue>,
-    recent: Rc<RefCell<Recent>>,
+    recent: Rc<RefCell<RecentImages>>,
 }
 
 impl Workloads {
-    pub fn new(common: Rc<Common>, kueue: Rc<Kueue>) -> Self {
-        let (queue, recent) = (Rc::new(Queue::default()), Rc::new(RefCell::new(Recent::default())));
-        for (state, reason) in round::final_answers() {
-            common.metrics.verdicts(state, reason);
+    pub fn new(context: Rc<Context>, kueue: Rc<Kueue>) -> Self {
+        let (queue, recent) = (Rc::new(Queue::default()), Rc::new(RefCell::new(RecentImages::default())));
+        for (state, reason) in reservation::final_answers() {
+            context.metrics.verdicts(state, reason);
         }
         // Thousands may be queued, and only these have anything to plan.
         let open = Rc::new(RefCell::new(BTreeSet::from([WARMING.to_owned()])));
@@ -84,7 +84,7 @@ impl Workloads {
         });
         let all_open = move || open.borrow().iter().cloned().collect::<Vec<_>>();
         let rivals = all_open.clone();
-        queue.wake_for(&common.pods, move |pod| {
+        queue.wake_for(&context.pods, move |pod| {
             let others = if pod.role() == placeholders::ROLE { rivals() } else { vec![WARMING.to_owned()] };
             key_of_owner(pod).map_or(Vec::new(), |key| [key].into_iter().chain(others).collect())
         });
@@ -92,46 +92,47 @@ impl Workloads {
         queue.wake_for(&kueue.workloads, move |workload| {
             placeholders::handover_end(workload).filter(|end| Timestamp::now() < *end).map_or(Vec::new(), |_| rivals())
         });
-        queue.wake_on(&common.nodes, all_open.clone());
-        common.wake_waiting(&queue, ASKER_PREFIX);
-        let (woken, pods) = (queue.clone(), common.pods.clone());
+        queue.wake_on(&context.nodes, all_open.clone());
+        context.wake_waiting(&queue, ASKER_PREFIX);
+        let (woken, pods) = (queue.clone(), context.pods.clone());
         kueue.on_change(move || {
             all_open()
                 .into_iter()
                 .chain(pods.all().values().filter_map(|pod| key_of_owner(pod)))
                 .for_each(|key| woken.wake(key))
         });
-        let (memory, nodes) = (recent.clone(), common.nodes.clone());
-        common.glances.on_change(move |_, new| {
-            let fresh = new.filter(|glance| presence::is_fresh(glance, Timestamp::now()));
-            let node = fresh.and_then(|glance| nodes.get(&glance.node).filter(|node| *node.uid == *glance.node_uid));
+        let (memory, nodes) = (recent.clone(), context.nodes.clone());
+        context.inventories.on_change(move |_, new| {
+            let fresh = new.filter(|inventory| presence::is_fresh(inventory, Timestamp::now()));
+            let node =
+                fresh.and_then(|inventory| nodes.get(&inventory.node).filter(|node| *node.uid == *inventory.node_uid));
             node.zip(fresh)
-                .inspect(|(node, glance)| memory.borrow_mut().note_inventory(node, glance, Timestamp::now()));
+                .inspect(|(node, inventory)| memory.borrow_mut().note_inventory(node, inventory, Timestamp::now()));
         });
-        Self { common, kueue, queue, recent }
+        Self { context, kueue, queue, recent }
     }
 
     fn retry_warming(&self, error: &Error) -> Next {
         // A conflict only means that the view was stale.
         if !error.is(409) {
             tracing::warn!(%error, "cannot warm a workload");
-            self.common.metrics.pass_errors(Self::NAME).inc();
+            self.context.metrics.pass_errors(Self::NAME).inc();
         }
-        Wake(Some(WARMING_RETRY.after(Timestamp::now()))).into()
+        Requeue(Some(WARMING_RETRY.after(Timestamp::now()))).into()
     }
 
     fn plans(&self, key: &str) -> Vec<WorkloadPlan> {
-        let (common, kueue) = (&self.common, &self.kueue.last_known());
+        let (context, kueue) = (&self.context, &self.kueue.last_known());
         let view = View {
             kueue,
-            nodes: &common.nodes.all(),
-            glances: &common.glances.all(),
-            pods: &common.pods.all(),
+            nodes: &context.nodes.all(),
+            inventories: &context.inventories.all(),
+            pods: &context.pods.all(),
             recent: &self.recent.borrow(),
-            refusals: &common.api.refusals.borrow(),
-            settings: &common.settings(),
+            refusals: &context.api.refusals.borrow(),
+            settings: &context.settings(),
         };
-        plan_pass(&view, key, &mut common.api.slots.borrow_mut(), Timestamp::now())
+        plan_pass(&view, key, &mut context.api.slots.borrow_mut(), Timestamp::now())
     }
 }
 
@@ -177,8 +178,8 @@ impl Controller for Workloads {
     async fn reconcile(&self, key: &str) -> Result<Next, Error> {
         let carry_out = async |WorkloadPlan { target, plan, pulled, answer }| {
             self.recent.borrow_mut().note_pulls(&target.namespace, pulled, Timestamp::now());
-            let next = self.common.api.carry_out(&target, plan).await?;
-            answer.inspect(|(state, reason, seconds)| self.common.metrics.verdict(state, *reason, *seconds));
+            let next = self.context.api.carry_out(&target, plan).await?;
+            answer.inspect(|(state, reason, seconds)| self.context.metrics.verdict(state, *reason, *seconds));
             Ok::<_, Error>(next)
         };
         let mut all = Next { rest: Duration::from_millis(if key == WARMING { 250 } else { 20 }), ..Next::default() };
@@ -186,7 +187,7 @@ impl Controller for Workloads {
             let next = match next {
                 // The warming pass serves every tenant, so one workload's failure must not put it into backoff.
                 Err(error) if key == WARMING => self.retry_warming(&error),
-                next => next.inspect_err(|_| self.common.api.slots.borrow_mut().withdraw(&asker(key)))?,
+                next => next.inspect_err(|_| self.context.api.slots.borrow_mut().withdraw(&asker(key)))?,
             };
             next.wake.0.inspect(|time| all.wake.by(*time));
             all.rest = all.rest.max(next.rest);

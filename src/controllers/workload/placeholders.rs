@@ -6,15 +6,15 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::View;
-use super::helpers::{Crew, Found, NewPod, Progress, evict, least_resources};
-use super::memo::{Gang, Memo};
-use super::targets::{Scope, Targets};
-use super::verdict::{Finding, Report, by_helpers, has_passed_trial, weigh};
+use super::check_progress::{CheckProgress, PlaceholderPhase};
+use super::helpers::{DesiredPods, NewPod, PodLookup, PullProgress, force_delete, least_resources};
+use super::targets::{PodSetScope, Targets};
+use super::verdict::{CheckFinding, PodReport, by_helpers, combine, has_passed_trial};
 use crate::api::{CheckSettings, Duration, Reason};
-use crate::cluster::Wake;
+use crate::cluster::Requeue;
 use crate::image::Reference;
-use crate::kueue::{PROVISIONING, Requirements, Stage, Standing, Workload};
-use crate::pods::{Launcher, Pod, Puller};
+use crate::kueue::{PROVISIONING, Requirements, Stage, Workload, WorkloadPhase};
+use crate::pods::{Launcher, Pod, PullContainer};
 
 pub const ROLE: &str = "placeholder";
 const MAX_PODS: u64 = 1000;
@@ -26,7 +26,7 @@ const PLACING_GRACE: Duration = Duration::seconds(10);
 const HANDOVER: Duration = Duration::seconds(15);
 
 /// Why this workload cannot have placeholders, if it cannot.
-pub fn obstacle(crew: &Crew<'_>, scopes: &[Scope<'_>]) -> Option<&'static str> {
+pub fn obstacle(desired: &DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> Option<&'static str> {
     let mut assignments = scopes.iter().filter_map(|scope| scope.assignment);
     let bytes: u64 = scopes.iter().map(|scope| u64::from(scope.count) * scope.pod_set.footprint() as u64).sum();
     let obstacles = [
@@ -34,8 +34,11 @@ pub fn obstacle(crew: &Crew<'_>, scopes: &[Scope<'_>]) -> Option<&'static str> {
             assignments.any(|it| it.topology_assignment.is_some() || it.delayed_topology_request.is_some()),
             "Kueue places its pods by topology",
         ),
-        (crew.view.kueue.entries(crew.workload, PROVISIONING).next().is_some(), "a ProvisioningRequest holds its room"),
-        (crew.workload.is_slice, "it resizes a running job"),
+        (
+            desired.view.kueue.entries(desired.workload, PROVISIONING).next().is_some(),
+            "a ProvisioningRequest holds its room",
+        ),
+        (desired.workload.is_slice, "it resizes a running job"),
         (scopes.iter().map(|scope| u64::from(scope.count)).sum::<u64>() > MAX_PODS, "it has over 1,000 pods"),
         (bytes > MAX_BYTES, "its pods are too large for their number"),
         (scopes.iter().any(|scope| scope.images.is_empty()), "a pod set has no image to pull"),
@@ -46,107 +49,114 @@ pub fn obstacle(crew: &Crew<'_>, scopes: &[Scope<'_>]) -> Option<&'static str> {
 
 /// Fails, with the cause, if placeholders turn out not to work.
 pub fn place(
-    crew: &mut Crew<'_>,
-    scopes: &[Scope<'_>],
+    desired: &mut DesiredPods<'_>,
+    scopes: &[PodSetScope<'_>],
     settings: &CheckSettings,
-    memo: &mut Memo,
-) -> Result<(Finding, Vec<String>), String> {
-    if memo.gang == Gang::Unplaced
-        && let Some(finding) = trial(crew, scopes, settings)?
+    check_progress: &mut CheckProgress,
+) -> Result<(CheckFinding, Vec<String>), String> {
+    if check_progress.placeholders_phase == PlaceholderPhase::Unplaced
+        && let Some(finding) = trial(desired, scopes, settings)?
     {
         return Ok((finding, Vec::new()));
     }
-    let (rival, is_handover) = (older_rival(crew, scopes), is_handover_near(crew, scopes));
+    let (rival, is_handover) = (older_rival(desired, scopes), is_handover_near(desired, scopes));
     // The other workload is not named: it may be another tenant's.
     let waiting =
-        || Finding::Waiting(Reason::WaitingForRoom, "Waiting for an earlier workload to take its room".to_owned());
-    if memo.gang == Gang::Yielded && (rival.is_some() || is_handover) {
+        || CheckFinding::Waiting(Reason::WaitingForRoom, "Waiting for an earlier workload to take its room".to_owned());
+    if check_progress.placeholders_phase == PlaceholderPhase::Yielded && (rival.is_some() || is_handover) {
         return Ok((waiting(), Vec::new()));
     }
-    crew.wanted.clear();
+    desired.wanted.clear();
     let (mut reports, mut pods) = (Vec::new(), Vec::new());
     for scope in scopes {
-        let containers = containers(crew, scope);
+        let containers = containers(desired, scope);
         for index in 0..scope.count {
-            let (report, pod) = placeholder(crew, scope, &containers, index, settings)?;
+            let (report, pod) = placeholder(desired, scope, &containers, index, settings)?;
             reports.push(report);
             pods.extend(pod);
         }
     }
     let (placed, unplaced): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| !pod.node.is_empty());
-    if is_handover && (memo.gang == Gang::Aside || unplaced.iter().any(|pod| is_unschedulable(pod))) {
-        memo.gang = Gang::Aside;
-        crew.creations.clear();
-        crew.wanted = placed.iter().map(|pod| pod.metadata.name.clone()).collect();
+    if is_handover
+        && (check_progress.placeholders_phase == PlaceholderPhase::Aside
+            || unplaced.iter().any(|pod| is_unschedulable(pod)))
+    {
+        check_progress.placeholders_phase = PlaceholderPhase::Aside;
+        desired.creations.clear();
+        desired.wanted = placed.iter().map(|pod| pod.metadata.name.clone()).collect();
         return Ok((waiting(), Vec::new()));
     }
-    memo.gang = Gang::Placing;
+    check_progress.placeholders_phase = PlaceholderPhase::Placing;
     if let (Some(_), Some(stuck)) = (rival, unplaced.first())
         && !placed.is_empty()
-        && crew.wake.reached(PLACING_GRACE.after(stuck.metadata.creation_timestamp), crew.now)
+        && desired.requeue.reached_or_requeue(PLACING_GRACE.after(stuck.metadata.creation_timestamp), desired.now)
     {
-        memo.gang = Gang::Yielded;
-        (crew.wanted, crew.creations) = Default::default();
+        check_progress.placeholders_phase = PlaceholderPhase::Yielded;
+        (desired.wanted, desired.creations) = Default::default();
         return Ok((waiting(), Vec::new()));
     }
-    let (open, cold) = weigh(crew, &mut reports, "placeholders");
+    let (open, cold) = combine(desired, &mut reports, "placeholders");
     let finding = match open {
-        Some(Finding::Waiting(_, progress)) if !unplaced.is_empty() => {
-            Finding::Waiting(Reason::Placing, format!("{progress}; {} wait for a node", unplaced.len()))
+        Some(CheckFinding::Waiting(_, progress)) if !unplaced.is_empty() => {
+            CheckFinding::Waiting(Reason::Placing, format!("{progress}; {} wait for a node", unplaced.len()))
         }
         Some(finding) => finding,
         None if cold.is_empty() => {
-            Finding::Done(Reason::ImagesPulled, format!("{0} of {0} placeholders ready", reports.len()))
+            CheckFinding::Done(Reason::ImagesPulled, format!("{0} of {0} placeholders ready", reports.len()))
         }
-        None => Finding::Done(Reason::NodeLeftCold, format!("The placeholders are placed; {}", cold[0])),
+        None => CheckFinding::Done(Reason::NodeLeftCold, format!("The placeholders are placed; {}", cold[0])),
     };
     Ok((finding, cold))
 }
 
 /// Placeholders can preempt pods and buy nodes, so an image that no node has is tried on one node first.
-fn trial(crew: &mut Crew<'_>, scopes: &[Scope<'_>], settings: &CheckSettings) -> Result<Option<Finding>, String> {
-    let targets = Targets::of(crew.view, crew.workload, scopes, settings, true, crew.now);
-    if let (finding @ (Finding::Waiting(..) | Finding::Bad { .. }), _) = by_helpers(crew, &targets) {
+fn trial(
+    desired: &mut DesiredPods<'_>,
+    scopes: &[PodSetScope<'_>],
+    settings: &CheckSettings,
+) -> Result<Option<CheckFinding>, String> {
+    let targets = Targets::of(desired.view, desired.workload, scopes, settings, true, desired.now);
+    if let (finding @ (CheckFinding::Waiting(..) | CheckFinding::Bad { .. }), _) = by_helpers(desired, &targets) {
         return Ok(Some(finding));
     }
     // With no node to try it on, one placeholder goes ahead and brings one.
     let mut reports = Vec::new();
     for scope in scopes {
-        if scope.candidates(crew.view).is_empty()
-            && scope.images.iter().any(|image| !crew.view.is_known(crew.workload, image, crew.now))
+        if scope.candidates(desired.view).is_empty()
+            && scope.images.iter().any(|image| !desired.view.is_known(desired.workload, image, desired.now))
         {
-            let containers = containers(crew, scope);
-            let (mut report, pod) = placeholder(crew, scope, &containers, 0, settings)?;
-            if report.progress == Progress::Pulling(None)
-                && pod.is_some_and(|pod| pod.has_started() && has_passed_trial(crew, pod))
+            let containers = containers(desired, scope);
+            let (mut report, pod) = placeholder(desired, scope, &containers, 0, settings)?;
+            if report.progress == PullProgress::Pulling(None)
+                && pod.is_some_and(|pod| pod.has_started() && has_passed_trial(desired, pod))
             {
-                report.progress = Progress::Warm;
+                report.progress = PullProgress::Warm;
             }
             reports.push(report);
         }
     }
-    Ok(weigh(crew, &mut reports, "trial placeholders").0)
+    Ok(combine(desired, &mut reports, "trial placeholders").0)
 }
 
 /// The oldest workload with an earlier claim on some of the same nodes, and placeholders that have none yet.
-fn older_rival<'a>(crew: &Crew<'a>, scopes: &[Scope<'_>]) -> Option<&'a Workload> {
-    let view = crew.view;
+fn older_rival<'a>(desired: &DesiredPods<'a>, scopes: &[PodSetScope<'_>]) -> Option<&'a Workload> {
+    let view = desired.view;
     let age = |workload: &Workload| (workload.reservation.as_ref().map(|it| it.since), workload.metadata.uid.clone());
     let unplaced =
         view.pods.values().filter(|pod| pod.role() == ROLE && pod.node.is_empty() && !pod.metadata.is_deleting());
     let mut rivals: Vec<_> =
-        unplaced.filter_map(|pod| view.workload_of(pod)).filter(|it| it.standing == Standing::Reserved).collect();
-    rivals.retain(|rival| age(rival) < age(crew.workload));
+        unplaced.filter_map(|pod| view.workload_of(pod)).filter(|it| it.phase == WorkloadPhase::Reserved).collect();
+    rivals.retain(|rival| age(rival) < age(desired.workload));
     rivals.sort_by_cached_key(|rival| age(rival));
     rivals.dedup_by_key(|rival| &rival.metadata.uid);
     rivals.into_iter().find(|rival| shares_nodes(view, scopes, rival))
 }
 
-fn shares_nodes(view: &View<'_>, scopes: &[Scope<'_>], other: &Workload) -> bool {
-    let nodes_of = |scopes: &[Scope<'_>]| {
+fn shares_nodes(view: &View<'_>, scopes: &[PodSetScope<'_>], other: &Workload) -> bool {
+    let nodes_of = |scopes: &[PodSetScope<'_>]| {
         scopes.iter().flat_map(|scope| scope.candidates(view)).map(|node| node.name.clone()).collect::<BTreeSet<_>>()
     };
-    !nodes_of(&Scope::reserved(view, other).unwrap_or_default()).is_disjoint(&nodes_of(scopes))
+    !nodes_of(&PodSetScope::reserved(view, other).unwrap_or_default()).is_disjoint(&nodes_of(scopes))
 }
 
 fn is_unschedulable(pod: &Pod) -> bool {
@@ -156,80 +166,81 @@ fn is_unschedulable(pod: &Pod) -> bool {
 /// Until when an admitted workload's pods are taking the room that its placeholders held.
 pub fn handover_end(workload: &Workload) -> Option<Timestamp> {
     let admitted = workload.reservation.as_ref()?.admitted?;
-    (Memo::of(workload).gang == Gang::Placing).then(|| HANDOVER.after(admitted))
+    (CheckProgress::of(workload).placeholders_phase == PlaceholderPhase::Placing).then(|| HANDOVER.after(admitted))
 }
 
-fn is_handover_near(crew: &mut Crew<'_>, scopes: &[Scope<'_>]) -> bool {
-    let mut others = crew.view.kueue.workloads.values();
+fn is_handover_near(desired: &mut DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> bool {
+    let mut others = desired.view.kueue.workloads.values();
     others.any(|other| {
-        handover_end(other).is_some_and(|end| !crew.wake.reached(end, crew.now))
-            && shares_nodes(crew.view, scopes, other)
+        handover_end(other).is_some_and(|end| !desired.requeue.reached_or_requeue(end, desired.now))
+            && shares_nodes(desired.view, scopes, other)
     })
 }
 
 /// An admitted workload keeps its placeholders for a moment, until no other gang's would take the room.
-pub fn awaits_handover(view: &View<'_>, workload: &Workload, wake: &mut Wake, now: Timestamp) -> bool {
-    let scopes = Scope::reserved(view, workload).unwrap_or_default();
+pub fn awaits_handover(view: &View<'_>, workload: &Workload, requeue: &mut Requeue, now: Timestamp) -> bool {
+    let scopes = PodSetScope::reserved(view, workload).unwrap_or_default();
     let owners = view.pods.values().filter(|pod| is_unschedulable(pod)).filter_map(|pod| view.workload_of(pod));
     // A rival may have a thousand such pods, and comparing nodes is costly.
     let rivals: BTreeMap<_, _> = owners.map(|rival| (&rival.metadata.uid, rival)).collect();
     let waits = handover_end(workload).is_some_and(|end| now < PLACING_GRACE.before(end))
-        && rivals.values().any(|rival| rival.standing == Standing::Reserved && shares_nodes(view, &scopes, rival));
+        && rivals.values().any(|rival| rival.phase == WorkloadPhase::Reserved && shares_nodes(view, &scopes, rival));
     if waits {
-        wake.by(Duration::seconds(1).after(now));
+        requeue.by(Duration::seconds(1).after(now));
     }
     waits
 }
 
 fn placeholder<'a>(
-    crew: &mut Crew<'a>,
-    scope: &Scope<'_>,
+    desired: &mut DesiredPods<'a>,
+    scope: &PodSetScope<'_>,
     containers: &[(Reference, Requirements)],
     index: u32,
     settings: &CheckSettings,
-) -> Result<(Report, Option<&'a Pod>), String> {
+) -> Result<(PodReport, Option<&'a Pod>), String> {
     // Another check may yet narrow the nodes, and then these pods are in the wrong place.
-    let name = crew.name(ROLE, &[&scope.pod_set.name, &index.to_string(), &format!("{:?}", scope.selector)]);
-    let unstarted = Report { node: String::new(), progress: Progress::Unstarted, since: None };
-    let pod = match crew.find(&name) {
-        Found::Pod(pod) if pod.gated => {
+    let name = desired.name(ROLE, &[&scope.pod_set.name, &index.to_string(), &format!("{:?}", scope.selector)]);
+    let unstarted = PodReport { node: String::new(), progress: PullProgress::Unstarted, since: None };
+    let pod = match desired.find(&name) {
+        PodLookup::Pod(pod) if pod.gated => {
             return Err("Kueue would queue them, since it does not know the workload's owner".to_owned());
         }
-        Found::Pod(pod) if pod.lacks_launcher() => {
+        PodLookup::Pod(pod) if pod.lacks_launcher() => {
             return Err("Stowage's image cannot be pulled in this namespace".to_owned());
         }
-        Found::Pod(pod) => pod,
-        Found::Refused(fault) => return Err(fault.message),
-        Found::Resting => return Ok((unstarted, None)),
-        Found::Absent if !crew.may_create() => return Ok((unstarted, None)),
-        Found::Absent => {
-            let pullers = containers.iter().map(|(image, resources)| Puller {
+        PodLookup::Pod(pod) => pod,
+        PodLookup::Refused(fault) => return Err(fault.message),
+        PodLookup::Delayed => return Ok((unstarted, None)),
+        PodLookup::Absent if !desired.may_create() => return Ok((unstarted, None)),
+        PodLookup::Absent => {
+            let pullers = containers.iter().map(|(image, resources)| PullContainer {
                 image: image.as_written().to_owned(),
                 resources: json!(resources),
-                ..Puller::default()
+                ..PullContainer::default()
             });
             let (pullers, placement) = (pullers.collect(), placement(scope, settings));
             // The real pod will pull the same images to the same node, so there is no disk guard.
             let pod = NewPod { role: ROLE, name, pullers, launcher: Launcher::Hold, placement, guard: None };
-            crew.create(pod, &scope.pod_set.access);
+            desired.create(pod, &scope.pod_set.access);
             return Ok((unstarted, None));
         }
     };
     // Preempted, or turned away by its kubelet: it holds no room, and is made again.
     if pod.is_finished() || pod.metadata.is_deleting() {
-        if crew.wake.reached(Duration::seconds(5).after(pod.metadata.creation_timestamp), crew.now) {
-            crew.creations.extend(evict(pod));
+        if desired.requeue.reached_or_requeue(Duration::seconds(5).after(pod.metadata.creation_timestamp), desired.now)
+        {
+            desired.creations.extend(force_delete(pod));
         }
         return Ok((unstarted, None));
     }
-    let progress = crew.judge(pod, containers.iter().map(|container| &container.0));
-    Ok((Report { node: pod.node.clone(), progress, since: Some(pod.metadata.creation_timestamp) }, Some(pod)))
+    let progress = desired.progress_of(pod, containers.iter().map(|container| &container.0));
+    Ok((PodReport { node: pod.node.clone(), progress, since: Some(pod.metadata.creation_timestamp) }, Some(pod)))
 }
 
 /// The real pod's running containers with their resources, and then its other images. What an init container needs
 /// beyond those is added to the first, so that the pod asks for the same in all.
-fn containers(crew: &Crew<'_>, scope: &Scope<'_>) -> Vec<(Reference, Requirements)> {
-    let least = least_resources(crew.view, &crew.workload.metadata.namespace);
+fn containers(desired: &DesiredPods<'_>, scope: &PodSetScope<'_>) -> Vec<(Reference, Requirements)> {
+    let least = least_resources(desired.view, &desired.workload.metadata.namespace);
     let mut containers = Vec::new();
     for member in scope.pod_set.members.iter().filter(|member| member.stage == Stage::Main) {
         let image = member.image.parse().ok().filter(|_| !member.preloaded).or(scope.images.first().cloned());
@@ -257,7 +268,7 @@ fn containers(crew: &Crew<'_>, scope: &Scope<'_>) -> Vec<(Reference, Requirement
     containers
 }
 
-fn placement(scope: &Scope<'_>, settings: &CheckSettings) -> Value {
+fn placement(scope: &PodSetScope<'_>, settings: &CheckSettings) -> Value {
     let pod_set = scope.pod_set;
     let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": pod_set.terms}});
     json!({

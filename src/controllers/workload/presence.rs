@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::View;
 use crate::api::Duration;
 use crate::image::Fingerprint;
-use crate::nodes::{Glance, Node};
+use crate::nodes::{InventorySummary, Node};
 
 /// How long our own sight of an image is trusted.
 const TRUST: Duration = Duration::seconds(600);
@@ -18,23 +18,24 @@ const MAX_PULLS: usize = 300;
 
 /// By the node's UID. Losing it costs a helper that finds nothing to pull, or a pull after admission.
 #[derive(Clone, Debug, Default)]
-pub struct Recent {
+pub struct RecentImages {
     /// Each with the namespace whose helper pulled it.
     pulled: BTreeMap<String, Vec<(Fingerprint, String, Timestamp)>>,
     removed: BTreeMap<String, Vec<(Fingerprint, Timestamp)>>,
     next_sweep: Timestamp,
 }
 
-pub fn is_fresh(glance: &Glance, now: Timestamp) -> bool {
-    now < STATUS_LAG.after(glance.observed)
+pub fn is_fresh(inventory: &InventorySummary, now: Timestamp) -> bool {
+    now < STATUS_LAG.after(inventory.observed)
 }
 
 /// Not one from a node whose clock was wrong, nor one from before the kubelet cleared its disk.
-fn is_trusted(glance: &Glance, node: &Node, now: Timestamp) -> bool {
-    (TRUST.before(now)..STATUS_LAG.after(now)).contains(&glance.observed) && glance.observed >= node.pressure_changed
+fn is_trusted(inventory: &InventorySummary, node: &Node, now: Timestamp) -> bool {
+    (TRUST.before(now)..STATUS_LAG.after(now)).contains(&inventory.observed)
+        && inventory.observed >= node.pressure_changed
 }
 
-impl Recent {
+impl RecentImages {
     pub fn note_pulls(&mut self, namespace: &str, pulls: Vec<(String, Fingerprint)>, now: Timestamp) {
         self.sweep(now);
         for (node, image) in pulls {
@@ -52,10 +53,11 @@ impl Recent {
     }
 
     /// What a new inventory lacks has been removed, whoever says otherwise.
-    pub fn note_inventory(&mut self, node: &Node, glance: &Glance, now: Timestamp) {
-        self.pulled.get_mut(&node.uid).into_iter().for_each(|pulls| pulls.retain(|pull| glance.has(pull.0)));
+    pub fn note_inventory(&mut self, node: &Node, inventory: &InventorySummary, now: Timestamp) {
+        self.pulled.get_mut(&node.uid).into_iter().for_each(|pulls| pulls.retain(|pull| inventory.has(pull.0)));
         self.sweep(now);
-        let gone: Vec<_> = node.images.iter().filter(|image| !glance.has(**image)).map(|image| (*image, now)).collect();
+        let gone: Vec<_> =
+            node.images.iter().filter(|image| !inventory.has(**image)).map(|image| (*image, now)).collect();
         self.removed.insert(node.uid.clone(), gone);
     }
 
@@ -75,7 +77,8 @@ impl View<'_> {
         let mut pulled = self.recent.pulled.get(&node.uid).into_iter().flatten();
         let mut removed = self.recent.removed.get(&node.uid).into_iter().flatten();
         pulled.any(|pull| pull.0 == image && pull.1 == namespace && now < TRUST.after(pull.2))
-            || Glance::of(self.glances, node).is_some_and(|glance| glance.has(image) && is_trusted(glance, node, now))
+            || InventorySummary::of(self.inventories, node)
+                .is_some_and(|inventory| inventory.has(image) && is_trusted(inventory, node, now))
             || node.images.contains(&image) && !removed.any(|gone| gone.0 == image && now < STATUS_LAG.after(gone.1))
     }
 }
@@ -88,7 +91,7 @@ mod tests {
     #[test]
     fn a_namespace_that_pulls_without_end_displaces_only_its_own_pulls() {
         let pull = |n: usize| ("node".to_owned(), Fingerprint::of(&format!("app:{n}")));
-        let mut recent = Recent::default();
+        let mut recent = RecentImages::default();
         recent.note_pulls("other", vec![pull(0)], at(0));
         recent.note_pulls("flood", (0..1000).map(pull).collect(), at(1));
         let count = |namespace| recent.pulled["node"].iter().filter(|(_, owner, _)| owner == namespace).count();

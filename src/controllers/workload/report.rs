@@ -4,40 +4,41 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::View;
+use super::check_progress::CheckProgress;
 use super::helpers::owner_of;
-use super::memo::Memo;
-use crate::api::{Conditions, Reason, Truth, text, whole_seconds};
-use crate::cluster::{Action, Subject};
+use crate::api::{ConditionStatus, Conditions, Reason, text, whole_seconds};
+use crate::cluster::{Effect, Subject};
 use crate::kueue::{CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, Version, Workload};
 
 /// All that we own: a field that is left out of an apply is removed.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
+pub struct WorkloadStatus {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub admission_checks: Vec<CheckEntry>,
     pub conditions: Conditions,
-    pub requeue_state: Option<Requeue>,
+    pub requeue_state: Option<RequeueState>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Requeue {
+pub struct RequeueState {
     pub requeue_at: Timestamp,
 }
 
-impl Status {
+impl WorkloadStatus {
     /// As it stands. Entries are ours only once we have answered a reservation.
-    pub(super) fn of(view: &View<'_>, workload: &Workload, memo: &Memo, now: Timestamp) -> Self {
-        let entries = view.kueue.entries(workload, CONTROLLER_NAME).filter(|_| !memo.reservation.is_empty());
-        let has_backed_off = view.kueue.version == Version::Beta1 && (memo.tries > 0 || memo.timeouts > 0);
+    pub(super) fn of(view: &View<'_>, workload: &Workload, check_progress: &CheckProgress, now: Timestamp) -> Self {
+        let entries = view.kueue.entries(workload, CONTROLLER_NAME).filter(|_| !check_progress.reservation.is_empty());
+        let has_backed_off =
+            view.kueue.version == Version::Beta1 && (check_progress.tries > 0 || check_progress.timeouts > 0);
         Self {
             admission_checks: entries.cloned().collect(),
             conditions: workload.ours.iter().map(|ours| (**ours).clone()).collect(),
             requeue_state: workload
                 .requeue_at
                 .filter(|time| has_backed_off && *time > now)
-                .map(|requeue_at| Requeue { requeue_at }),
+                .map(|requeue_at| RequeueState { requeue_at }),
         }
     }
 
@@ -59,25 +60,31 @@ impl Status {
     }
 
     /// Returns whether that is news.
-    pub(super) fn explain(
+    pub(super) fn set_condition(
         &mut self,
         workload: &Workload,
-        (truth, reason, message): (Truth, Reason, &str),
-        memo: &Memo,
+        (truth, reason, message): (ConditionStatus, Reason, &str),
+        check_progress: &CheckProgress,
         now: Timestamp,
     ) -> bool {
-        let message = format!("{}{memo}", text::clip(message, 1500));
+        let message = format!("{}{check_progress}", text::clip(message, 1500));
         self.conditions.set(IMAGES_READY, (truth, reason, &message), workload.metadata.generation, now)
     }
 }
 
 /// An Event on the Workload, and one on the user's own object, which is where the user looks.
-pub(super) fn tell(view: &View<'_>, workload: &Workload, warning: bool, reason: Reason, message: &str) -> Vec<Action> {
+pub(super) fn events(
+    view: &View<'_>,
+    workload: &Workload,
+    warning: bool,
+    reason: Reason,
+    message: &str,
+) -> Vec<Effect> {
     let objects = [view.kueue.version.workload().reference(&workload.metadata)]
         .into_iter()
         .chain(owner_of(view, workload).cloned());
     let subject = |object| Subject { namespace: workload.metadata.namespace.clone(), object };
     objects
-        .map(|object| Action::Event { about: subject(object), warning, reason, message: message.to_owned() })
+        .map(|object| Effect::Event { about: subject(object), warning, reason, message: message.to_owned() })
         .collect()
 }

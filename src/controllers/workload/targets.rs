@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::View;
 use crate::api::{CheckSettings, text};
 use crate::image::{Malformed, Reference};
-use crate::kueue::{Access, Assignment, Flavor, Head, PodSet, Workload};
+use crate::kueue::{Access, Assignment, Flavor, PodSet, QueueHead, Workload};
 use crate::nodes::{Node, Toleration, has_labels, meets_a_term};
 
 /// A helper has a container for each image, and must remain a pod that the API server stores and a kubelet can run.
@@ -19,7 +19,7 @@ const ENTRY_BYTES: usize = 100;
 
 /// Why none of a workload's images can be pulled.
 #[derive(Debug, thiserror::Error)]
-pub enum Unservable {
+pub enum CannotPull {
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("it names {0} different images, and the limit is {MAX_IMAGES}")]
@@ -27,7 +27,7 @@ pub enum Unservable {
 }
 
 /// One pod set, with all that bears on where it goes.
-pub struct Scope<'a> {
+pub struct PodSetScope<'a> {
     pub pod_set: &'a PodSet,
     pub count: u32,
     pub images: BTreeSet<Reference>,
@@ -38,7 +38,7 @@ pub struct Scope<'a> {
     pub assignment: Option<&'a Assignment>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> PodSetScope<'a> {
     fn new(pod_set: &'a PodSet) -> Result<Self, Malformed> {
         Ok(Self {
             pod_set,
@@ -52,7 +52,7 @@ impl<'a> Scope<'a> {
     }
 
     /// For a workload that holds quota.
-    pub fn reserved(view: &View<'a>, workload: &'a Workload) -> Result<Vec<Self>, Unservable> {
+    pub fn reserved(view: &View<'a>, workload: &'a Workload) -> Result<Vec<Self>, CannotPull> {
         let mut scopes = Vec::new();
         for pod_set in workload.pod_sets.iter().filter(|pod_set| !pod_set.opted_out) {
             let assignment =
@@ -79,7 +79,7 @@ impl<'a> Scope<'a> {
     }
 
     /// For a waiting workload: every flavor that it could get, or if that is too many nodes, the first.
-    pub fn queued(view: &View<'a>, head: &Head<'a>) -> Result<Vec<Self>, Unservable> {
+    pub fn queued(view: &View<'a>, head: &QueueHead<'a>) -> Result<Vec<Self>, CannotPull> {
         let mut scopes = Vec::new();
         for pod_set in head.workload.pod_sets.iter().filter(|pod_set| !pod_set.opted_out && pod_set.count > 0) {
             let Some(choices) = head.flavors(view.kueue, pod_set) else { continue };
@@ -95,9 +95,9 @@ impl<'a> Scope<'a> {
         Self::within_limit(scopes)
     }
 
-    fn within_limit(scopes: Vec<Self>) -> Result<Vec<Self>, Unservable> {
+    fn within_limit(scopes: Vec<Self>) -> Result<Vec<Self>, CannotPull> {
         let count = scopes.iter().flat_map(|scope| &scope.images).collect::<BTreeSet<_>>().len();
-        if count > MAX_IMAGES { Err(Unservable::TooManyImages(count)) } else { Ok(scopes) }
+        if count > MAX_IMAGES { Err(CannotPull::TooManyImages(count)) } else { Ok(scopes) }
     }
 
     fn has_hosts(&self) -> bool {
@@ -133,12 +133,12 @@ impl<'a> Scope<'a> {
             "" => topology.is_none_or(|it| it.contains(&node.labels)) && (self.has_hosts() || would_be_scheduled(node)),
             name => node.name == name,
         };
-        view.nodes.values().map(|node| &**node).filter(suits).filter(|node| node.unfit().is_none()).collect()
+        view.nodes.values().map(|node| &**node).filter(suits).filter(|node| node.skip_reason().is_none()).collect()
     }
 }
 
 /// One helper pod's worth of work.
-pub struct Errand<'a> {
+pub struct NodePull<'a> {
     pub node: &'a Node,
     pub access: &'a Access,
     pub images: BTreeSet<Reference>,
@@ -148,7 +148,7 @@ pub struct Errand<'a> {
 
 #[derive(Default)]
 pub struct Targets<'a> {
-    pub errands: Vec<Errand<'a>>,
+    pub pulls: Vec<NodePull<'a>>,
     /// The most candidates that any pod set had too many of.
     pub too_many: Option<usize>,
     pub lacks_candidates: bool,
@@ -161,16 +161,16 @@ impl<'a> Targets<'a> {
     pub fn of(
         view: &View<'a>,
         workload: &Workload,
-        scopes: &[Scope<'a>],
+        scopes: &[PodSetScope<'a>],
         settings: &CheckSettings,
         trials_only: bool,
         now: Timestamp,
     ) -> Self {
         let mut targets = Self::default();
-        let mut errands = BTreeMap::new();
+        let mut pulls = BTreeMap::new();
         let mut add = |node: &'a Node, access, is_trial, images: &mut dyn Iterator<Item = &Reference>| {
-            let errand = || Errand { node, access, images: BTreeSet::new(), is_trial };
-            errands.entry((&node.name, access, is_trial)).or_insert_with(errand).images.extend(images.cloned());
+            let pull = || NodePull { node, access, images: BTreeSet::new(), is_trial };
+            pulls.entry((&node.name, access, is_trial)).or_insert_with(pull).images.extend(images.cloned());
         };
         let mut room = MAX_PLAN_BYTES;
         let mut known = BTreeMap::new();
@@ -198,7 +198,7 @@ impl<'a> Targets<'a> {
                 add(node, access, true, &mut untried.into_iter());
             }
         }
-        targets.errands = errands.into_values().collect();
+        targets.pulls = pulls.into_values().collect();
         targets
     }
 }

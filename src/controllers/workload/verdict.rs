@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::helpers::{Crew, HELPER, Progress};
-use super::memo::Memo;
+use super::check_progress::CheckProgress;
+use super::helpers::{DesiredPods, HELPER, PullProgress};
 use super::targets::Targets;
 use crate::api::{Duration, Reason};
 use crate::image::Reference;
@@ -18,7 +18,7 @@ const TRIAL: Duration = Duration::seconds(10);
 const SECOND_OPINION: Duration = Duration::seconds(10);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Finding {
+pub enum CheckFinding {
     Waiting(Reason, String),
     Done(Reason, String),
     Bad { image: Reference, fault: Fault },
@@ -26,98 +26,106 @@ pub enum Finding {
 }
 
 /// A pod's progress, with its node and since when it has been pulling.
-pub struct Report {
+pub struct PodReport {
     pub node: String,
-    pub progress: Progress,
+    pub progress: PullProgress,
     pub since: Option<Timestamp>,
 }
 
 /// Sends a helper to each cold node. Returns the finding, and the nodes that stay cold.
-pub fn by_helpers(crew: &mut Crew<'_>, targets: &Targets<'_>) -> (Finding, Vec<String>) {
+pub fn by_helpers(desired: &mut DesiredPods<'_>, targets: &Targets<'_>) -> (CheckFinding, Vec<String>) {
     let mut reports = Vec::new();
-    for errand in &targets.errands {
-        let (mut progress, pod) = crew.run(HELPER, errand, true);
-        if errand.is_trial && progress == Progress::Pulling(None) && pod.is_some_and(|pod| has_passed_trial(crew, pod))
+    for pull in &targets.pulls {
+        let (mut progress, pod) = desired.run(HELPER, pull, true);
+        if pull.is_trial
+            && progress == PullProgress::Pulling(None)
+            && pod.is_some_and(|pod| has_passed_trial(desired, pod))
         {
-            progress = Progress::Warm;
+            progress = PullProgress::Warm;
         }
-        reports.push(Report {
-            node: errand.node.name.clone(),
+        reports.push(PodReport {
+            node: pull.node.name.clone(),
             progress,
             since: pod.map(|pod| pod.metadata.creation_timestamp),
         });
     }
-    let (open, cold) = weigh(crew, &mut reports, "nodes");
+    let (open, cold) = combine(desired, &mut reports, "nodes");
     let total = reports.len();
     // Helpers are deleted before the answer is written, and that write may have to be made again.
-    let has_waited = crew.workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Pulling));
-    let has_pulled = has_waited && Memo::of(crew.workload).reservation == crew.round
-        || crew.view.pods_of(crew.workload).any(|pod| pod.role() == HELPER);
-    let under_removal = reports.iter().find(|report| report.progress == Progress::UnderRemoval).map(|report| {
+    let has_waited = desired.workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Pulling));
+    let has_pulled = has_waited && CheckProgress::of(desired.workload).reservation == desired.attempt_key
+        || desired.view.pods_of(desired.workload).any(|pod| pod.role() == HELPER);
+    let under_removal = reports.iter().find(|report| report.progress == PullProgress::UnderRemoval).map(|report| {
         let reason = if has_pulled { Reason::Pulling } else { Reason::Waiting };
-        Finding::Waiting(reason, format!("Waiting for a removal on {} to end", report.node))
+        CheckFinding::Waiting(reason, format!("Waiting for a removal on {} to end", report.node))
     });
     let finding = open.or(under_removal).unwrap_or_else(|| match targets.too_many {
-        _ if !cold.is_empty() => Finding::Done(Reason::NodeLeftCold, format!("{} of {total} nodes ready; {}", total - cold.len(), cold[0])),
-        Some(count) if targets.is_too_large => Finding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: it has too many images for the {count} nodes that could run it")),
-        Some(count) => Finding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: {count} nodes could run this, which is more than maxNodes and than twice its pods")),
-        None if targets.lacks_candidates => Finding::Done(Reason::NoCandidates, "Not pulled: no Ready node could run some of its pods yet".to_owned()),
-        None if total == 0 => Finding::Done(Reason::NothingToPull, "There is no image to pull".to_owned()),
-        None if has_pulled => Finding::Done(Reason::ImagesPulled, format!("{total} of {total} nodes ready")),
-        None => Finding::Done(Reason::ImagesPresent, format!("The images are already on {total} of {total} nodes")),
+        _ if !cold.is_empty() => CheckFinding::Done(Reason::NodeLeftCold, format!("{} of {total} nodes ready; {}", total - cold.len(), cold[0])),
+        Some(count) if targets.is_too_large => CheckFinding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: it has too many images for the {count} nodes that could run it")),
+        Some(count) => CheckFinding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: {count} nodes could run this, which is more than maxNodes and than twice its pods")),
+        None if targets.lacks_candidates => CheckFinding::Done(Reason::NoCandidates, "Not pulled: no Ready node could run some of its pods yet".to_owned()),
+        None if total == 0 => CheckFinding::Done(Reason::NothingToPull, "There is no image to pull".to_owned()),
+        None if has_pulled => CheckFinding::Done(Reason::ImagesPulled, format!("{total} of {total} nodes ready")),
+        None => CheckFinding::Done(Reason::ImagesPresent, format!("The images are already on {total} of {total} nodes")),
     });
     (finding, cold)
 }
 
-pub fn has_passed_trial(crew: &mut Crew<'_>, pod: &Pod) -> bool {
+pub fn has_passed_trial(desired: &mut DesiredPods<'_>, pod: &Pod) -> bool {
     // The clock starts once our own init container is out of the way, or would have been.
     let ended = pod
         .containers
         .first()
         .and_then(|first| if let State::Exited { at, .. } = first.state { Some(at) } else { None });
     let latest = TRIAL.after(pod.metadata.creation_timestamp);
-    crew.wake.reached(TRIAL.after(ended.map_or(latest, |at| at.min(latest))), crew.now)
+    desired.requeue.reached_or_requeue(TRIAL.after(ended.map_or(latest, |at| at.min(latest))), desired.now)
 }
 
 /// The finding, unless every pod is settled; and the settled ones that are cold.
-pub fn weigh(crew: &mut Crew<'_>, reports: &mut [Report], unit: &str) -> (Option<Finding>, Vec<String>) {
+pub fn combine(
+    desired: &mut DesiredPods<'_>,
+    reports: &mut [PodReport],
+    unit: &str,
+) -> (Option<CheckFinding>, Vec<String>) {
     // An image that one of these nodes has is no typo, and the pods may well land there.
-    let nodes: Vec<_> = reports.iter().filter_map(|report| crew.view.nodes.get(&report.node)).collect();
+    let nodes: Vec<_> = reports.iter().filter_map(|report| desired.view.nodes.get(&report.node)).collect();
     let search = |image| {
-        crew.pulled.iter().any(|pull| pull.1 == image)
-            || nodes.iter().any(|node| crew.view.has(node, image, &crew.workload.metadata.namespace, crew.now))
+        desired.pulled.iter().any(|pull| pull.1 == image)
+            || nodes.iter().any(|node| desired.view.has(node, image, &desired.workload.metadata.namespace, desired.now))
     };
     // Thousands of nodes may report the same image, and each search visits them all.
     let mut searched = BTreeMap::new();
     let mut is_somewhere = |image| *searched.entry(image).or_insert_with(|| search(image));
     for report in reports.iter_mut() {
-        if let Progress::Bad(image, fault) = &report.progress
+        if let PullProgress::Bad(image, fault) = &report.progress
             && is_somewhere(image.fingerprint())
         {
-            report.progress = Progress::Cold(fault.clone());
+            report.progress = PullProgress::Cold(fault.clone());
         }
     }
-    let is_open = |report: &&Report| matches!(report.progress, Progress::Unstarted | Progress::Pulling(_));
-    let ready = reports.iter().filter(|report| report.progress == Progress::Warm).count();
+    let is_open = |report: &&PodReport| matches!(report.progress, PullProgress::Unstarted | PullProgress::Pulling(_));
+    let ready = reports.iter().filter(|report| report.progress == PullProgress::Warm).count();
     let mut progress = format!("{ready} of {} {unit} ready", reports.len());
     let cold = reports.iter().filter_map(|report| match &report.progress {
-        Progress::Cold(fault) => Some(format!("{} stays cold: {fault}", report.node)),
+        PullProgress::Cold(fault) => Some(format!("{} stays cold: {fault}", report.node)),
         _ => None,
     });
     let cold = cold.collect();
     for report in reports.iter() {
-        if let Progress::Bad(image, fault) = &report.progress {
+        if let PullProgress::Bad(image, fault) = &report.progress {
             let others_may_succeed =
-                reports.iter().any(|it| matches!(it.progress, Progress::Unstarted | Progress::Pulling(None)));
+                reports.iter().any(|it| matches!(it.progress, PullProgress::Unstarted | PullProgress::Pulling(None)));
             let is_sure = !others_may_succeed
-                || report.since.is_none_or(|since| crew.wake.reached(SECOND_OPINION.after(since), crew.now));
-            let bad = Finding::Bad { image: image.clone(), fault: fault.clone() };
-            return (Some(if is_sure { bad } else { Finding::Waiting(Reason::Pulling, progress) }), cold);
+                || report
+                    .since
+                    .is_none_or(|since| desired.requeue.reached_or_requeue(SECOND_OPINION.after(since), desired.now));
+            let bad = CheckFinding::Bad { image: image.clone(), fault: fault.clone() };
+            return (Some(if is_sure { bad } else { CheckFinding::Waiting(Reason::Pulling, progress) }), cold);
         }
     }
     // The kubelet's words change with each try, and each new message is an Event on the job.
-    if let Some(report) = reports.iter().find(|report| matches!(report.progress, Progress::Pulling(Some(_)))) {
+    if let Some(report) = reports.iter().find(|report| matches!(report.progress, PullProgress::Pulling(Some(_)))) {
         progress = format!("{progress}; a pull on {} failed and is being tried again", report.node);
     }
-    (reports.iter().find(is_open).map(|_| Finding::Waiting(Reason::Pulling, progress)), cold)
+    (reports.iter().find(is_open).map(|_| CheckFinding::Waiting(Reason::Pulling, progress)), cold)
 }

@@ -7,13 +7,13 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 use super::View;
-use super::helpers::{Crew, Progress, WARMER, evict};
-use super::memo::Memo;
+use super::check_progress::CheckProgress;
+use super::helpers::{DesiredPods, PullProgress, WARMER, force_delete};
 use super::plan::WorkloadPlan;
-use super::report::{Status, tell};
-use super::targets::{Scope, Targets};
-use crate::api::{CheckSettings, Reason, Truth};
-use crate::kueue::{Head, Standing};
+use super::report::{WorkloadStatus, events};
+use super::targets::{PodSetScope, Targets};
+use crate::api::{CheckSettings, ConditionStatus, Reason};
+use crate::kueue::{QueueHead, WorkloadPhase};
 use crate::pods::{Pod, PullState, pull_states};
 
 fn is_pulling(pod: &Pod) -> bool {
@@ -34,8 +34,11 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Vec<WorkloadPlan> {
             // One that was overtaken finishes its pull, which would go on anyway, so that its node still counts as busy.
             let mut out = WorkloadPlan::idle(view, &workload.metadata);
             let deadline = CheckSettings::default().timeout.after(pod.metadata.creation_timestamp);
-            if workload.standing != Standing::Queued || !is_pulling(pod) || out.plan.wake.reached(deadline, now) {
-                out.plan.actions.extend(evict(pod));
+            if workload.phase != WorkloadPhase::Queued
+                || !is_pulling(pod)
+                || out.plan.requeue.reached_or_requeue(deadline, now)
+            {
+                out.plan.effects.extend(force_delete(pod));
             }
             plans.push(out);
         }
@@ -43,73 +46,78 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Vec<WorkloadPlan> {
     plans
 }
 
-fn warm(view: &View<'_>, head: &Head<'_>, busy: &mut BTreeSet<String>, now: Timestamp) -> WorkloadPlan {
+fn warm(view: &View<'_>, head: &QueueHead<'_>, busy: &mut BTreeSet<String>, now: Timestamp) -> WorkloadPlan {
     let workload = head.workload;
-    let (round, mut out) = (workload.metadata.generation.to_string(), WorkloadPlan::idle(view, &workload.metadata));
-    let mut crew = Crew::new(view, workload, &round, now);
+    let (attempt_key, mut out) =
+        (workload.metadata.generation.to_string(), WorkloadPlan::idle(view, &workload.metadata));
+    let mut desired = DesiredPods::new(view, workload, &attempt_key, now);
     let current = workload.ours.as_ref().filter(|ours| ours.observed_generation == Some(workload.metadata.generation));
     let has_begun = current.is_some_and(|ours| ours.because(Reason::Warming));
     let is_over = current.is_some_and(|ours| {
         [Reason::Warmed, Reason::WarmingFailed, Reason::Timeout].into_iter().any(|it| ours.because(it))
     });
-    let state = if is_over { None } else { progress(&mut crew, head, busy, has_begun) };
+    let state = if is_over { None } else { progress(&mut desired, head, busy, has_begun) };
     if let Some((truth, reason, message)) = state {
-        let memo = Memo::of(workload);
-        let old = Status::of(view, workload, &memo, now);
+        let check_progress = CheckProgress::of(workload);
+        let old = WorkloadStatus::of(view, workload, &check_progress, now);
         let mut status = old.clone();
-        if status.explain(workload, (truth, reason, &message), &memo, now) {
-            out.plan.actions = tell(view, workload, reason == Reason::WarmingFailed, reason, &message);
+        if status.set_condition(workload, (truth, reason, &message), &check_progress, now) {
+            out.plan.effects = events(view, workload, reason == Reason::WarmingFailed, reason, &message);
         }
         out.plan.status = Some(status).filter(|status| *status != old);
         if reason != Reason::Warming {
-            crew.wanted.clear();
+            desired.wanted.clear();
         }
     }
-    out.plan.actions.extend(crew.dismiss(&[WARMER]));
-    out.plan.actions.append(&mut crew.creations);
-    out.plan.wake = crew.wake;
-    WorkloadPlan { pulled: crew.pulled, ..out }
+    out.plan.effects.extend(desired.delete_unwanted(&[WARMER]));
+    out.plan.effects.append(&mut desired.creations);
+    out.plan.requeue = desired.requeue;
+    WorkloadPlan { pulled: desired.pulled, ..out }
 }
 
 /// The condition to show, unless there has been nothing to do.
 fn progress(
-    crew: &mut Crew<'_>,
-    head: &Head<'_>,
+    desired: &mut DesiredPods<'_>,
+    head: &QueueHead<'_>,
     busy: &mut BTreeSet<String>,
     has_begun: bool,
-) -> Option<(Truth, Reason, String)> {
-    let failed = |cause: String| Some((Truth::False, Reason::WarmingFailed, format!("Could not pull ahead: {cause}")));
-    let scopes = match Scope::queued(crew.view, head) {
+) -> Option<(ConditionStatus, Reason, String)> {
+    let failed =
+        |cause: String| Some((ConditionStatus::False, Reason::WarmingFailed, format!("Could not pull ahead: {cause}")));
+    let scopes = match PodSetScope::queued(desired.view, head) {
         Ok(scopes) => scopes,
         Err(error) => return failed(error.to_string()),
     };
-    let targets = Targets::of(crew.view, crew.workload, &scopes, &head.settings, false, crew.now);
-    let (mut open, mut trouble) = (0, None);
-    for errand in targets.errands.iter().filter(|errand| !errand.node.disk_pressure) {
-        let (node, before) = (&errand.node.name, crew.creations.len());
-        let (progress, pod) = crew.run(WARMER, errand, !busy.contains(node));
-        busy.extend((crew.creations.len() > before).then(|| node.clone()));
+    let targets = Targets::of(desired.view, desired.workload, &scopes, &head.settings, false, desired.now);
+    let (mut open, mut problem) = (0, None);
+    for pull in targets.pulls.iter().filter(|pull| !pull.node.disk_pressure) {
+        let (node, before) = (&pull.node.name, desired.creations.len());
+        let (progress, pod) = desired.run(WARMER, pull, !busy.contains(node));
+        busy.extend((desired.creations.len() > before).then(|| node.clone()));
         let is_late = pod.is_some_and(|pod| {
-            crew.wake.reached(head.settings.timeout.after(pod.metadata.creation_timestamp), crew.now)
+            desired
+                .requeue
+                .reached_or_requeue(head.settings.timeout.after(pod.metadata.creation_timestamp), desired.now)
         });
         match progress {
-            Progress::Warm => {}
-            Progress::Bad(image, fault) => trouble = Some(format!("{image} on {node}: {fault}")),
-            Progress::Cold(fault) | Progress::Pulling(Some(fault)) => {
-                trouble = trouble.or(Some(format!("{node}: {fault}")))
+            PullProgress::Warm => {}
+            PullProgress::Bad(image, fault) => problem = Some(format!("{image} on {node}: {fault}")),
+            PullProgress::Cold(fault) | PullProgress::Pulling(Some(fault)) => {
+                problem = problem.or(Some(format!("{node}: {fault}")))
             }
-            Progress::Pulling(None) if is_late => {
-                trouble = trouble.or(Some(format!("{node} was not done within {}", head.settings.timeout)))
+            PullProgress::Pulling(None) if is_late => {
+                problem = problem.or(Some(format!("{node} was not done within {}", head.settings.timeout)))
             }
-            Progress::Pulling(None) | Progress::Unstarted | Progress::UnderRemoval => open += 1,
+            PullProgress::Pulling(None) | PullProgress::Unstarted | PullProgress::UnderRemoval => open += 1,
         }
     }
-    match trouble {
+    match problem {
         _ if open > 0 => {
-            Some((Truth::Unknown, Reason::Warming, "Pulling its images while it waits for quota".to_owned()))
+            Some((ConditionStatus::Unknown, Reason::Warming, "Pulling its images while it waits for quota".to_owned()))
         }
         Some(cause) => failed(cause),
-        None => has_begun
-            .then(|| (Truth::True, Reason::Warmed, "Its images were pulled while it waited for quota".to_owned())),
+        None => has_begun.then(|| {
+            (ConditionStatus::True, Reason::Warmed, "Its images were pulled while it waited for quota".to_owned())
+        }),
     }
 }

@@ -8,7 +8,7 @@ use crate::api::text::clip;
 use crate::eraser::trim;
 
 #[derive(Debug, Default)]
-pub struct Notes {
+pub struct PodReports {
     pub errors: Vec<String>,
     pub unused: Vec<String>,
     pub incomplete: Vec<String>,
@@ -18,11 +18,11 @@ pub struct Notes {
 pub struct Fields<'a> {
     path: String,
     members: Map<String, Value>,
-    notes: &'a RefCell<Notes>,
+    notes: &'a RefCell<PodReports>,
 }
 
 impl<'a> Fields<'a> {
-    pub fn parse(path: &str, yaml: &str, notes: &'a RefCell<Notes>) -> Self {
+    pub fn parse(path: &str, yaml: &str, notes: &'a RefCell<PodReports>) -> Self {
         let mut fields = Self { path: path.to_owned(), members: Map::new(), notes };
         let problem = match serde_saphyr::from_str(yaml.trim_start_matches('\u{feff}')) {
             _ if trim(yaml).is_empty() => return fields,

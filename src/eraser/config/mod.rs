@@ -11,7 +11,7 @@ pub use scanner::ScannerConfig;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use self::fields::{Fields, Notes, expected, one_of, scalar};
+use self::fields::{Fields, PodReports, expected, one_of, scalar};
 use self::origin::{Origin, Version};
 use crate::api::Duration;
 use crate::nodes::LabelSelector;
@@ -61,9 +61,9 @@ impl Default for Config {
 impl Config {
     /// Fails with every mistake, each by its field.
     pub fn parse(yaml: &str) -> Result<Self, String> {
-        let notes = RefCell::new(Notes::default());
+        let notes = RefCell::new(PodReports::default());
         let config = read(Fields::parse("", yaml, &notes));
-        let Notes { errors, mut unused, incomplete } = notes.into_inner();
+        let PodReports { errors, mut unused, incomplete } = notes.into_inner();
         unused.sort();
         if errors.is_empty() { Ok(Self { unused, incomplete, ..config }) } else { Err(errors.join("; ")) }
     }

@@ -3,14 +3,14 @@ use serde_json::json;
 use super::fake::{Fake, MIB, Node, Remote};
 use super::*;
 use crate::api::{DiskLimit, Duration};
-use crate::protocol::{Fetch, LeaseTerms, PullTask, Wanted};
+use crate::protocol::{Fetch, ImageToPull, LeaseTerms, PullTask};
 use crate::worker::carry_out_until;
 
 /// Where the kubelet begins to evict pods.
 const EVICTION_MIB: u64 = 850;
 
 fn task(images: &[&str], fetch: Fetch) -> PullTask {
-    let wanted = |(index, image): (usize, &&str)| Wanted {
+    let wanted = |(index, image): (usize, &&str)| ImageToPull {
         index,
         image: image.parse().unwrap(),
         always: false,
@@ -47,7 +47,7 @@ async fn an_image_that_unpacks_to_twenty_times_its_size_is_stopped_and_freed_on_
         let (fake, record) =
             pull(node(is_containerd, 500, &[("a.io/bomb:1", 40, 800)]), task(&["a.io/bomb:1"], Fetch::PullOrLeave))
                 .await;
-        assert_eq!((faults(&record), record.summary.left.len()), (vec![("a.io/bomb:1", Reason::DiskFull)], 0));
+        assert_eq!((faults(&record), record.summary.for_kubelet.len()), (vec![("a.io/bomb:1", Reason::DiskFull)], 0));
         let node = fake.node();
         assert!((600..EVICTION_MIB).contains(&node.peak_mib), "{}", node.peak_mib);
         assert_eq!((node.used_mib, node.leases.len(), node.pulls.len()), (500, 0, 1));
@@ -84,7 +84,7 @@ async fn past_the_level_what_the_node_has_is_present_and_nothing_else_is_asked_f
         let (fake, record) = pull(node, task).await;
         assert_eq!(with(&record, Outcome::Present), ["a.io/held:latest"]);
         assert_eq!(faults(&record), [("a.io/new:1", Reason::DiskFull)]);
-        assert!(!fake.node().pulls.contains(&"a.io/new:1".to_owned()) && record.summary.left.is_empty());
+        assert!(!fake.node().pulls.contains(&"a.io/new:1".to_owned()) && record.summary.for_kubelet.is_empty());
     }
 }
 
@@ -100,7 +100,7 @@ async fn the_kubelet_gets_only_the_images_whose_known_sizes_fit_together() {
     let mut task = task(&["a.io/large:1", "a.io/small:1", "a.io/unknown:1"], Fetch::Leave);
     (task.images[0].bytes, task.images[1].bytes) = (Some(200 * MIB), Some(150 * MIB));
     let (_, record) = pull(node(true, 500, &[]), task).await;
-    assert_eq!(Vec::from_iter(record.summary.left.iter()), [&1, &2]);
+    assert_eq!(Vec::from_iter(record.summary.for_kubelet.iter()), [&1, &2]);
     assert_eq!(faults(&record), [("a.io/large:1", Reason::DiskFull)]);
 }
 
@@ -118,7 +118,7 @@ async fn auto_leaves_to_the_kubelet_whatever_a_registry_did_not_give() {
         let (_, by_auto) = pull(node(), task(&["a.io/app:1"], Fetch::PullOrLeave)).await;
         assert_eq!(faults(&by_runtime), [("a.io/app:1", reason)]);
         assert_eq!(
-            (by_auto.summary.left.len(), faults(&by_auto).len()),
+            (by_auto.summary.for_kubelet.len(), faults(&by_auto).len()),
             if is_left { (1, 0) } else { (0, 1) },
             "{message}"
         );
@@ -131,7 +131,7 @@ async fn a_registry_that_answers_429_is_not_asked_for_the_other_images() {
     let mut node = node(false, 0, &[("b.io/app:1", 1, 1)]);
     node.registry.extend(names[..40].iter().map(|name| (name.clone(), Remote::Fails("429 Too Many Requests"))));
     let (fake, record) = pull(node, task(&names.iter().map(String::as_str).collect::<Vec<_>>(), Fetch::Pull)).await;
-    assert_eq!((record.summary.rate_limited.len(), record.summary.again.len()), (40, 40));
+    assert_eq!((record.summary.rate_limited.len(), record.summary.retry.len()), (40, 40));
     assert_eq!(with(&record, Outcome::Pulled), ["b.io/app:1"]);
     assert!(fake.node().pulls.len() <= 7, "{:?}", fake.node().pulls);
 }

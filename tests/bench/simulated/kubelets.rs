@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use axum::extract::Path;
 use futures::StreamExt;
 use jiff::Timestamp;
-use stowage::image::Stored;
+use stowage::image::StoredImage;
 use stowage::protocol::{Order, Outcome, Record, Snapshot, Task};
 use stowage::worker::choose::item;
 use tokio::net::{TcpListener, TcpStream};
@@ -52,7 +52,7 @@ pub fn start() -> Undo {
 }
 
 /// A pull brings the first image, and a removal takes it.
-fn work(order: &Order, images: &[Stored]) -> Record {
+fn work(order: &Order, images: &[StoredImage]) -> Record {
     let (mut record, now) = (Record::default(), Some(Timestamp::now()));
     let (in_use, mut unused) = (images[40..].to_vec(), images[..40].to_vec());
     if matches!(order.task, Task::Pull(_)) {
@@ -66,7 +66,7 @@ fn work(order: &Order, images: &[Stored]) -> Record {
     Record { node: Some(Snapshot { began: now, taken: now, in_use, unused, disk: None }), ..record }
 }
 
-async fn run_worker(client: kube::Client, pod: Value, images: Arc<Vec<Stored>>, logs: Logs) {
+async fn run_worker(client: kube::Client, pod: Value, images: Arc<Vec<StoredImage>>, logs: Logs) {
     let (name, now) = (pod["metadata"]["name"].text(), format!("{:.0}", Timestamp::now()));
     let record = work(&Order::parse(pod["metadata"]["annotations"]["stowage.dev/order"].text()).unwrap(), &images);
     if logs.lock().unwrap().insert(name.to_owned(), record.to_line()).is_some() {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use stowage::api::text::digest;
-use stowage::image::Stored;
+use stowage::image::StoredImage;
 
 use super::kubelets;
 use crate::support::stand_in::version;
@@ -28,11 +28,11 @@ pub fn image_name(number: usize) -> String {
 }
 
 /// The images of every node.
-pub fn images() -> Vec<Stored> {
+pub fn images() -> Vec<StoredImage> {
     let image = |number| {
         let (tag, hash) = (image_name(number), |salt| format!("sha256:{}", digest(&[salt, &number.to_string()], 64)));
         let digests = vec![format!("{}@{}", tag.rsplit_once(':').unwrap().0, hash("manifest"))];
-        Stored { id: hash("id"), tags: vec![tag], digests, bytes: (number as u64 + 1) << 24 }
+        StoredImage { id: hash("id"), tags: vec![tag], digests, bytes: (number as u64 + 1) << 24 }
     };
     (0..50).map(image).collect()
 }
@@ -80,7 +80,7 @@ pub fn create_namespaces() {
 /// As a real node of this cluster reports itself, with a cloud's labels and 50 images.
 fn create_nodes(numbers: Range<usize>) {
     let mut status = node_object(node(1)).get()["status"].take();
-    let listed = |image: &Stored| json!({"names": image.names().collect::<Value>(), "sizeBytes": image.bytes});
+    let listed = |image: &StoredImage| json!({"names": image.names().collect::<Value>(), "sizeBytes": image.bytes});
     status["images"] = images().iter().map(listed).collect();
     status["addresses"] = json!([{"type": "InternalIP", "address": kubelets::ADDRESS.0}]);
     status["daemonEndpoints"]["kubeletEndpoint"]["Port"] = json!(kubelets::ADDRESS.1);

@@ -11,7 +11,7 @@ fn waiting_for_a_slot_is_no_attempt_and_says_what_it_waits_for() {
     let mut rival = bench.job.clone();
     rival.metadata.uid = "rival".into();
     let task =
-        node_task(&rival, &Flight { node: "n0".into(), ..Flight::default() }, &bench.nodes["n0"], &bench.settings);
+        task_pod(&rival, &NodeTask { node: "n0".into(), ..NodeTask::default() }, &bench.nodes["n0"], &bench.settings);
     bench.slots.request("rival", vec![task], &Store::new(), &bench.settings, at(0));
     for now in [0, 9999] {
         bench.now = now;
@@ -31,7 +31,7 @@ fn nodes_that_hold_the_startup_taint_are_taken_first_and_only_once() {
     bench.nodes.extend(nodes([Node { taints, ..node("n2", &[]) }]));
     let mut served = vec![bench.start().node];
     while bench.status().phase == Phase::Running {
-        served.extend(bench.end_all(&Summary::default(), None).starts.into_iter().map(|flight| flight.node));
+        served.extend(bench.end_all(&Summary::default(), None).starts.into_iter().map(|node_task| node_task.node));
     }
     assert_eq!((served.join(" "), bench.counts()), ("n2 n0 n1 n3".into(), (Phase::Completed, 4, 0, 0)));
 }
@@ -50,9 +50,11 @@ fn a_pull_that_lacks_room_gets_one_more_try() {
     let mut bench = Bench::new(json!({"pull": ["a.io/app:0"], "retries": 9, "maxDiskPercent": 70}), 1);
     for now in [0, 4] {
         bench.now = now;
-        let flight = bench.start();
-        assert!(matches!(bench.order(&flight, None), Task::Pull(task) if task.max_disk_percent == DiskLimit::new(70)));
-        bench.end(&flight, failed_pulls(&[(0, Reason::DiskFull, "no room")]));
+        let node_task = bench.start();
+        assert!(
+            matches!(bench.order(&node_task, None), Task::Pull(task) if task.max_disk_percent == DiskLimit::new(70))
+        );
+        bench.end(&node_task, failed_pulls(&[(0, Reason::DiskFull, "no room")]));
         bench.pass();
     }
     assert_eq!((bench.counts(), bench.failures()), ((Phase::Failed, 0, 1, 0), vec![("a.io/app:0", Reason::DiskFull)]));
@@ -61,8 +63,8 @@ fn a_pull_that_lacks_room_gets_one_more_try() {
 #[test]
 fn a_removal_that_cannot_start_does_not_keep_pulls_off_its_node_for_long() {
     let mut bench = Bench::new(json!({"remove": ["*"], "retries": 0}), 1);
-    let flight = bench.start();
-    bench.set_pod(&flight, waiting("ContainerCreating", ""));
+    let node_task = bench.start();
+    bench.set_pod(&node_task, waiting("ContainerCreating", ""));
     bench.now = 60;
     bench.pass();
     assert_eq!((bench.failures(), bench.pods.len()), (vec![("", Reason::OrderExpired)], 0));
@@ -79,12 +81,12 @@ fn after_a_429_all_nodes_wait_and_one_asks_for_all() {
             if starts.is_empty() {
                 break;
             }
-            for flight in starts {
-                let Task::Pull(task) = bench.order(&flight, None) else { panic!("{flight:?}") };
+            for node_task in starts {
+                let Task::Pull(task) = bench.order(&node_task, None) else { panic!("{node_task:?}") };
                 asked.extend((!task.images[0].is_rate_limited).then_some(now));
                 let mut record = failed_pulls(&[(0, Reason::PullFailed, TOO_MANY)]);
                 record.summary.rate_limited.retain(|_| !task.images[0].is_rate_limited);
-                bench.end(&flight, record);
+                bench.end(&node_task, record);
             }
         }
     }
@@ -109,7 +111,11 @@ fn one_success_ends_the_pause() {
 #[test]
 fn a_429_that_only_the_runtime_gets_pauses_the_job_once() {
     let mut bench = Bench::new(json!({"pull": ["a.io/app:0"], "retries": 0, "parallelism": 1}), 2);
-    let left = Summary { left: Bits::from_iter([0]), rate_limited: Bits::from_iter([0]), ..Summary::default() };
+    let left = Summary {
+        for_kubelet: ImageIndexes::from_iter([0]),
+        rate_limited: ImageIndexes::from_iter([0]),
+        ..Summary::default()
+    };
     bench.pass();
     assert!(bench.end_all(&left, None).starts.is_empty());
     bench.now = 15;

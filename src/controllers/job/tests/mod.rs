@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::order::{Inputs, Launch, node_task, pod_name};
-use super::plan::{JobPlan, Notes, View, plan};
+use super::order::{Inputs, PodBuilder, pod_name, task_pod};
+use super::plan::{JobPlan, PodReports, View, plan};
 use crate::api::*;
-use crate::cluster::{Action, Refusals};
+use crate::cluster::{Effect, Refusals};
 use crate::limits::{STARTUP_TAINT_ANNOTATION, Slots};
 use crate::nodes::{Node, Taint};
 use crate::pods::{Pod, State, WORKER};
@@ -25,7 +25,7 @@ struct Bench {
     job: ImageJob,
     nodes: Store<Node>,
     pods: BTreeMap<String, Pod>,
-    notes: Notes,
+    notes: PodReports,
     refusals: Refusals,
     settings: Settings,
     slots: Slots,
@@ -40,7 +40,7 @@ impl Bench {
             job,
             nodes,
             pods: BTreeMap::new(),
-            notes: Notes::default(),
+            notes: PodReports::default(),
             refusals: Refusals::default(),
             settings: Settings::default(),
             slots: Slots::default(),
@@ -54,8 +54,8 @@ impl Bench {
         let out = plan(&View { job, nodes, pods, notes, refusals, all_pods, settings }, slots, at(*now));
         assert!(out.news.failures.iter().all(|reason| reason.fails_a_node()), "{:?} has no series", out.news.failures);
         job.status = out.plan.status.clone().or(job.status.take());
-        for action in &out.plan.actions {
-            if let Action::Delete(target) = action {
+        for effect in &out.plan.effects {
+            if let Effect::Delete(target) = effect {
                 pods.remove(&target.name);
             }
         }
@@ -66,12 +66,12 @@ impl Bench {
         self.job.status.as_ref().unwrap()
     }
 
-    fn flights(&self) -> Vec<Flight> {
-        self.status().progress.iter().flat_map(|progress| progress.flights.clone()).collect()
+    fn node_tasks(&self) -> Vec<NodeTask> {
+        self.status().progress.iter().flat_map(|progress| progress.node_tasks.clone()).collect()
     }
 
-    fn set_pod(&mut self, flight: &Flight, state: State) -> String {
-        let name = pod_name(&self.job, flight);
+    fn set_pod(&mut self, node_task: &NodeTask, state: State) -> String {
+        let name = pod_name(&self.job, node_task);
         let metadata = Meta { name: name.clone(), creation_timestamp: at(self.now), ..Meta::default() };
         self.pods.insert(name.clone(), Pod { metadata, ..pod_of([(WORKER, state)]) });
         name
@@ -79,28 +79,28 @@ impl Bench {
 
     /// Ends the pod of every flight, and plans again.
     fn end_all(&mut self, summary: &Summary, items: Option<Vec<Item>>) -> JobPlan {
-        for flight in self.flights() {
-            let name = self.set_pod(&flight, exited(i32::from(!summary.is_clean()), &summary.to_message()));
+        for node_task in self.node_tasks() {
+            let name = self.set_pod(&node_task, exited(i32::from(!summary.is_clean()), &summary.to_message()));
             self.notes.records.insert(name, items.clone().map(|items| Record { items, ..Record::default() }));
         }
         self.pass()
     }
 
     /// The one flight, which must be due for its pod.
-    fn start(&mut self) -> Flight {
+    fn start(&mut self) -> NodeTask {
         let mut starts = self.pass().starts;
         assert_eq!(starts.len(), 1, "{:?}", self.status());
         starts.remove(0)
     }
 
-    fn end(&mut self, flight: &Flight, record: Record) {
-        let name = self.set_pod(flight, exited(i32::from(!record.summary.is_clean()), &record.summary.to_message()));
+    fn end(&mut self, node_task: &NodeTask, record: Record) {
+        let name = self.set_pod(node_task, exited(i32::from(!record.summary.is_clean()), &record.summary.to_message()));
         self.notes.records.insert(name, Some(record));
     }
 
-    fn order(&self, flight: &Flight, inventory: Option<ImageInventory>) -> Task {
+    fn order(&self, node_task: &NodeTask, inventory: Option<ImageInventory>) -> Task {
         let Self { job, settings, .. } = self;
-        let launch = Launch { job, status: self.status(), flight, node: &self.nodes[&flight.node], settings };
+        let launch = PodBuilder { job, status: self.status(), node_task, node: &self.nodes[&node_task.node], settings };
         let inputs =
             Inputs { protection: Protection::Known(Vec::new()), inventory, template: None, sizes: &BTreeMap::new() };
         let pod = launch.build(inputs, at(self.now)).unwrap().pod;
@@ -139,7 +139,7 @@ fn status_stays_small_at_5000_nodes_and_50_pods_are_kept_failed_first() {
     let mut bench = Bench::new(json!({"remove": ["*"], "retries": 0, "successPercent": 97}), 5000);
     bench.pass();
     for round in 0..50 {
-        assert_eq!(bench.flights().len(), 100);
+        assert_eq!(bench.node_tasks().len(), 100);
         assert!(serde_json::to_string(bench.status()).unwrap().len() < 64 << 10);
         let items = (0..10).map(|n| item(&format!("a.io/app:{round}-{n}"), Outcome::Removed, round * 10 + n)).collect();
         let summary = if round == 7 {
@@ -212,15 +212,15 @@ fn a_retry_waits_and_covers_only_what_failed() {
         fault: Fault::new(reason, "why"),
     };
     let first = Summary {
-        again: Bits::from_iter([1]),
-        lost: Bits::from_iter([2]),
+        retry: ImageIndexes::from_iter([1]),
+        failed: ImageIndexes::from_iter([2]),
         image_faults: vec![fault(1, Reason::PullFailed), fault(2, Reason::ImageNotFound)],
         ..Summary::default()
     };
     let out = bench.end_all(&first, None);
-    assert_eq!((out.starts.len(), out.plan.wake.0), (0, Some(at(4))));
+    assert_eq!((out.starts.len(), out.plan.requeue.0), (0, Some(at(4))));
     bench.now = 4;
-    assert_eq!(bench.pass().starts[0].todo, Bits::from_iter([1]));
+    assert_eq!(bench.pass().starts[0].todo, ImageIndexes::from_iter([1]));
     bench.end_all(&Summary::default(), None);
     assert_eq!(bench.counts(), (Phase::Failed, 0, 1, 0));
     assert_eq!(bench.status().failures.iter().map(|it| it.reason).collect::<Vec<_>>(), [Reason::ImageNotFound]);
@@ -229,11 +229,11 @@ fn a_retry_waits_and_covers_only_what_failed() {
 #[test]
 fn a_node_that_is_not_ready_for_a_moment_is_not_skipped() {
     let mut bench = Bench::new(json!({"pull": ["app"]}), 1);
-    let flight = bench.pass().starts.remove(0);
-    bench.set_pod(&flight, State::Running);
+    let node_task = bench.pass().starts.remove(0);
+    bench.set_pod(&node_task, State::Running);
     bench.nodes = nodes([Node { ready: false, ready_changed: at(10), ..node("n0", &[]) }]);
     bench.now = 69;
-    assert_eq!(bench.pass().plan.wake.0, Some(at(70)));
+    assert_eq!(bench.pass().plan.requeue.0, Some(at(70)));
     bench.now = 70;
     bench.pass();
     assert_eq!((bench.counts(), bench.pods.len()), ((Phase::Failed, 0, 0, 1), 0));
@@ -257,8 +257,8 @@ fn disk_pressure_skips_a_removal_but_a_pull_still_counts() {
 #[test]
 fn a_pod_that_can_never_be_created_fails_its_node_at_the_timeout() {
     let mut bench = Bench::new(json!({"pull": ["app"], "retries": 0, "nodeTimeout": "1m"}), 1);
-    let flight = bench.pass().starts.remove(0);
-    bench.refusals.note(&pod_name(&bench.job, &flight), Fault::new(Reason::PodRefused, "500"), false, at(0));
+    let node_task = bench.pass().starts.remove(0);
+    bench.refusals.note(&pod_name(&bench.job, &node_task), Fault::new(Reason::PodRefused, "500"), false, at(0));
     bench.now = 59;
     assert_eq!(bench.pass().starts.len(), 1);
     bench.now = 60;

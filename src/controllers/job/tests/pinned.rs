@@ -1,7 +1,7 @@
 //! A job's pods, their names and Orders, and its stored progress. All of these outlive an upgrade.
 
 use super::*;
-use crate::pods::Built;
+use crate::pods::WorkerPod;
 use crate::protocol::Rule;
 use crate::settings::{CustomScanner, Scanning};
 use crate::testing::assert_pinned;
@@ -50,20 +50,21 @@ fn settings() -> Settings {
     }
 }
 
-fn build(step: Step, scanner: &str, protect: Vec<Rule>) -> Built {
+fn build(step: Step, scanner: &str, protect: Vec<Rule>) -> WorkerPod {
     let spec = json!({
         "pull": ["app:1", "a.io/db", "a.io/lost:1"], "imagePullSecrets": [{"name": "team"}], "remove": ["*"],
         "keep": ["a.io/base:*"], "unusedFor": "1h", "keepNewest": 2, "targetDiskPercent": 60, "scan": {"scanner": scanner},
     });
     let bench = Bench::new(spec, 1);
     let status: ImageJobStatus = from_json(json!({"progress": stored_progress()}));
-    let flight = &Flight { step, ..status.progress.as_ref().unwrap().flights[0].clone() };
+    let node_task = &NodeTask { step, ..status.progress.as_ref().unwrap().node_tasks[0].clone() };
     let container = json!({"name": "mine", "image": "a.io/mine:1", "env": [{"name": "A", "value": "b"}]});
     let template = from_json(json!({
         "metadata": {"labels": {"mine": "yes", "stowage.dev/role": "forged"}, "annotations": {"note": "kept"}},
         "spec": {"containers": [container], "restartPolicy": "Always", "imagePullSecrets": [{"name": "theirs"}]},
     }));
-    let launch = Launch { job: &bench.job, status: &status, flight, node: &bench.nodes["n0"], settings: &settings() };
+    let launch =
+        PodBuilder { job: &bench.job, status: &status, node_task, node: &bench.nodes["n0"], settings: &settings() };
     let (protection, sizes) = (Protection::Known(protect), &[(0, 1 << 20)].into());
     launch.build(Inputs { protection, inventory: None, template: Some(&template), sizes }, at(10)).unwrap()
 }
@@ -93,7 +94,7 @@ fn the_pod_and_order_of_each_step() {
 #[test]
 fn a_large_order_goes_in_a_config_map() {
     let patterns = (0..500).map(|n| format!("a.io/{n:0>490}:1").parse().unwrap());
-    let Built { pod, config_map } = build(Step::Remove, "Trivy", vec![Rule::keep("why", patterns)]);
+    let WorkerPod { pod, config_map } = build(Step::Remove, "Trivy", vec![Rule::keep("why", patterns)]);
     let mut map = json!(config_map);
     map["data"]["order.json"] = json!(text::digest(&[map["data"]["order.json"].as_str().unwrap()], 16));
     assert_pinned("job-large-order", &json!([pod, map]));

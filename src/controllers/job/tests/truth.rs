@@ -16,17 +16,17 @@ fn rows(bench: &Bench) -> Vec<(&str, Outcome)> {
 #[test]
 fn a_timeout_names_the_image_that_stalled_and_none_if_the_log_is_lost() {
     let mut first = Record { items: vec![item("a.io/app:0", Outcome::Pulled, 7)], ..Record::default() };
-    (first.summary.finished, first.summary.bytes_pulled) = (Bits::from_iter([0]), 7);
+    (first.summary.finished, first.summary.bytes_pulled) = (ImageIndexes::from_iter([0]), 7);
     let log = format!("noise\n{}\n", first.to_partial_line());
     for (log, failure, expected) in [
         (Some(log), "a.io/app:1", vec![("a.io/app:0", Outcome::Pulled), ("a.io/app:1", Outcome::Failed)]),
         (None, "", vec![]),
     ] {
         let mut bench = two_images("Runtime");
-        let flight = bench.start();
-        let pod = bench.set_pod(&flight, State::Running);
+        let node_task = bench.start();
+        let pod = bench.set_pod(&node_task, State::Running);
         bench.now = 9;
-        assert!(bench.pass().plan.actions.is_empty(), "the pod stays until its log has been read");
+        assert!(bench.pass().plan.effects.is_empty(), "the pod stays until its log has been read");
         bench.notes.overdue_records.insert(pod, log.as_deref().map(Record::from_partial_lines));
         bench.pass();
         assert_eq!((bench.failures(), rows(&bench)), (vec![(failure, Reason::Timeout)], expected));
@@ -37,7 +37,10 @@ fn a_timeout_names_the_image_that_stalled_and_none_if_the_log_is_lost() {
 fn after_the_kubelet_times_out_a_worker_looks_which_images_landed() {
     let mut bench = two_images("Kubelet");
     bench.pass();
-    let helper = bench.end_all(&Summary { left: Bits::from_iter([0, 1]), ..Summary::default() }, None).starts.remove(0);
+    let helper = bench
+        .end_all(&Summary { for_kubelet: ImageIndexes::from_iter([0, 1]), ..Summary::default() }, None)
+        .starts
+        .remove(0);
     bench.set_pod(&helper, State::Unreported);
     bench.now = 9;
     let look = bench.start();
@@ -53,9 +56,9 @@ fn after_the_kubelet_times_out_a_worker_looks_which_images_landed() {
 fn a_replaced_node_inherits_no_result_and_gets_no_pod() {
     for has_ended in [true, false] {
         let mut bench = Bench::new(json!({"pull": ["app"]}), 1);
-        let flight = bench.start();
+        let node_task = bench.start();
         if has_ended {
-            bench.end(&flight, Record::default());
+            bench.end(&node_task, Record::default());
         }
         bench.nodes = nodes([Node { uid: "another".into(), ..node("n0", &[]) }]);
         assert!(bench.pass().starts.is_empty());
@@ -72,8 +75,8 @@ fn a_job_whose_progress_cannot_be_read_starts_again_and_says_why() {
         bench.job.status = Some(from_json(status));
         let out = bench.pass();
         let is_warning =
-            |action: &Action| matches!(action, Action::Event { warning: true, reason: Reason::Restarted, .. });
-        assert!(out.starts.len() == 2 && out.plan.actions.iter().any(is_warning), "{progress}");
+            |effect: &Effect| matches!(effect, Effect::Event { warning: true, reason: Reason::Restarted, .. });
+        assert!(out.starts.len() == 2 && out.plan.effects.iter().any(is_warning), "{progress}");
         bench.end_all(&Summary::default(), None);
         assert_eq!(bench.counts(), (Phase::Completed, 2, 0, 0));
     }
@@ -91,7 +94,7 @@ fn no_count_overflows() {
         (status.desired, status.succeeded, status.failed, status.bytes_pulled) = (desired, succeeded, failed, u64::MAX);
         status.images =
             vec![from_json(json!({"image": "a", "outcome": "Pulled", "nodes": u64::MAX, "bytes": u64::MAX}))];
-        status.progress.as_mut().unwrap().flights[0].serial = u32::MAX;
+        status.progress.as_mut().unwrap().node_tasks[0].serial = u32::MAX;
         bench.end_all(&Summary { bytes_pulled: 1, ..Summary::default() }, Some(vec![item("a", Outcome::Pulled, 1)]));
         assert_eq!((bench.status().phase == Phase::Running, bench.status().active), (false, 0), "{:?}", bench.status());
     }
@@ -103,7 +106,7 @@ fn pods_that_succeeded_go_within_the_hour_and_those_that_failed_stay() {
     let starts = bench.pass().starts;
     bench.end(&starts[0], Record::default());
     bench.end(&starts[1], Record::stopped_by(Fault::new(Reason::WorkerFailed, "why")));
-    assert_eq!((bench.pass().plan.wake.0, bench.pods.len()), (Some(at(1800)), 2));
+    assert_eq!((bench.pass().plan.requeue.0, bench.pods.len()), (Some(at(1800)), 2));
     bench.now = 1800;
     bench.pass();
     assert!(bench.pods.len() == 1 && bench.pods.values().all(Pod::has_failed));
@@ -112,11 +115,11 @@ fn pods_that_succeeded_go_within_the_hour_and_those_that_failed_stay() {
 #[test]
 fn keep_protects_an_image_that_was_pulled_by_that_tag_and_a_digest() {
     let mut bench = Bench::new(json!({"remove": ["*"], "keep": ["a.io/app:1"]}), 1);
-    let flight = bench.start();
+    let node_task = bench.start();
     let entry = |id, tag| json!({"id": hash(id), "pulledAs": [format!("a.io/app:{tag}@{}", hash(9))]});
     let metadata = json!({"ownerReferences": [{"uid": "uid-n0", "controller": true}]});
     let inventory = from_json(json!({"metadata": metadata, "status": {"images": [entry(1, 1), entry(2, 2)]}}));
-    let Task::Remove(task) = bench.order(&flight, Some(inventory)) else { panic!("{flight:?}") };
+    let Task::Remove(task) = bench.order(&node_task, Some(inventory)) else { panic!("{node_task:?}") };
     let is_protected = |id| task.selection.protect.iter().any(|rule| rule.covers(&stored(id, &[])));
     assert_eq!([1, 2].map(is_protected), [true, false]);
 }
@@ -126,10 +129,10 @@ fn a_denied_pull_names_the_missing_secret_only_if_there_is_no_other() {
     for (secrets, expected) in [(&["gone"][..], Reason::SecretNotFound), (&["gone", "wrong"], Reason::PullDenied)] {
         let secrets: Value = secrets.iter().map(|name| json!({"name": name})).collect();
         let mut bench = Bench::new(json!({"pull": ["a.io/app:0"], "imagePullSecrets": secrets}), 1);
-        let (flight, mut record) = (bench.start(), failed_pulls(&[(0, Reason::PullDenied, "401")]));
+        let (node_task, mut record) = (bench.start(), failed_pulls(&[(0, Reason::PullDenied, "401")]));
         let fault = Fault::new(Reason::SecretNotFound, "Secret gone is missing");
         record.summary.warnings.push(ImageFault { index: None, image: String::new(), fault });
-        bench.end(&flight, record);
+        bench.end(&node_task, record);
         bench.pass();
         assert_eq!(bench.failures(), [("a.io/app:0", expected)]);
         assert_eq!(bench.status().warnings[0].reason, Reason::SecretNotFound);

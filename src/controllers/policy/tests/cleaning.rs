@@ -11,8 +11,8 @@ fn a_schedule_runs_on_time_and_once_after_downtime() {
     assert_eq!((world.status().last_clean_time, world.status().next_clean_time), (Some(at(9100)), Some(at(9600))));
     assert_eq!([world.condition("CleanScheduled"), world.condition("Cleaned")], ["True/Scheduled", "True/Completed"]);
     for made in &world.made {
-        assert_eq!(made.spec.narrowing.dry_run, made.purpose != Purpose::Clean, "a refresh only looks");
-        assert_eq!(made.spec.narrowing.unused_for, Some(Duration::seconds(3600)));
+        assert_eq!(made.spec.removal.dry_run, made.purpose != Purpose::Clean, "a refresh only looks");
+        assert_eq!(made.spec.removal.unused_for, Some(Duration::seconds(3600)));
     }
 }
 
@@ -32,7 +32,7 @@ fn a_bad_schedule_is_reported_once_and_cleans_nothing_until_it_is_fixed() {
     for (line, zone) in [("often", "UTC"), ("* * * * *", "Nowhere")] {
         let mut world =
             World::new(&["a"], json!({"clean": {"schedule": line, "timeZone": zone, "whenDiskAbovePercent": 1}}));
-        world.glance("a").disk_percent = Some(99);
+        world.inventory("a").disk_percent = Some(99);
         world.run(9000);
         assert_eq!((world.made.len(), world.status().next_clean_time), (0, None));
         assert_eq!(world.condition("Stalled"), "True/InvalidSchedule");
@@ -48,13 +48,13 @@ fn a_disk_that_stays_full_is_cleaned_once_for_each_refresh_without_unused_for() 
     let clean = json!({"whenDiskAbovePercent": 75, "targetDiskPercent": 60, "unusedFor": "72h", "keepNewest": 2});
     let mut world = World::new(&["full", "level", "pressed"], json!({"refresh": "100s", "clean": clean}));
     for (node, percent) in [("full", 76), ("level", 75), ("pressed", 95)] {
-        world.glance(node).disk_percent = Some(percent);
+        world.inventory(node).disk_percent = Some(percent);
     }
     world.node("pressed").disk_pressure = true;
     world.run(250);
     assert_eq!((world.times(Purpose::Disk), world.last().1), (vec![1001, 1101, 1201], "full".into()));
-    let expected = Narrowing { target_disk_percent: Some(60), keep_newest: 2, ..Narrowing::default() };
-    assert_eq!(world.made.last().unwrap().spec.narrowing, expected);
+    let expected = RemovalOptions { target_disk_percent: Some(60), keep_newest: 2, ..RemovalOptions::default() };
+    assert_eq!(world.made.last().unwrap().spec.removal, expected);
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn lacking_room(clutter: u32) -> World {
     let mut world = World::new(&["fine", "full"], json!({"pull": [APP], "clean": clean}));
     world.faults.insert("full".into(), Reason::DiskFull);
     world.clutter.insert("full".into(), clutter);
-    world.glance("full").disk_percent = Some(55);
+    world.inventory("full").disk_percent = Some(55);
     world
 }
 
@@ -96,7 +96,10 @@ fn a_node_that_lacks_room_is_cleaned_and_tried_again_at_once_while_that_frees_so
     let made: Vec<_> = world.made.iter().map(|made| (made.purpose, made.nodes.len())).collect();
     let round = [(Purpose::Room, 1), (Purpose::Retry, 1)];
     assert_eq!((&made[1..], world.condition("Ready")), (&[round, round].concat()[..], "True/NodesReady".into()));
-    assert_eq!(world.made[1].spec.narrowing, Narrowing { target_disk_percent: Some(40), ..Narrowing::default() });
+    assert_eq!(
+        world.made[1].spec.removal,
+        RemovalOptions { target_disk_percent: Some(40), ..RemovalOptions::default() }
+    );
 }
 
 #[test]

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use super::jobs::{Purpose, children};
 use super::plan::{View, plan};
 use crate::api::*;
-use crate::cluster::{Action, Refusals};
+use crate::cluster::{Effect, Refusals};
 use crate::image::Fingerprint;
-use crate::nodes::{Glance, Node};
+use crate::nodes::{InventorySummary, Node};
 use crate::settings::Settings;
 use crate::testing::{at, from_json, node};
 
@@ -27,7 +27,7 @@ struct World {
     policies: Store<NodeImagePolicy>,
     jobs: Store<ImageJob>,
     nodes: Store<Node>,
-    glances: Store<Glance>,
+    inventories: Store<InventorySummary>,
     refusals: Refusals,
     may_not_untaint: bool,
     /// By node: why pulls fail there.
@@ -42,7 +42,7 @@ struct World {
     events: Vec<(bool, Reason)>,
     writes: usize,
     /// When the policies asked to be planned next. Nothing else wakes them while nothing changes.
-    wake: Option<i64>,
+    requeue: Option<i64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -70,16 +70,22 @@ impl World {
         Rc::make_mut(self.nodes.get_mut(name).unwrap())
     }
 
-    fn glance(&mut self, name: &str) -> &mut Glance {
-        let empty = || Rc::new(Glance { node_uid: format!("uid-{name}").into(), observed: at(1), ..Glance::default() });
-        Rc::make_mut(self.glances.entry(name.to_owned()).or_insert_with(empty))
+    fn inventory(&mut self, name: &str) -> &mut InventorySummary {
+        let empty = || {
+            Rc::new(InventorySummary {
+                node_uid: format!("uid-{name}").into(),
+                observed: at(1),
+                ..InventorySummary::default()
+            })
+        };
+        Rc::make_mut(self.inventories.entry(name.to_owned()).or_insert_with(empty))
     }
 
     /// As another job would find it.
     fn evict(&mut self, name: &str) {
         let loss = (Fingerprint::of(APP), self.now);
-        let glance = self.glance(name);
-        (glance.images, glance.losses) = (Box::default(), [&[loss], &*glance.losses].concat().into());
+        let inventory = self.inventory(name);
+        (inventory.images, inventory.losses) = (Box::default(), [&[loss], &*inventory.losses].concat().into());
     }
 
     fn apply(&mut self, name: &str, spec: Value) {
@@ -111,7 +117,7 @@ impl World {
         self.settle();
         for _ in 0..seconds {
             self.now += 1;
-            if self.work() || self.wake.is_some_and(|wake| wake <= self.now) {
+            if self.work() || self.requeue.is_some_and(|requeue| requeue <= self.now) {
                 self.settle();
             }
         }
@@ -119,7 +125,7 @@ impl World {
 
     fn settle(&mut self) {
         for _ in 0..200 {
-            self.wake = None;
+            self.requeue = None;
             let busy: Vec<_> = self.policies.clone().into_keys().filter(|name| self.pass(name)).collect();
             if busy.is_empty() {
                 return;
@@ -135,13 +141,13 @@ impl World {
             policies: &self.policies,
             jobs: &self.jobs,
             nodes: &self.nodes,
-            glances: &self.glances,
+            inventories: &self.inventories,
             refusals: &self.refusals,
             settings: &Settings::default(),
             may_untaint: !self.may_not_untaint,
         };
         let (plan, lifts) = plan(&view, at(self.now));
-        self.wake = self.wake.into_iter().chain(plan.wake.0.map(|time| time.as_second())).min();
+        self.requeue = self.requeue.into_iter().chain(plan.requeue.0.map(|time| time.as_second())).min();
         let is_busy = !plan.writes_nothing() || !lifts.is_empty();
         if let Some(status) = plan.status {
             if !self.survives() {
@@ -150,11 +156,11 @@ impl World {
             Rc::make_mut(self.policies.get_mut(name).unwrap()).status = from_json(json!(status));
         }
         let lifts = lifts.into_iter().flat_map(|lift| [lift.untaint].into_iter().chain(lift.events));
-        for action in plan.actions.into_iter().chain(lifts) {
+        for effect in plan.effects.into_iter().chain(lifts) {
             if !self.survives() {
                 break;
             }
-            self.act(name, action);
+            self.act(name, effect);
         }
         is_busy
     }
@@ -164,30 +170,30 @@ impl World {
         self.crashes.as_mut().is_none_or(|rng| rng.u8(..3) > 0)
     }
 
-    fn act(&mut self, policy: &str, action: Action) {
-        match action {
-            Action::Create(_, mut manifest) => {
-                tidy(&mut manifest);
+    fn act(&mut self, policy: &str, effect: Effect) {
+        match effect {
+            Effect::Create(_, mut manifest) => {
+                strip_nulls(&mut manifest);
                 let job: ImageJob = from_json(manifest);
                 let name = job.metadata.name.clone();
                 assert!(self.jobs.insert(name.clone(), Rc::new(job)).is_none(), "{name} was made twice");
                 let child = children(&self.policies[policy], &self.jobs).pop().unwrap();
                 let nodes = self.chosen(child.spec).map(|node| node.name.clone()).collect();
-                self.made.push(Made { time: self.now, purpose: child.ticket.purpose, nodes, spec: child.spec.clone() });
+                self.made.push(Made { time: self.now, purpose: child.origin.purpose, nodes, spec: child.spec.clone() });
             }
-            Action::Delete(target) => drop(self.jobs.remove(&target.name)),
-            Action::Patch(target, patch) => {
+            Effect::Delete(target) => drop(self.jobs.remove(&target.name)),
+            Effect::Patch(target, patch) => {
                 let job = Rc::make_mut(self.jobs.get_mut(&target.name).unwrap());
                 job.spec.as_mut().unwrap().pace = from_json(patch["spec"].clone());
             }
-            Action::Untaint { node, key } => self.node(&node).taints.retain(|taint| taint.key != key),
-            Action::Event { warning, reason, .. } => self.events.push((warning, reason)),
-            Action::Evict(_) => panic!("a policy has no pods"),
+            Effect::Untaint { node, key } => self.node(&node).taints.retain(|taint| taint.key != key),
+            Effect::Event { warning, reason, .. } => self.events.push((warning, reason)),
+            Effect::ForceDelete(_) => panic!("a policy has no pods"),
         }
     }
 
     fn chosen<'a>(&'a self, spec: &'a ImageJobSpec) -> impl Iterator<Item = &'a Node> {
-        self.nodes.values().map(|node| &**node).filter(|node| spec.nodes.matches(node) && node.unfit().is_none())
+        self.nodes.values().map(|node| &**node).filter(|node| spec.nodes.matches(node) && node.skip_reason().is_none())
     }
 
     /// Stands in for the job controller. Returns whether any job moved.
@@ -195,12 +201,12 @@ impl World {
         let new: Vec<_> = self.jobs.values().filter(|job| job.status.is_none()).cloned().collect();
         for job in &new {
             let (spec, mut status) = (job.spec.as_ref().unwrap(), ImageJobStatus::default());
-            let mut flights = Vec::new();
+            let mut node_tasks = Vec::new();
             for node in self.chosen(spec).map(|node| node.name.clone()).collect::<Vec<_>>() {
                 status.desired += 1;
                 if self.slow.contains(&node) {
                     status.active += 1;
-                    flights.push(Flight { node, ..Flight::default() });
+                    node_tasks.push(NodeTask { node, ..NodeTask::default() });
                 } else if let Some(clutter) = self.clutter.get_mut(&node).filter(|_| !spec.remove.is_empty()) {
                     (status.succeeded, status.bytes_freed) = (status.succeeded + 1, u64::from(*clutter > 0));
                     if *clutter == 1 {
@@ -213,16 +219,17 @@ impl World {
                     status.failures.extend((status.failed <= 20).then_some(problem));
                 } else {
                     status.succeeded += 1;
-                    let glance = self.glance(&node);
+                    let inventory = self.inventory(&node);
                     let pulled = spec.pulling.pull.iter().map(|image| image.fingerprint());
-                    glance.images = pulled.chain(glance.images.clone()).collect::<BTreeSet<_>>().into_iter().collect();
+                    inventory.images =
+                        pulled.chain(inventory.images.clone()).collect::<BTreeSet<_>>().into_iter().collect();
                 }
             }
-            if flights.is_empty() {
+            if node_tasks.is_empty() {
                 status.phase = if status.failed > 0 { Phase::Failed } else { Phase::Completed };
             } else {
                 let members = Members::of(self.chosen(spec).map(|node| node.uid.as_str()));
-                status.progress = Some(Progress { members, cursor: "~".into(), flights, ..Progress::default() });
+                status.progress = Some(Progress { members, cursor: "~".into(), node_tasks, ..Progress::default() });
             }
             Rc::make_mut(self.jobs.get_mut(&job.metadata.name).unwrap()).status = Some(status);
         }

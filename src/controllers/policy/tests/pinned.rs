@@ -1,6 +1,6 @@
 //! A policy's jobs, their names, and its stored progress. All of these outlive an upgrade.
 
-use super::super::jobs::{Ticket, manifest};
+use super::super::jobs::{JobOrigin, manifest};
 use super::*;
 use crate::testing::assert_pinned;
 
@@ -14,8 +14,8 @@ fn the_job_of_each_purpose() {
     use Purpose::*;
     let policy = &World::new(&["a"], spec()).policies["p"];
     let jobs = [Rollout, Pull, Retry, Refresh, Clean, Disk, Room].map(|purpose| {
-        let ticket = Ticket { number: 7, purpose, time: at(5), work: purpose.work(&policy.spec), everywhere: true };
-        manifest(policy, &ticket, NodeChoice::default(), Some(70))
+        let origin = JobOrigin { number: 7, purpose, time: at(5), work: purpose.work(&policy.spec), everywhere: true };
+        manifest(policy, &origin, NodeChoice::default(), Some(70))
     });
     assert_pinned("policy-jobs", &jobs);
 }

@@ -6,7 +6,7 @@ use crate::protocol::Fault;
 #[test]
 fn rolls_out_once_and_is_silent_until_the_refresh() {
     let mut world = World::new(&["a", "b"], json!({"pull": [APP]}));
-    world.glance("a").images = [Fingerprint::of(APP)].into();
+    world.inventory("a").images = [Fingerprint::of(APP)].into();
     world.settle();
     assert_eq!((world.last(), world.status().ready), ((Purpose::Rollout, "a b".into()), 0), "an inventory may be old");
     assert_eq!(world.made[0].spec.nodes, NodeChoice::default());
@@ -164,7 +164,7 @@ proptest! {
                     1 => world.evict("a"),
                     2 => _ = world.faults.insert("b".into(), Reason::PullFailed),
                     3 => world.apply("p", spec(step)),
-                    4 => world.glance("a").disk_percent = Some(90),
+                    4 => world.inventory("a").disk_percent = Some(90),
                     5 => world.jobs.clear(),
                     _ => world.now += 500,
                 }

@@ -150,7 +150,7 @@ fn some_workloads_always_end_in_ready() {
 fn a_removal_overrides_the_nodes_status() {
     let mut bench = Bench::new();
     bench.nodes.values_mut().for_each(|node| Rc::make_mut(node).images = [Fingerprint::of("app:1")].into());
-    bench.recent.note_inventory(&bench.nodes["gpu-2"], &Glance::default(), at(0));
+    bench.recent.note_inventory(&bench.nodes["gpu-2"], &InventorySummary::default(), at(0));
     assert_eq!(bench.helped_nodes(), ["gpu-2"]);
 }
 

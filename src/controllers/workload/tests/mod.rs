@@ -12,15 +12,15 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 
 use super::plan::{WorkloadPlan, plan};
-use super::presence::Recent;
+use super::presence::RecentImages;
 use super::{View, keys_for, warming};
 use crate::api::Store;
-use crate::cluster::{Action, Refusals};
+use crate::cluster::{Effect, Refusals};
 use crate::image::Fingerprint;
 use crate::kueue::{
-    CONTROLLER_NAME, CheckState, IMAGES_READY, MULTI_KUEUE, PROVISIONING, Staleness, Version, Workload, World,
+    CONTROLLER_NAME, CheckState, IMAGES_READY, KueueState, MULTI_KUEUE, PROVISIONING, Staleness, Version, Workload,
 };
-use crate::nodes::{Glance, Node};
+use crate::nodes::{InventorySummary, Node};
 use crate::pods::{Pod, State};
 use crate::settings::Settings;
 use crate::testing::{at, exited, from_json, node, nodes, store, waiting};
@@ -36,7 +36,7 @@ struct Bench {
     stale: Option<Staleness>,
     nodes: Store<Node>,
     pods: Store<Pod>,
-    recent: Recent,
+    recent: RecentImages,
     settings: Settings,
     now: i64,
 }
@@ -72,7 +72,7 @@ impl Bench {
             stale: None,
             nodes: nodes([gpu("gpu-1"), gpu("gpu-2"), node("cpu-1", &[("pool", "cpu")])]),
             pods: Store::new(),
-            recent: Recent::default(),
+            recent: RecentImages::default(),
             settings: Settings::default(),
             now: 0,
         };
@@ -103,14 +103,14 @@ impl Bench {
         self.workloads[0]["status"]["admissionChecks"].as_array_mut().unwrap().push(entry);
     }
 
-    fn world(&self) -> World {
+    fn world(&self) -> KueueState {
         let named = |name: &str, spec: Value| json!({"metadata": {"name": name}, "spec": spec});
         let in_team = |name: &str, spec: Value| json!({"metadata": {"name": name, "namespace": "team"}, "spec": spec});
         let ours = json!({"controllerName": CONTROLLER_NAME, "retryDelayMinutes": 1, "parameters": {"apiGroup": "stowage.dev", "kind": "ImageCheckConfig", "name": "config"}});
         let others = [("provision", PROVISIONING), ("multi", MULTI_KUEUE)]
             .map(|(name, controller)| named(name, json!({"controllerName": controller})));
         let gpu = json!({"nodeLabels": {"pool": "gpu"}, "tolerations": [{"key": "gpu", "operator": "Exists"}]});
-        World {
+        KueueState {
             version: self.version,
             stale: self.stale.clone(),
             checks: Rc::new(store(
@@ -128,11 +128,12 @@ impl Bench {
 
     /// Plans, and carries the plans out. Returns the manifests of the pods that were made.
     fn run(&mut self, planner: impl Fn(&View<'_>) -> Vec<WorkloadPlan>) -> Vec<Value> {
-        let (kueue, glances, refusals, settings) = (&self.world(), &Store::new(), &Refusals::default(), &self.settings);
+        let (kueue, inventories, refusals, settings) =
+            (&self.world(), &Store::new(), &Refusals::default(), &self.settings);
         let plans = planner(&View {
             kueue,
             nodes: &self.nodes,
-            glances,
+            inventories,
             pods: &self.pods,
             recent: &self.recent,
             refusals,
@@ -140,7 +141,7 @@ impl Bench {
         });
         let mut created = Vec::new();
         for WorkloadPlan { target, plan, pulled, answer } in plans {
-            let has_series = |(state, reason, _)| super::round::final_answers().any(|it| it == (state, reason));
+            let has_series = |(state, reason, _)| super::reservation::final_answers().any(|it| it == (state, reason));
             assert!(answer.is_none_or(has_series), "{answer:?} has no series");
             self.recent.note_pulls("team", pulled, at(self.now));
             if let Some(new) = plan.status {
@@ -160,15 +161,15 @@ impl Bench {
                 }
                 status["requeueState"] = new.requeue_state.map_or(json!({}), |requeue| json!(requeue));
             }
-            for action in plan.before.into_iter().chain(plan.actions) {
-                match action {
-                    Action::Create(_, mut pod) => {
-                        crate::api::tidy(&mut pod);
+            for effect in plan.before.into_iter().chain(plan.effects) {
+                match effect {
+                    Effect::Create(_, mut pod) => {
+                        crate::api::strip_nulls(&mut pod);
                         pod["metadata"]["creationTimestamp"] = json!(at(self.now));
                         self.pods.extend(store([pod.clone()]));
                         created.push(pod);
                     }
-                    Action::Evict(target) => drop(self.pods.remove(&format!("team/{}", target.name))),
+                    Effect::ForceDelete(target) => drop(self.pods.remove(&format!("team/{}", target.name))),
                     _ => {}
                 }
             }

@@ -7,13 +7,13 @@ fn stale_since(second: i64, includes_workloads: bool) -> Option<Staleness> {
 }
 
 fn next_wake(bench: &mut Bench) -> i64 {
-    let (now, wake) = (at(bench.now), std::cell::Cell::new(None));
+    let (now, requeue) = (at(bench.now), std::cell::Cell::new(None));
     bench.run(|view| {
         let planned = plan(view, "team/app", now);
-        wake.set(planned.plan.wake.0);
+        requeue.set(planned.plan.requeue.0);
         vec![planned]
     });
-    wake.get().unwrap().as_second()
+    requeue.get().unwrap().as_second()
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 
-use super::jobs::{Child, Purpose, children};
+use super::jobs::{OwnedJob, Purpose, children};
 use super::plan::View;
 use crate::api::{Duration, NodeImagePolicy, Problem, Store};
 use crate::image::{Fingerprint, Reference};
-use crate::nodes::{Glance, Node};
+use crate::nodes::{InventorySummary, Node};
 
 /// Evictions this close to the latest one count as a run.
 const EVICTION_SPAN: Duration = Duration::seconds(6 * 3600);
@@ -15,10 +15,10 @@ const FIRST_HOLD: Duration = Duration::seconds(20);
 const LONGEST_HOLD: Duration = Duration::seconds(3600);
 
 /// A policy, with what is needed to judge many nodes quickly.
-pub struct Judge<'a> {
+pub struct PolicyEvaluator<'a> {
     pub policy: &'a NodeImagePolicy,
-    pub children: Vec<Child<'a>>,
-    glances: &'a Store<Glance>,
+    pub children: Vec<OwnedJob<'a>>,
+    inventories: &'a Store<InventorySummary>,
     /// In the order of `pull`.
     wanted: Vec<Fingerprint>,
     now: Timestamp,
@@ -33,10 +33,10 @@ pub enum Room {
     NothingFreed,
 }
 
-pub struct Standing<'a> {
+pub struct NodeState<'a> {
     pub node: &'a Node,
     /// The first image in `pull` that it lacks.
-    pub lacks: Option<&'a Reference>,
+    pub missing_image: Option<&'a Reference>,
     /// A job that pulls or looks has it in hand.
     pub is_covered: bool,
     /// Its inventory has yet to be confirmed by the first job.
@@ -47,54 +47,60 @@ pub struct Standing<'a> {
     pub held_until: Timestamp,
 }
 
-impl Standing<'_> {
+impl NodeState<'_> {
     pub fn is_ready(&self) -> bool {
-        self.lacks.is_none() && !self.is_unconfirmed
+        self.missing_image.is_none() && !self.is_unconfirmed
     }
 }
 
-impl<'a> Judge<'a> {
+impl<'a> PolicyEvaluator<'a> {
     pub fn new(policy: &'a NodeImagePolicy, view: &View<'a>, now: Timestamp) -> Self {
         let wanted = policy.spec.pulling.pull.iter().map(Reference::fingerprint).collect();
-        Self { policy, children: children(policy, view.jobs), glances: view.glances, wanted, now }
+        Self { policy, children: children(policy, view.jobs), inventories: view.inventories, wanted, now }
     }
 
-    fn pullers(&self) -> impl DoubleEndedIterator<Item = &Child<'a>> {
-        self.children.iter().filter(|child| !child.ticket.purpose.cleans())
+    fn pullers(&self) -> impl DoubleEndedIterator<Item = &OwnedJob<'a>> {
+        self.children.iter().filter(|child| !child.origin.purpose.cleans())
     }
 
     /// Whether the first job for the present `pull` is yet to be made.
     pub fn awaits_rollout(&self) -> bool {
         let (spec, progress) = (&self.policy.spec, &self.policy.status.progress);
         let is_noted = progress.rolled_out && progress.pulling == Purpose::Rollout.work(spec);
-        let is_made = |child: &Child<'_>| child.is_current && child.ticket.number > progress.issued;
+        let is_made = |child: &OwnedJob<'_>| child.is_current && child.origin.number > progress.issued;
         !is_noted && !self.pullers().any(is_made)
     }
 
-    pub fn standing(&self, node: &'a Node, awaits_rollout: bool) -> Standing<'a> {
-        let (spec, glance) = (&self.policy.spec, Glance::of(self.glances, node));
+    pub fn node_state(&self, node: &'a Node, awaits_rollout: bool) -> NodeState<'a> {
+        let (spec, inventory) = (&self.policy.spec, InventorySummary::of(self.inventories, node));
         // Under disk pressure the kubelet removes every unused image, so an inventory from before needs its word too.
-        let is_outdated =
-            |glance: &Glance| glance.observed < node.pressure_changed && node.pressure_changed <= self.now;
-        let has = |image: Fingerprint| match glance {
-            Some(glance) => glance.has(image) && (!is_outdated(glance) || node.images.contains(&image)),
+        let is_outdated = |inventory: &InventorySummary| {
+            inventory.observed < node.pressure_changed && node.pressure_changed <= self.now
+        };
+        let has = |image: Fingerprint| match inventory {
+            Some(inventory) => inventory.has(image) && (!is_outdated(inventory) || node.images.contains(&image)),
             None => node.images.contains(&image),
         };
         let covering = self.pullers().find(|child| child.covers(node));
-        let is_first = covering.is_some_and(|child| child.ticket.purpose == Purpose::Rollout);
-        let evictions = glance.map_or(Vec::new(), |glance| self.evictions(glance));
-        Standing {
+        let is_first = covering.is_some_and(|child| child.origin.purpose == Purpose::Rollout);
+        let evictions = inventory.map_or(Vec::new(), |inventory| self.evictions(inventory));
+        NodeState {
             node,
-            lacks: self.wanted.iter().zip(&spec.pulling.pull).find(|(image, _)| !has(**image)).map(|pair| pair.1),
+            missing_image: self
+                .wanted
+                .iter()
+                .zip(&spec.pulling.pull)
+                .find(|(image, _)| !has(**image))
+                .map(|pair| pair.1),
             is_covered: covering.is_some(),
             is_unconfirmed: !self.wanted.is_empty() && (is_first || awaits_rollout && !spec.suspend),
-            disk_percent: glance.and_then(|glance| glance.disk_percent),
+            disk_percent: inventory.and_then(|inventory| inventory.disk_percent),
             evictions: evictions.len() as u64,
             held_until: held_until(&evictions),
         }
     }
 
-    fn last_pull_on(&self, node: &Node) -> Option<&Child<'a>> {
+    fn last_pull_on(&self, node: &Node) -> Option<&OwnedJob<'a>> {
         self.pullers().rev().find(|child| child.was_for(node) && !child.covers(node))
     }
 
@@ -106,8 +112,8 @@ impl<'a> Judge<'a> {
     /// `None` unless the last pull on the node failed with `DiskFull`.
     pub fn room_on(&self, node: &Node) -> Option<Room> {
         let pull = self.last_pull_on(node).filter(|pull| pull.lacked_room_on(node))?;
-        let since = self.children.iter().filter(|child| child.ticket.number > pull.ticket.number);
-        Some(match since.rev().find(|child| child.ticket.purpose == Purpose::Room && child.was_for(node)) {
+        let since = self.children.iter().filter(|child| child.origin.number > pull.origin.number);
+        Some(match since.rev().find(|child| child.origin.purpose == Purpose::Room && child.was_for(node)) {
             None => Room::Lacking,
             Some(clean) if clean.covers(node) => Room::Cleaning,
             Some(clean) if clean.has_freed_any() => Room::Freed,
@@ -116,9 +122,9 @@ impl<'a> Judge<'a> {
     }
 
     /// When the node was found to have lost any of the images, newest first.
-    fn evictions(&self, glance: &Glance) -> Vec<Timestamp> {
+    fn evictions(&self, inventory: &InventorySummary) -> Vec<Timestamp> {
         let since = self.policy.metadata.creation_timestamp.as_second();
-        let ours = glance.losses.iter().filter(|(image, second)| *second > since && self.wanted.contains(image));
+        let ours = inventory.losses.iter().filter(|(image, second)| *second > since && self.wanted.contains(image));
         let mut times: Vec<_> = ours.filter_map(|(_, second)| Timestamp::from_second(*second).ok()).collect();
         // A wrong clock must not hold a node's pulls back for as long as it was ahead.
         times.retain(|time| *time <= CLOCK_SKEW.after(self.now));

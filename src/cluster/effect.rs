@@ -6,13 +6,13 @@ use serde_json::Value;
 use crate::api::{Kind, Owner, Reason, Target};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Action {
+pub enum Effect {
     /// Done if the object exists already.
     Create(Kind, Value),
     /// Done if the object is gone, or is another of the same name.
     Delete(Target),
     /// A delete with no grace period.
-    Evict(Target),
+    ForceDelete(Target),
     /// A merge patch, on this object alone.
     Patch(Target, Value),
     /// Takes a taint off a node.
@@ -43,7 +43,7 @@ impl From<&Target> for Subject {
     }
 }
 
-impl Action {
+impl Effect {
     pub fn notice(about: impl Into<Subject>, reason: Reason, message: impl Into<String>) -> Self {
         Self::Event { about: about.into(), warning: false, reason, message: message.into() }
     }
@@ -57,36 +57,36 @@ impl Action {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan<S> {
     /// What the status will claim has been done.
-    pub before: Vec<Action>,
+    pub before: Vec<Effect>,
     /// All that we own of the status, if any of it changes. It is refused if the object has changed meanwhile.
     pub status: Option<S>,
-    pub actions: Vec<Action>,
-    pub wake: Wake,
+    pub effects: Vec<Effect>,
+    pub requeue: Requeue,
 }
 
 impl<S> Default for Plan<S> {
     fn default() -> Self {
-        Self { before: Vec::new(), status: None, actions: Vec::new(), wake: Wake::default() }
+        Self { before: Vec::new(), status: None, effects: Vec::new(), requeue: Requeue::default() }
     }
 }
 
 impl<S> Plan<S> {
     pub fn writes_nothing(&self) -> bool {
-        self.before.is_empty() && self.status.is_none() && self.actions.is_empty()
+        self.before.is_empty() && self.status.is_none() && self.effects.is_empty()
     }
 }
 
 /// When to plan again even if nothing changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Wake(pub Option<Timestamp>);
+pub struct Requeue(pub Option<Timestamp>);
 
-impl Wake {
+impl Requeue {
     pub fn by(&mut self, time: Timestamp) {
         self.0 = Some(self.0.map_or(time, |earlier| earlier.min(time)));
     }
 
     /// Whether `deadline` has come. If not, there will be a pass when it does.
-    pub fn reached(&mut self, deadline: Timestamp, now: Timestamp) -> bool {
+    pub fn reached_or_requeue(&mut self, deadline: Timestamp, now: Timestamp) -> bool {
         if now < deadline {
             self.by(deadline);
         }

@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use crate::kueue::Workload;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Memo {
+pub struct CheckProgress {
     /// The reservation that our entries answer. Empty until we have written one.
     pub reservation: String,
-    pub gang: Gang,
+    pub placeholders_phase: PlaceholderPhase,
     /// Retries for a bad image, and since when it has been bad.
     pub tries: u32,
     pub bad_since: Option<Timestamp>,
@@ -19,7 +19,7 @@ pub struct Memo {
 
 /// How far placeholders have come in that reservation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Gang {
+pub enum PlaceholderPhase {
     #[default]
     Unplaced,
     Placing,
@@ -31,26 +31,36 @@ pub enum Gang {
     Abandoned,
 }
 
-const GANGS: [(Gang, &str); 4] =
-    [(Gang::Aside, "aside"), (Gang::Placing, "placing"), (Gang::Yielded, "yielded"), (Gang::Abandoned, "abandoned")];
+const PLACEHOLDER_PHASES: [(PlaceholderPhase, &str); 4] = [
+    (PlaceholderPhase::Aside, "aside"),
+    (PlaceholderPhase::Placing, "placing"),
+    (PlaceholderPhase::Yielded, "yielded"),
+    (PlaceholderPhase::Abandoned, "abandoned"),
+];
 
-impl Memo {
+impl CheckProgress {
     pub fn of(workload: &Workload) -> Self {
-        let mut memo = Self::default();
-        let Some(condition) = &workload.ours else { return memo };
+        let mut check_progress = Self::default();
+        let Some(condition) = &workload.ours else { return check_progress };
         let notes =
             condition.message.rsplit_once(" [").and_then(|(_, notes)| notes.strip_suffix(']')).unwrap_or_default();
         for (key, value) in notes.split(' ').filter_map(|note| note.split_once('=')) {
             match key {
-                "reservation" => value.clone_into(&mut memo.reservation),
-                "gang" => memo.gang = GANGS.iter().find(|gang| gang.1 == value).map(|gang| gang.0).unwrap_or_default(),
-                "tries" => memo.tries = value.parse().unwrap_or_default(),
-                "since" => memo.bad_since = value.parse().ok(),
-                "timeouts" => memo.timeouts = value.parse().unwrap_or_default(),
+                "reservation" => value.clone_into(&mut check_progress.reservation),
+                "gang" => {
+                    check_progress.placeholders_phase = PLACEHOLDER_PHASES
+                        .iter()
+                        .find(|placeholders_phase| placeholders_phase.1 == value)
+                        .map(|placeholders_phase| placeholders_phase.0)
+                        .unwrap_or_default()
+                }
+                "tries" => check_progress.tries = value.parse().unwrap_or_default(),
+                "since" => check_progress.bad_since = value.parse().ok(),
+                "timeouts" => check_progress.timeouts = value.parse().unwrap_or_default(),
                 _ => {}
             }
         }
-        memo
+        check_progress
     }
 
     /// After a final answer, a later reservation starts with a clean record.
@@ -60,12 +70,18 @@ impl Memo {
 }
 
 /// Always there, even if empty, so that text which a message quotes cannot pass for it.
-impl fmt::Display for Memo {
+impl fmt::Display for CheckProgress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = |count: u32| (count > 0).then(|| count.to_string());
         let notes = [
             ("reservation", Some(self.reservation.clone()).filter(|key| !key.is_empty())),
-            ("gang", GANGS.iter().find(|gang| gang.0 == self.gang).map(|gang| gang.1.to_owned())),
+            (
+                "gang",
+                PLACEHOLDER_PHASES
+                    .iter()
+                    .find(|placeholders_phase| placeholders_phase.0 == self.placeholders_phase)
+                    .map(|placeholders_phase| placeholders_phase.1.to_owned()),
+            ),
             ("tries", count(self.tries)),
             ("since", self.bad_since.map(|time| time.to_string())),
             ("timeouts", count(self.timeouts)),

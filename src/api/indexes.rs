@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 /// Written in hex, four positions to a digit, lowest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Bits(BTreeSet<usize>);
+pub struct ImageIndexes(BTreeSet<usize>);
 
-impl std::ops::Deref for Bits {
+impl std::ops::Deref for ImageIndexes {
     type Target = BTreeSet<usize>;
 
     fn deref(&self) -> &Self::Target {
@@ -17,45 +17,45 @@ impl std::ops::Deref for Bits {
     }
 }
 
-impl std::ops::DerefMut for Bits {
+impl std::ops::DerefMut for ImageIndexes {
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.0
     }
 }
 
-impl Bits {
+impl ImageIndexes {
     /// The entries of `list` at these positions.
     pub fn pick<'a, T>(&self, list: &'a [T]) -> impl Iterator<Item = (usize, &'a T)> {
         self.0.iter().filter_map(|&index| Some((index, list.get(index)?)))
     }
 }
 
-impl FromIterator<usize> for Bits {
+impl FromIterator<usize> for ImageIndexes {
     fn from_iter<I: IntoIterator<Item = usize>>(positions: I) -> Self {
         Self(positions.into_iter().collect())
     }
 }
 
-impl From<Bits> for String {
-    fn from(bits: Bits) -> Self {
-        let mut digits = vec![0; bits.last().map_or(0, |last| last / 4 + 1)];
-        for position in bits.iter() {
+impl From<ImageIndexes> for String {
+    fn from(indexes: ImageIndexes) -> Self {
+        let mut digits = vec![0; indexes.last().map_or(0, |last| last / 4 + 1)];
+        for position in indexes.iter() {
             digits[position / 4] |= 1 << (position % 4);
         }
         digits.into_iter().filter_map(|digit| char::from_digit(digit, 16)).collect()
     }
 }
 
-impl TryFrom<String> for Bits {
+impl TryFrom<String> for ImageIndexes {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let mut bits = Self::default();
+        let mut indexes = Self::default();
         for (place, digit) in text.chars().enumerate() {
             let digit = digit.to_digit(16).ok_or("a set of positions is written in hex")?;
-            bits.extend((0..4).filter(|bit| digit >> bit & 1 == 1).map(|bit| place * 4 + bit));
+            indexes.extend((0..4).filter(|bit| digit >> bit & 1 == 1).map(|bit| place * 4 + bit));
         }
-        Ok(bits)
+        Ok(indexes)
     }
 }
 
@@ -65,9 +65,9 @@ mod tests {
 
     #[test]
     fn keeps_its_stored_form() {
-        let bits: Bits = [0, 3, 9].into_iter().collect();
-        assert_eq!(String::from(bits.clone()), "902");
-        assert_eq!(Bits::try_from("902".to_owned()), Ok(bits));
-        assert!(Bits::try_from("9x".to_owned()).is_err());
+        let indexes: ImageIndexes = [0, 3, 9].into_iter().collect();
+        assert_eq!(String::from(indexes.clone()), "902");
+        assert_eq!(ImageIndexes::try_from("902".to_owned()), Ok(indexes));
+        assert!(ImageIndexes::try_from("9x".to_owned()).is_err());
     }
 }

@@ -9,7 +9,7 @@ use crate::image::Fingerprint;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "ImageInventory")]
-pub struct Glance {
+pub struct InventorySummary {
     pub node: Box<str>,
     pub node_uid: Box<str>,
     pub observed: Timestamp,
@@ -23,11 +23,11 @@ pub struct Glance {
     pub losses: Box<[(Fingerprint, i64)]>,
 }
 
-impl Glance {
+impl InventorySummary {
     /// Not that of an earlier node of the same name, nor one that is yet to be filled in.
     pub fn of<'a>(all: &'a Store<Self>, node: &Node) -> Option<&'a Self> {
-        let glance = all.get(&node.name)?;
-        (*glance.node_uid == node.uid && glance.observed != Timestamp::default()).then_some(glance)
+        let inventory = all.get(&node.name)?;
+        (*inventory.node_uid == node.uid && inventory.observed != Timestamp::default()).then_some(inventory)
     }
 
     pub fn has(&self, image: Fingerprint) -> bool {
@@ -36,12 +36,12 @@ impl Glance {
 
     /// The size that an image has on the first node that holds it, rounded down.
     pub fn size_anywhere(all: &Store<Self>, image: Fingerprint) -> Option<u64> {
-        let size = |glance: &Self| glance.mebibytes.get(glance.images.binary_search(&image).ok()?).copied();
-        all.values().find_map(|glance| size(glance)).map(|mebibytes| u64::from(mebibytes) << 20)
+        let size = |inventory: &Self| inventory.mebibytes.get(inventory.images.binary_search(&image).ok()?).copied();
+        all.values().find_map(|inventory| size(inventory)).map(|mebibytes| u64::from(mebibytes) << 20)
     }
 }
 
-impl From<ImageInventory> for Glance {
+impl From<ImageInventory> for InventorySummary {
     fn from(ImageInventory { metadata, status, .. }: ImageInventory) -> Self {
         let mut images = Vec::new();
         for image in &status.images {
