@@ -1,7 +1,11 @@
 //! Stowage keeps the right container images on the right Kubernetes nodes. See `docs/architecture.md`.
+//!
+//! These modules are internal to the `stowage` binary. They are public only so that the tests in `tests` can reach
+//! them, and may change in any release.
 
 pub mod api;
 pub mod cluster;
+pub mod context;
 pub mod controllers;
 pub mod eraser;
 pub mod image;

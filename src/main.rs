@@ -55,9 +55,10 @@ fn fail(message: String) -> ExitCode {
 }
 
 fn block_on<F: Future>(future: F) -> Result<F::Output, String> {
+    // With one thread, no cache changes while a planner reads it.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
-    let output = tokio::task::LocalSet::new().block_on(&runtime, future);
+    let output = runtime.block_on(future);
     // A thread may be blocked on a scanner's pipe for good.
     runtime.shutdown_background();
     Ok(output)

@@ -14,6 +14,7 @@ pub const MAX_TENANT_IMAGES: usize = 10_000;
 
 const BOUND_POD: &str = "a pod on this node needs it";
 
+/// The rules that keep images from removal on a node, or why they are not known. Then nothing is removed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Protection {
     Known(Vec<Rule>),

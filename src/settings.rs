@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use k8s_openapi::api::core::v1::ResourceRequirements;
 
 use crate::api::DiskLimit;
 use crate::nodes::{LabelSelector, Node};
@@ -18,6 +18,7 @@ pub const DEFAULT_MAX_TASKS_PER_NODE: u16 = 2;
 /// The kubelet collects images above 84%, and evicts pods at 85%, unless it is told otherwise.
 pub const DEFAULT_MAX_DISK_PERCENT: u32 = 83;
 
+/// How this installation is set up.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub namespace: String,
@@ -91,6 +92,7 @@ impl NodeFilter {
     }
 }
 
+/// How the pods that scan images are set up.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scanning {
     pub trivy_image: String,
@@ -99,7 +101,7 @@ pub struct Scanning {
     pub trivy_secret: Option<String>,
     pub custom: Option<CustomScanner>,
     /// A container's `resources`, for either scanner.
-    pub resources: Option<Value>,
+    pub resources: Option<ResourceRequirements>,
     /// Host folders that either scanner reads.
     pub host_paths: Vec<String>,
 }

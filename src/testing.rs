@@ -1,6 +1,6 @@
 //! Small builders for unit tests.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use proptest::test_runner::{Config, RngSeed};
@@ -13,8 +13,15 @@ use crate::image::StoredImage;
 use crate::nodes::Node;
 use crate::pods::{Container, Pod, State};
 
+/// The seed of property tests: `TEST_SEED`, or 1. It is printed, and so shown with a test that fails.
+pub fn seed() -> u64 {
+    let seed = std::env::var("TEST_SEED").map_or(1, |seed| seed.parse().expect("TEST_SEED must be a number"));
+    println!("TEST_SEED={seed}");
+    seed
+}
+
 pub fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config { rng_seed: RngSeed::Fixed(seed()), failure_persistence: None, ..Config::default() }
 }
 
 pub fn at(second: i64) -> Timestamp {
@@ -26,7 +33,7 @@ pub fn from_json<T: DeserializeOwned>(value: Value) -> T {
 }
 
 pub fn store<T: DeserializeOwned>(objects: impl IntoIterator<Item = Value>) -> Store<T> {
-    let entry = |object: Value| (from_json::<Meta>(object["metadata"].clone()).key(), Rc::new(from_json(object)));
+    let entry = |object: Value| (from_json::<Meta>(object["metadata"].clone()).key(), Arc::new(from_json(object)));
     objects.into_iter().map(entry).collect()
 }
 
@@ -47,7 +54,7 @@ pub fn node(name: &str, labels: &[(&str, &str)]) -> Node {
 }
 
 pub fn nodes(all: impl IntoIterator<Item = Node>) -> Store<Node> {
-    all.into_iter().map(|node| (node.name.clone(), Rc::new(node))).collect()
+    all.into_iter().map(|node| (node.name.clone(), Arc::new(node))).collect()
 }
 
 pub fn waiting(reason: &str, message: &str) -> State {

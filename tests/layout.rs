@@ -1,12 +1,13 @@
 //! Rules about the tree itself.
 #![cfg(test)]
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use regex_lite::Regex;
 use stowage::api::Reason;
 
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 15] = [
     "image",
     "api",
     "nodes",
@@ -18,6 +19,7 @@ const LAYERS: [&str; 14] = [
     "cluster",
     "kueue",
     "eraser",
+    "context",
     "controllers",
     "worker",
     "manager",
@@ -79,4 +81,48 @@ fn every_link_in_the_docs_leads_somewhere() {
             }
         }
     }
+}
+
+/// The files of one folder that a file imports, by module name. `mod` stands for the folder's own `mod.rs`.
+fn sibling_imports(path: &Path) -> BTreeSet<String> {
+    let text = std::fs::read_to_string(path).unwrap();
+    let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    let is_module = |name: &&str| path.with_file_name(format!("{name}.rs")).exists();
+    let import = Regex::new(r"super::(?:(\w+)|\{([^}]*)\})").unwrap();
+    let names = import.captures_iter(code).flat_map(|found| found.get(1).or(found.get(2)).unwrap().as_str().split(','));
+    names.map(|name| Some(name.trim()).filter(is_module).unwrap_or("mod").to_owned()).collect()
+}
+
+#[test]
+fn the_files_of_a_controller_and_of_pods_import_each_other_in_no_circle() {
+    let controllers = std::fs::read_dir("src/controllers").unwrap().map(|entry| entry.unwrap().path());
+    for folder in controllers.filter(|path| path.is_dir()).chain([PathBuf::from("src/pods")]) {
+        let is_part =
+            |path: &PathBuf| path.parent() == Some(&folder) && !path.ends_with("mod.rs") && !path.ends_with("tests.rs");
+        let name = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
+        let mut left: BTreeMap<_, _> =
+            files(&folder).into_iter().filter(is_part).map(|path| (name(&path), sibling_imports(&path))).collect();
+        // `mod.rs` imports them all, so a file that imports it is in a circle and is never taken away.
+        let mut taken = BTreeSet::new();
+        while let Some(next) = left.iter().find_map(|(name, imports)| imports.is_subset(&taken).then(|| name.clone())) {
+            left.remove(&next);
+            taken.insert(next);
+        }
+        assert!(left.is_empty(), "{} has a circle among {left:?}", folder.display());
+    }
+}
+
+#[test]
+fn every_public_type_has_a_doc_comment() {
+    let (declaration, mut missing) =
+        (Regex::new(r"^pub(\([a-z]+\))? (struct|enum|trait|type) (\w+)").unwrap(), Vec::new());
+    for path in files("src").into_iter().filter(|path| !path.iter().any(|part| part == "tests" || part == "tests.rs")) {
+        let text = std::fs::read_to_string(&path).unwrap();
+        // An item is set apart from the one before it by an empty line.
+        for item in text.split("\n\n").filter(|item| !item.lines().any(|line| line.starts_with("///"))) {
+            let names = item.lines().filter_map(|line| Some(declaration.captures(line)?[3].to_owned()));
+            missing.extend(names.map(|name| format!("{}: {name}", path.display())));
+        }
+    }
+    assert!(missing.is_empty(), "{missing:#?}");
 }

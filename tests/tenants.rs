@@ -2,7 +2,7 @@
 //! workload. Hostile objects go in as JSON, and come out as a plan or as an Order that a worker has decoded.
 #![cfg(test)]
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use proptest::prelude::*;
@@ -11,9 +11,11 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stowage::api::{Meta, Reason, Store};
 use stowage::cluster::{Effect, Refusals};
-use stowage::controllers::workload::plan::{WorkloadPlan, plan};
+use stowage::controllers::workload::plan::plan;
 use stowage::controllers::workload::presence::RecentImages;
-use stowage::controllers::workload::{View, warming};
+use stowage::controllers::workload::report::WorkloadPlan;
+use stowage::controllers::workload::view::View;
+use stowage::controllers::workload::warming;
 use stowage::image::{Pattern, StoredImage};
 use stowage::kueue::{CONTROLLER_NAME, CheckState, IMAGES_READY, KueueState, Workload};
 use stowage::pods::Pod;
@@ -28,16 +30,18 @@ const TERMS: &str = "spec/podSets/0/template/spec/affinity/nodeAffinity/\
     requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
 
 fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    let seed = std::env::var("TEST_SEED").map_or(1, |seed| seed.parse().expect("TEST_SEED must be a number"));
+    println!("TEST_SEED={seed}");
+    Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
 }
 
 fn decode<T: DeserializeOwned>(object: &Value) -> T {
     serde_json::from_str(&object.to_string()).unwrap()
 }
 
-fn store<T: DeserializeOwned>(objects: impl IntoIterator<Item = Value>) -> Rc<Store<T>> {
-    let entry = |object: Value| (decode::<Meta>(&object["metadata"]).key(), Rc::new(decode(&object)));
-    Rc::new(objects.into_iter().map(entry).collect())
+fn store<T: DeserializeOwned>(objects: impl IntoIterator<Item = Value>) -> Arc<Store<T>> {
+    let entry = |object: Value| (decode::<Meta>(&object["metadata"]).key(), Arc::new(decode(&object)));
+    Arc::new(objects.into_iter().map(entry).collect())
 }
 
 fn many(count: usize, item: impl Fn(usize) -> Value) -> Value {
@@ -115,7 +119,7 @@ fn plan_app(kueue: &KueueState, nodes: usize, second: i64) -> WorkloadPlan {
 }
 
 fn created_bytes(planned: &WorkloadPlan) -> usize {
-    let size = |effect: &Effect| if let Effect::Create(_, pod) = effect { pod.to_string().len() } else { 0 };
+    let size = |effect: &Effect| if let Effect::Create(pod) = effect { json!(pod).to_string().len() } else { 0 };
     planned.plan.effects.iter().map(size).sum()
 }
 

@@ -1,14 +1,14 @@
 //! What the previous release stored must open in this one. `make test-upgrade UPDATE=1` took the fixtures from a cluster.
 #![cfg(test)]
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use jiff::SignedDuration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stowage::api::*;
-use stowage::controllers::job::order::pod_name;
+use stowage::controllers::job::names::pod_name;
 use stowage::controllers::policy;
 use stowage::eraser::config::{Config, FILE};
 use stowage::kueue::Workload;
@@ -28,7 +28,7 @@ fn decode<T: DeserializeOwned>(value: &Value) -> T {
 }
 
 fn store<T: DeserializeOwned>(name: &str) -> Store<T> {
-    let entry = |object: &Value| (decode(&object["metadata"]["name"]), Rc::new(decode(object)));
+    let entry = |object: &Value| (decode(&object["metadata"]["name"]), Arc::new(decode(object)));
     fixture(name).iter().map(entry).collect()
 }
 
@@ -89,7 +89,7 @@ fn job_specs_and_check_settings_survive_a_round_trip() {
 #[test]
 fn a_running_job_still_finds_its_pod() {
     let job = &store::<ImageJob>("imagejobs")["running"];
-    let [task] = &job.status.as_ref().unwrap().progress.as_ref().unwrap().node_tasks[..] else { panic!("{job:?}") };
+    let [task] = &job.status.as_ref().unwrap().progress.as_ref().unwrap().tasks[..] else { panic!("{job:?}") };
     let running = fixture("workers").into_iter().find(|worker| worker["terminationMessage"].is_null()).unwrap();
     assert_eq!(running["name"], pod_name(job, task));
 }
@@ -97,7 +97,7 @@ fn a_running_job_still_finds_its_pod() {
 #[test]
 fn a_policy_that_has_rolled_out_makes_no_job_and_deletes_none() {
     let policies = store::<NodeImagePolicy>("nodeimagepolicies");
-    let view = policy::plan::View {
+    let view = policy::view::View {
         policy: &policies["warm"],
         policies: &policies,
         jobs: &store("imagejobs"),
@@ -108,7 +108,7 @@ fn a_policy_that_has_rolled_out_makes_no_job_and_deletes_none() {
         may_untaint: true,
     };
     let stored = &view.policy.status;
-    let (plan, _) = policy::plan::plan(&view, stored.last_refresh_time.unwrap() + SignedDuration::from_mins(1));
+    let plan = policy::plan::plan(&view, stored.last_refresh_time.unwrap() + SignedDuration::from_mins(1)).plan;
     assert_eq!((plan.before, plan.effects), (vec![], vec![]));
     // The progress holds the hashes by which the policy recognises its own work.
     let planned = plan.status.as_ref().unwrap_or(stored);
@@ -119,7 +119,7 @@ fn a_policy_that_has_rolled_out_makes_no_job_and_deletes_none() {
 #[test]
 fn a_workload_in_its_grace_period_is_read_with_our_condition() {
     let workload: Workload = decode(&fixture("workloads")[0]);
-    assert!(workload.ours.unwrap().message.contains(" since="));
+    assert!(workload.ours.unwrap().check_progress.message.contains(" since="));
 }
 
 #[test]

@@ -1,15 +1,23 @@
 //! ImageCheckConfig, and our stand-in for Kueue's AdmissionCheck.
 
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::schema::at_least_a_second;
 use super::{Conditions, Duration, Object};
 
+/// An ImageCheckConfig as the caches hold it. [`ImageCheckConfigResource`] is the full type.
 pub type ImageCheckConfig = Object<CheckSettings, Option<()>>;
 
 /// How an AdmissionCheck with `controllerName: stowage.dev/images` treats workloads.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "stowage.dev", version = "v1alpha1", kind = "ImageCheckConfig", root = "ImageCheckConfigResource")]
+#[kube(category = "stowage", schema = "disabled", derive = "PartialEq")]
+#[kube(printcolumn(name = "Placement", type_ = "string", json_path = ".spec.placement"))]
+#[kube(printcolumn(name = "Warm ahead", type_ = "integer", json_path = ".spec.warmAhead"))]
+#[kube(printcolumn(name = "Timeout", type_ = "string", json_path = ".spec.timeout"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(default, rename_all = "camelCase")]
 pub struct CheckSettings {
     /// `Candidates` pulls to every node that could run the workload. `Placeholders` lets the scheduler place one idle
@@ -50,28 +58,46 @@ impl Default for CheckSettings {
     }
 }
 
+/// How the nodes that get a workload's images are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Placement {
     Candidates,
     Placeholders,
 }
 
+/// What becomes of a workload whose images have not come in time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum OnTimeout {
     Admit,
     Retry,
 }
 
+/// What becomes of a workload whose image stays missing or denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum OnBadImage {
     Reject,
     Admit,
 }
 
+/// An AdmissionCheck as the caches hold it. [`AdmissionCheckResource`] is the full type.
 pub type AdmissionCheck = Object<AdmissionCheckSpec, AdmissionCheckStatus>;
 
 /// Which controller answers the check, and with what settings.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "kueue.x-k8s.io", version = "v1beta1", kind = "AdmissionCheck", root = "AdmissionCheckResource")]
+#[kube(status = "AdmissionCheckStatus", schema = "disabled", derive = "PartialEq")]
+#[kube(printcolumn(name = "Controller", type_ = "string", json_path = ".spec.controllerName"))]
+#[kube(printcolumn(
+    name = "Active",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Active")].status"#
+))]
+#[kube(printcolumn(
+    name = "HelperReady",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="HelperReady")].status"#
+))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 pub struct AdmissionCheckSpec {
     /// The controller that answers this check. Stowage's name is `stowage.dev/images`.
@@ -90,7 +116,8 @@ fn default_retry_delay() -> i64 {
 
 const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+/// A reference to the object that holds a check's settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Parameters {
     /// Its API group: `stowage.dev` for Stowage.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Reason, text, whole_seconds};
 
+/// Whether a condition holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ConditionStatus {
     True,
@@ -20,8 +21,10 @@ impl From<bool> for ConditionStatus {
     }
 }
 
+/// One status condition, as Kubernetes' `metav1.Condition`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Condition {
     /// What the condition is about.
     #[serde(rename = "type")]
@@ -45,6 +48,7 @@ impl Condition {
     }
 }
 
+/// An object's status conditions, at most one of each type.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
 pub struct Conditions(Vec<Condition>);

@@ -1,5 +1,12 @@
-//! CustomResourceDefinitions, generated from the types.
+//! CustomResourceDefinitions. Names and columns come from each type's `CustomResource` derive.
+//!
+//! The schemas are made here, because the derive's would require a spec, which Eraser's ImageJob may lack, and would
+//! give a status defaults, which nobody has applied.
+//!
+//! A field's doc comment is its description in the CRD. A type that is flattened or is a list's item has
+//! `description = ""`, so that its own doc comment stays out.
 
+use kube::CustomResourceExt;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
@@ -7,11 +14,6 @@ use serde_json::{Value, json};
 use super::*;
 
 const DEPRECATION: &str = "v1alpha1 of the eraser API has been deprecated. Please migrate to v1.";
-
-/// Name, type and JSON path. A name that starts with `+` shows only with `-o wide`.
-type Column = (&'static str, &'static str, &'static str);
-
-const AGE: Column = ("Age", "date", ".metadata.creationTimestamp");
 
 /// The CRDs that the chart installs.
 pub fn ours() -> Vec<Value> {
@@ -24,36 +26,13 @@ pub fn ours() -> Vec<Value> {
         "rule": "has(self.spec) == has(oldSelf.spec)",
         "message": "a spec cannot be added or taken away: create a new ImageJob",
     }]);
-    let job_columns = [
-        ("Phase", "string", ".status.phase"),
-        ("Nodes", "string", ".status.summary.nodes"),
-        ("Failed", "integer", ".status.failed"),
-        ("Skipped", "integer", ".status.skipped"),
-        ("Pulled", "string", ".status.summary.pulled"),
-        ("Freed", "string", ".status.summary.freed"),
-        AGE,
-        ("+Message", "string", r#".status.conditions[?(@.type=="Progressing")].message"#),
-    ];
     let list = root(
         "Images to remove from every node, in Eraser's format.",
         Some(spec::<ImageListSpec>()),
         Some(status::<ImageListStatus>()),
     );
-    let list_columns = [
-        ("Success", "integer", ".status.success"),
-        ("Failed", "integer", ".status.failed"),
-        ("Skipped", "integer", ".status.skipped"),
-        ("Last run", "date", ".status.timestamp"),
-        AGE,
-    ];
     let mut config = root("Settings for Stowage's Kueue admission check.", Some(spec::<CheckSettings>()), None);
     config["properties"]["spec"]["default"] = json!({});
-    let config_columns = [
-        ("Placement", "string", ".spec.placement"),
-        ("Warm ahead", "integer", ".spec.warmAhead"),
-        ("Timeout", "string", ".spec.timeout"),
-        AGE,
-    ];
     let mut policy = root(
         "Keeps images on nodes, and cleans the nodes, through ImageJobs.",
         Some(spec::<PolicySpec>()),
@@ -62,51 +41,24 @@ pub fn ours() -> Vec<Value> {
     policy["required"] = json!(["spec"]);
     // Flux and Helm take an object with no status at all for a healthy one.
     policy["properties"]["status"]["default"] = json!({"observedGeneration": -1});
-    let policy_columns = [
-        ("Desired", "integer", ".status.desired"),
-        ("Ready", "integer", ".status.ready"),
-        ("Status", "string", r#".status.conditions[?(@.type=="Ready")].reason"#),
-        ("Problem", "string", r#".status.conditions[?(@.type=="Stalled")].reason"#),
-        ("Last clean", "date", ".status.lastCleanTime"),
-        ("Next clean", "string", ".status.nextCleanTime"),
-        AGE,
-        ("+Message", "string", r#".status.conditions[?(@.type=="Ready")].message"#),
-    ];
     let inventory =
         root("What the node of the same name holds. Stowage writes it.", None, Some(status::<InventoryStatus>()));
-    let inventory_columns = [
-        ("Images", "integer", ".status.imageCount"),
-        ("Disk%", "integer", ".status.disk.usedPercent"),
-        ("Observed", "date", ".status.observedTime"),
-        ("Job", "string", ".status.job"),
-    ];
     vec![
-        with_alpha(definition(Kind::IMAGE_JOB, job, &job_columns)),
-        with_alpha(definition(Kind::IMAGE_LIST, list, &list_columns)),
-        definition(Kind::CHECK_CONFIG, config, &config_columns),
-        definition(Kind::INVENTORY, inventory, &inventory_columns),
-        definition(Kind::POLICY, policy, &policy_columns),
+        with_alpha(definition::<ImageJobResource>(job)),
+        with_alpha(definition::<ImageListResource>(list)),
+        definition::<ImageCheckConfigResource>(config),
+        definition::<ImageInventoryResource>(inventory),
+        definition::<NodeImagePolicyResource>(policy),
     ]
 }
 
 /// An AdmissionCheck CRD for clusters without Kueue, which accepts what Kueue 0.12's does.
 pub fn admission_check() -> Value {
-    let schema = root(
+    definition::<AdmissionCheckResource>(root(
         "A condition that a workload must meet before Kueue admits it. This definition stands in for Kueue's own.",
         Some(spec::<AdmissionCheckSpec>()),
         Some(status::<AdmissionCheckStatus>()),
-    );
-    let columns = [
-        ("Controller", "string", ".spec.controllerName"),
-        ("Active", "string", r#".status.conditions[?(@.type=="Active")].status"#),
-        ("HelperReady", "string", r#".status.conditions[?(@.type=="HelperReady")].status"#),
-        AGE,
-    ];
-    let mut crd =
-        definition(Kind::new("kueue.x-k8s.io/v1beta1", "AdmissionCheck", "admissionchecks"), schema, &columns);
-    crd["spec"]["names"]["categories"] = Value::Null;
-    strip_nulls(&mut crd);
-    crd
+    ))
 }
 
 pub fn to_yaml(crd: &Value) -> Result<String, String> {
@@ -114,33 +66,18 @@ pub fn to_yaml(crd: &Value) -> Result<String, String> {
     Ok(format!("---\n# Generated by `make crds`. Do not edit.\n{yaml}"))
 }
 
-fn definition(kind: Kind, schema: Value, columns: &[Column]) -> Value {
-    let (group, version) = kind.group_and_version();
-    let column = |&(name, kind, path): &Column| json!({"name": name.trim_start_matches('+'), "type": kind, "jsonPath": path, "priority": name.starts_with('+').then_some(1)});
-    let mut crd = json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{}.{group}", kind.plural)},
-        "spec": {
-            "group": group,
-            "scope": "Cluster",
-            "names": {
-                "kind": kind.name,
-                "listKind": format!("{}List", kind.name),
-                "plural": kind.plural,
-                "singular": kind.name.to_lowercase(),
-                "categories": ["stowage"],
-            },
-            "versions": [{
-                "name": version,
-                "served": true,
-                "storage": true,
-                "subresources": schema["properties"]["status"].is_object().then(|| json!({"status": {}})),
-                "additionalPrinterColumns": columns.iter().map(column).collect::<Vec<_>>(),
-                "schema": {"openAPIV3Schema": schema},
-            }],
-        },
-    });
+fn definition<K: CustomResourceExt>(schema: Value) -> Value {
+    let mut crd = K::crd();
+    let names = &mut crd.spec.names;
+    names.list_kind = Some(format!("{}List", names.kind));
+    // The derive writes empty lists and objects, which the API server drops. GitOps tools would see a difference.
+    names.categories.take_if(|categories| categories.is_empty());
+    names.short_names.take_if(|short_names| short_names.is_empty());
+    for version in &mut crd.spec.versions {
+        version.subresources.take_if(|subresources| subresources.status.is_none());
+    }
+    let mut crd = json!(crd);
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"] = schema;
     strip_nulls(&mut crd);
     crd
 }

@@ -16,6 +16,10 @@ impl Duration {
         Self(std::time::Duration::from_secs(seconds))
     }
 
+    pub const fn milliseconds(milliseconds: u64) -> Self {
+        Self(std::time::Duration::from_millis(milliseconds))
+    }
+
     pub fn as_std(self) -> std::time::Duration {
         self.0
     }
@@ -78,7 +82,7 @@ impl fmt::Display for Duration {
         let (seconds, nanos) = (self.0.as_secs(), u64::from(self.0.subsec_nanos()));
         let parts = [(seconds / 3600, "h"), (seconds / 60 % 60, "m"), (seconds % 60, "s")];
         let parts = parts.into_iter().chain([(nanos / 1_000_000, "ms"), (nanos % 1_000_000, "ns")]);
-        parts.filter(|part| part.0 > 0).try_for_each(|(count, unit)| write!(f, "{count}{unit}"))
+        parts.filter(|(count, _)| *count > 0).try_for_each(|(count, unit)| write!(f, "{count}{unit}"))
     }
 }
 

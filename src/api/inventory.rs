@@ -1,12 +1,24 @@
 //! ImageInventory: what one node holds.
 
 use jiff::Timestamp;
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Object, is_default};
 
+/// An ImageInventory as the caches hold it. [`ImageInventoryResource`] is the full type.
 pub type ImageInventory = Object<Option<()>, InventoryStatus>;
+
+/// An ImageInventory has no spec.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[kube(group = "stowage.dev", version = "v1alpha1", kind = "ImageInventory", root = "ImageInventoryResource")]
+#[kube(status = "InventoryStatus", category = "stowage", no_spec, schema = "disabled", derive = "PartialEq")]
+#[kube(printcolumn(name = "Images", type_ = "integer", json_path = ".status.imageCount"))]
+#[kube(printcolumn(name = "Disk%", type_ = "integer", json_path = ".status.disk.usedPercent"))]
+#[kube(printcolumn(name = "Observed", type_ = "date", json_path = ".status.observedTime"))]
+#[kube(printcolumn(name = "Job", type_ = "string", json_path = ".status.job"))]
+pub struct NoSpec {}
 
 /// The node's images as the last job on it found them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -30,6 +42,7 @@ pub struct InventoryStatus {
     pub losses: Vec<Loss>,
 }
 
+/// The size and usage of the filesystem that holds a node's images.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Disk {
@@ -48,8 +61,10 @@ impl Disk {
     }
 }
 
+/// One image on a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct InventoryImage {
     /// The image's ID.
     pub id: String,
@@ -70,8 +85,10 @@ pub struct InventoryImage {
     pub last_used: Option<Timestamp>,
 }
 
+/// An image that Stowage removed from a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(description = "")]
 pub struct Removal {
     /// The image's full name, or its ID if it had none.
     pub image: String,
@@ -87,8 +104,10 @@ pub struct Removal {
     pub reason: String,
 }
 
+/// An image that left a node without Stowage removing it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Loss {
     /// The image's ID.
     pub id: String,

@@ -1,5 +1,8 @@
 //! ImageJob's spec.
 
+use std::borrow::Cow;
+
+use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
@@ -7,9 +10,18 @@ use super::schema::{at_least_a_second, bounded_list, with_rule};
 use super::{Duration, ImageJobStatus, NodeChoice, Object, is_default};
 use crate::image::{Pattern, Reference};
 
+/// An ImageJob as the caches hold it. [`ImageJobResource`] is the full type.
 pub type ImageJob = Object<Option<ImageJobSpec>, Option<ImageJobStatus>>;
 
 impl ImageJob {
+    /// Its spec. A job that has none is a dry run of removing everything, unless it runs a PodTemplate.
+    pub fn effective_spec(&self) -> Cow<'_, ImageJobSpec> {
+        self.spec.as_ref().map(Cow::Borrowed).unwrap_or_else(|| {
+            let removal = RemovalOptions { dry_run: true, ..RemovalOptions::default() };
+            Cow::Owned(ImageJobSpec { remove: vec![Pattern::EVERYTHING], removal, ..ImageJobSpec::default() })
+        })
+    }
+
     pub fn is_finished(&self) -> bool {
         self.status.as_ref().is_some_and(|status| status.phase != super::Phase::Running)
     }
@@ -18,7 +30,22 @@ impl ImageJob {
 /// The work. Only `parallelism`, `nodeTimeout`, `retries`, `successPercent` and `ttlSecondsAfterFinished` can be
 /// changed later. With no spec, the job runs the PodTemplate of its own name in Stowage's namespace, or else reports
 /// what `remove: ["*"]` would remove.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "eraser.sh", version = "v1", kind = "ImageJob", root = "ImageJobResource")]
+#[kube(status = "ImageJobStatus", category = "stowage", schema = "disabled", derive = "PartialEq")]
+#[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(name = "Nodes", type_ = "string", json_path = ".status.summary.nodes"))]
+#[kube(printcolumn(name = "Failed", type_ = "integer", json_path = ".status.failed"))]
+#[kube(printcolumn(name = "Skipped", type_ = "integer", json_path = ".status.skipped"))]
+#[kube(printcolumn(name = "Pulled", type_ = "string", json_path = ".status.summary.pulled"))]
+#[kube(printcolumn(name = "Freed", type_ = "string", json_path = ".status.summary.freed"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Message",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Progressing")].message"#,
+    priority = 1
+))]
 #[serde(rename_all = "camelCase")]
 #[schemars(transform = job_rules)]
 pub struct ImageJobSpec {
@@ -87,11 +114,13 @@ fn job_rules(schema: &mut Schema) {
     }
 }
 
+/// The fields that say what to pull and how, which a job and a policy share.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Pulling {
     /// Images to have on each node.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "Reference::serialize_all_as_written")]
     #[schemars(transform = bounded_list)]
     pub pull: Vec<Reference>,
     /// Whether to ask the registry about an image that a node has. As for a pod, the default is `Always` for the tag
@@ -134,12 +163,14 @@ impl Pulling {
     }
 }
 
+/// Whether the registry is asked about an image that a node has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum PullPolicy {
     IfNotPresent,
     Always,
 }
 
+/// Who pulls: the worker through the runtime, the kubelet, or each in turn.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum PullMethod {
     #[default]
@@ -148,15 +179,19 @@ pub enum PullMethod {
     Kubelet,
 }
 
+/// A reference to a pull secret in Stowage's namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct SecretName {
     /// The name of a Secret of type `kubernetes.io/dockerconfigjson` or `kubernetes.io/dockercfg`.
     #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
     pub name: String,
 }
 
+/// The fields that spare images which `remove` matches. A job and a policy's `clean` share them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct RemovalOptions {
     /// Report what would be done, and change nothing.
     #[serde(default)]
@@ -177,8 +212,10 @@ pub struct RemovalOptions {
     pub scan: Option<Scan>,
 }
 
+/// How many nodes a job works on at once, and for how long.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Pace {
     /// How many nodes to work on at once. 0 starts no further node.
     #[serde(default = "hundred")]
@@ -196,6 +233,7 @@ impl Default for Pace {
     }
 }
 
+/// Which scanner judges the images, and which findings condemn one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Scan {
@@ -225,14 +263,17 @@ impl Default for Scan {
     }
 }
 
+/// A kind of vulnerability scanner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Scanner {
     Trivy,
     Custom,
 }
 
+/// How grave a vulnerability is, in Trivy's terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
+#[schemars(description = "")]
 pub enum Severity {
     Critical,
     High,
@@ -241,6 +282,7 @@ pub enum Severity {
     Unknown,
 }
 
+/// What becomes of an image that the scanner cannot read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum OnUnscannable {
     Keep,

@@ -79,6 +79,7 @@ impl ImageJobStatus {
     }
 }
 
+/// Whether a job is running, or how it has ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     Completed,
@@ -89,6 +90,7 @@ pub enum Phase {
     Running,
 }
 
+/// Where a job's work comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Mode {
     Spec,
@@ -96,8 +98,10 @@ pub enum Mode {
     DryRun,
 }
 
+/// One outcome of one image, summed over nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct ImageRow {
     /// The image's full name, or its ID if it has none.
     pub image: String,
@@ -112,6 +116,7 @@ pub struct ImageRow {
     pub bytes: u64,
 }
 
+/// What became of an image on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
     Pulled,
@@ -125,7 +130,9 @@ pub enum Outcome {
     Failed,
 }
 
+/// A failure, a skip or a warning on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct Problem {
     /// The node. It is empty for nodes that were deleted before their turn.
     #[serde(default)]
@@ -149,7 +156,9 @@ impl std::fmt::Display for Problem {
     }
 }
 
+/// What a scanner found in one image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct Finding {
     /// The image's full name, or its ID if it has none.
     pub image: String,
@@ -159,6 +168,7 @@ pub struct Finding {
     pub message: String,
 }
 
+/// The text that `kubectl get` shows, since a printer column cannot format a number.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Columns {
     /// Nodes that succeeded, of `desired`.

@@ -1,8 +1,11 @@
 //! Names for kinds of object, and for single objects.
 
+use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Namespace, Node, Pod};
+
 use super::{Meta, Owner};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A kind of object. It is kube's `DynamicType` for requests whose replies are not decoded into the kind's full type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kind {
     pub api_version: &'static str,
     pub name: &'static str,
@@ -10,14 +13,12 @@ pub struct Kind {
 }
 
 impl Kind {
-    pub const CONFIG_MAP: Self = Self::new("v1", "ConfigMap", "configmaps");
-    pub const EVENT: Self = Self::new("v1", "Event", "events");
-    pub const LIMIT_RANGE: Self = Self::new("v1", "LimitRange", "limitranges");
-    pub const NAMESPACE: Self = Self::new("v1", "Namespace", "namespaces");
-    pub const NODE: Self = Self::new("v1", "Node", "nodes");
-    pub const POD: Self = Self::new("v1", "Pod", "pods");
-    pub const POD_TEMPLATE: Self = Self::new("v1", "PodTemplate", "podtemplates");
-    pub const LEASE: Self = Self::new("coordination.k8s.io/v1", "Lease", "leases");
+    pub const CONFIG_MAP: Self = Self::of::<ConfigMap>();
+    pub const EVENT: Self = Self::of::<Event>();
+    pub const LIMIT_RANGE: Self = Self::of::<LimitRange>();
+    pub const NAMESPACE: Self = Self::of::<Namespace>();
+    pub const NODE: Self = Self::of::<Node>();
+    pub const POD: Self = Self::of::<Pod>();
     pub const IMAGE_JOB: Self = Self::new("eraser.sh/v1", "ImageJob", "imagejobs");
     pub const IMAGE_LIST: Self = Self::new("eraser.sh/v1", "ImageList", "imagelists");
     pub const CHECK_CONFIG: Self = Self::new("stowage.dev/v1alpha1", "ImageCheckConfig", "imagecheckconfigs");
@@ -28,15 +29,17 @@ impl Kind {
         Self { api_version, name, plural }
     }
 
-    pub fn group_and_version(&self) -> (&'static str, &'static str) {
-        self.api_version.split_once('/').unwrap_or(("", self.api_version))
+    const fn of<K: k8s_openapi::Resource>() -> Self {
+        Self::new(K::API_VERSION, K::KIND, K::URL_PATH_SEGMENT)
     }
 
-    /// The collection's URL path. An empty namespace is the whole cluster.
-    pub fn path(&self, namespace: &str) -> String {
-        let root = if self.api_version.contains('/') { "apis" } else { "api" };
-        let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
-        format!("/{root}/{}{scope}/{}", self.api_version, self.plural)
+    /// It is empty for the core group.
+    pub fn group(&self) -> &'static str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    pub fn version(&self) -> &'static str {
+        self.api_version.split_once('/').map_or(self.api_version, |(_, version)| version)
     }
 
     pub fn target(self, meta: &Meta) -> Target {
@@ -79,4 +82,24 @@ pub struct Target {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::Resource;
+
+    use super::Kind;
+    use crate::api::*;
+
+    #[test]
+    fn the_kinds_of_our_resources_agree_with_their_derives() {
+        fn assert_agrees<K: Resource<DynamicType = ()>>(kind: Kind) {
+            assert_eq!([K::api_version(&()), K::kind(&()), K::plural(&())], [kind.api_version, kind.name, kind.plural]);
+        }
+        assert_agrees::<ImageJobResource>(Kind::IMAGE_JOB);
+        assert_agrees::<ImageListResource>(Kind::IMAGE_LIST);
+        assert_agrees::<ImageCheckConfigResource>(Kind::CHECK_CONFIG);
+        assert_agrees::<ImageInventoryResource>(Kind::INVENTORY);
+        assert_agrees::<NodeImagePolicyResource>(Kind::POLICY);
+    }
 }

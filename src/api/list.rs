@@ -1,15 +1,24 @@
 //! Eraser's ImageList.
 
 use jiff::Timestamp;
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Conditions, Object, lenient};
 
+/// An ImageList as the caches hold it. [`ImageListResource`] is the full type.
 pub type ImageList = Object<ImageListSpec, Option<ImageListStatus>>;
 
 /// What to remove from every node. Only the list named `imagelist` acts.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "eraser.sh", version = "v1", kind = "ImageList", root = "ImageListResource")]
+#[kube(status = "ImageListStatus", category = "stowage", schema = "disabled", derive = "PartialEq")]
+#[kube(printcolumn(name = "Success", type_ = "integer", json_path = ".status.success"))]
+#[kube(printcolumn(name = "Failed", type_ = "integer", json_path = ".status.failed"))]
+#[kube(printcolumn(name = "Skipped", type_ = "integer", json_path = ".status.skipped"))]
+#[kube(printcolumn(name = "Last run", type_ = "date", json_path = ".status.timestamp"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 pub struct ImageListSpec {
     /// Names, patterns, digests or IDs; `*` alone is every unused image. Each change runs one ImageJob.
     pub images: Vec<String>,

@@ -1,14 +1,16 @@
 //! Object metadata, cut down to what planners read.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Deserializer, Serialize};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use serde::{Deserialize, Deserializer};
 
 /// Objects of one kind by `name`, or by `namespace/name`.
-pub type Store<T> = BTreeMap<String, Rc<T>>;
+pub type Store<T> = BTreeMap<String, Arc<T>>;
 
+/// An object as a cache holds it: its spec and status, with only a part of its metadata.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Object<Spec, Status> {
     pub metadata: Meta,
@@ -18,6 +20,7 @@ pub struct Object<Spec, Status> {
     pub status: Status,
 }
 
+/// The part of an object's metadata that planners read. It is far smaller than `ObjectMeta`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Meta {
@@ -64,17 +67,44 @@ impl Meta {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// The names, labels and owners of an object that is being written, or that was read in its full type.
+impl From<&ObjectMeta> for Meta {
+    fn from(meta: &ObjectMeta) -> Self {
+        Self {
+            name: meta.name.clone().unwrap_or_default(),
+            namespace: meta.namespace.clone().unwrap_or_default(),
+            uid: meta.uid.clone().unwrap_or_default(),
+            labels: meta.labels.iter().flatten().collect(),
+            owner_references: meta.owner_references.iter().flatten().cloned().map(Owner::from).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// An owner reference.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Owner {
     pub api_version: String,
     pub kind: String,
     pub name: String,
     pub uid: String,
-    #[serde(skip_serializing_if = "super::is_default")]
     pub controller: bool,
-    #[serde(skip_serializing_if = "super::is_default")]
     pub block_owner_deletion: bool,
+}
+
+impl From<OwnerReference> for Owner {
+    fn from(OwnerReference { api_version, kind, name, uid, controller, block_owner_deletion }: OwnerReference) -> Self {
+        let (controller, block_owner_deletion) = (controller == Some(true), block_owner_deletion == Some(true));
+        Self { api_version, kind, name, uid, controller, block_owner_deletion }
+    }
+}
+
+impl From<Owner> for OwnerReference {
+    fn from(Owner { api_version, kind, name, uid, controller, block_owner_deletion }: Owner) -> Self {
+        let (controller, block_owner_deletion) = (controller.then_some(true), block_owner_deletion.then_some(true));
+        Self { api_version, kind, name, uid, controller, block_owner_deletion }
+    }
 }
 
 impl Owner {
@@ -94,7 +124,7 @@ pub struct Labels(Box<str>);
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.iter().find(|entry| entry.0 == key).map(|entry| entry.1)
+        self.iter().find_map(|(own, value)| (own == key).then_some(value))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {

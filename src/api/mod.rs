@@ -49,7 +49,7 @@ pub fn in_namespace<'a, T>(store: &'a Store<T>, namespace: &str) -> impl Iterato
     store.range(format!("{namespace}/")..format!("{namespace}0")).map(|(_, object)| &**object)
 }
 
-/// Drops every `null` member, so that manifests can be written with `Option`s.
+/// Drops every `null` member, since server-side apply and CRD schemas take `null` for a value.
 pub fn strip_nulls(value: &mut serde_json::Value) {
     match value {
         serde_json::Value::Object(members) => {

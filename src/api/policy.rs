@@ -1,6 +1,7 @@
 //! NodeImagePolicy.
 
 use jiff::Timestamp;
+use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
@@ -8,10 +9,30 @@ use super::schema::{at_least_a_second, bounded_list};
 use super::{Conditions, Duration, NodeChoice, NodeSet, Object, Pace, Pulling, RemovalOptions, is_default, lenient};
 use crate::image::Pattern;
 
+/// A NodeImagePolicy as the caches hold it. [`NodeImagePolicyResource`] is the full type.
 pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
 
 /// What the chosen nodes should hold. Images in `pull` and `keep` are protected there from every ImageJob.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "stowage.dev", version = "v1alpha1", kind = "NodeImagePolicy", root = "NodeImagePolicyResource")]
+#[kube(status = "PolicyStatus", category = "stowage", schema = "disabled", derive = "PartialEq")]
+#[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".status.desired"))]
+#[kube(printcolumn(name = "Ready", type_ = "integer", json_path = ".status.ready"))]
+#[kube(printcolumn(name = "Status", type_ = "string", json_path = r#".status.conditions[?(@.type=="Ready")].reason"#))]
+#[kube(printcolumn(
+    name = "Problem",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Stalled")].reason"#
+))]
+#[kube(printcolumn(name = "Last clean", type_ = "date", json_path = ".status.lastCleanTime"))]
+#[kube(printcolumn(name = "Next clean", type_ = "string", json_path = ".status.nextCleanTime"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Message",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Ready")].message"#,
+    priority = 1
+))]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "has(self.pull) || has(self.keep) || has(self.clean)",
@@ -54,7 +75,8 @@ pub struct PolicySpec {
     pub suspend: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+/// When a policy removes images, and which.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "has(self.schedule) || has(self.whenDiskAbovePercent)",
@@ -112,6 +134,7 @@ pub struct PolicyStatus {
     pub progress: PolicyProgress,
 }
 
+/// What a policy must remember between reconciles. It is stored in `status.progress`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PolicyProgress {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{ImageIndexes, Members, Problem, is_default, lenient};
 
+/// How far a running job has come through its nodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Progress {
@@ -17,7 +18,7 @@ pub struct Progress {
     #[serde(skip_serializing_if = "is_default")]
     pub taken_early: BTreeSet<String>,
     #[serde(rename = "flights")]
-    pub node_tasks: Vec<NodeTask>,
+    pub tasks: Vec<NodeTask>,
     /// Every distinct image that a node offered for scanning.
     #[serde(skip_serializing_if = "is_default")]
     pub scans: Vec<ScanEntry>,
@@ -95,6 +96,7 @@ pub struct NodeTask {
     pub timed_out: bool,
 }
 
+/// A stage of a task. Each has a pod of its own, except for `AwaitScans`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     #[default]
@@ -111,6 +113,28 @@ pub enum Step {
     Template,
 }
 
+impl Step {
+    /// The step's part of a pod's name. A manager finds its predecessor's pods by it, so it must never change.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pull => "pull",
+            Self::KubeletPull => "kubeletpull",
+            Self::Measure => "measure",
+            Self::Survey => "survey",
+            Self::AwaitScans => "awaitscans",
+            Self::Scan => "scan",
+            Self::Remove => "remove",
+            Self::Template => "template",
+        }
+    }
+
+    /// Whether it belongs to a job's pulls, as opposed to its removal or its PodTemplate.
+    pub fn is_pulling(self) -> bool {
+        matches!(self, Self::Pull | Self::KubeletPull | Self::Measure)
+    }
+}
+
+/// One distinct image that a job has to scan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ScanEntry {
     /// See [`short_id`].
@@ -118,6 +142,7 @@ pub struct ScanEntry {
     pub state: ScanState,
 }
 
+/// Whether an image has been scanned, and with what result.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ScanState {
     Open,

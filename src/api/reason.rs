@@ -42,7 +42,7 @@ reasons! {
     // A Workload.
     Pulling ImagesPresent ImagesPulled NothingToPull NoCandidates TooManyCandidates WaitingForNodes Placing
     WaitingForRoom NodeLeftCold BadImage MalformedImage Rejected Warming Warmed WarmingFailed Requeued TooManyImages
-    Unreadable
+    Unreadable Recorded
     // Eraser's resources.
     Ignored InvalidEntry ConfigLoaded InvalidConfig UnusedFields ConfigIncomplete
     // A NodeImagePolicy.

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::schema::{bounded_list, some_nodes};
 
+/// The fields that choose nodes. A node must meet all that are set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct NodeChoice {
     /// Labels that a node must have. Without any of the three node fields, every node is chosen.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -24,8 +27,10 @@ pub struct NodeChoice {
     pub node_names: Vec<String>,
 }
 
+/// One alternative of a node selector, as in a pod's node affinity.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Term {
     /// Requirements on labels. All must hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -40,12 +45,14 @@ pub struct Term {
     pub match_fields: Vec<Requirement>,
 }
 
+/// One condition on a node's label or field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "self.operator in ['Exists', 'DoesNotExist'] ? !has(self.values) || size(self.values) == 0 : \
         has(self.values) && (self.operator in ['Gt', 'Lt'] ? size(self.values) == 1 : size(self.values) > 0)",
     "message": "In and NotIn need values, Gt and Lt need exactly one, Exists and DoesNotExist take none"
 }]))]
+#[schemars(description = "")]
 pub struct Requirement {
     /// The label or field.
     #[schemars(length(min = 1, max = 317))]
@@ -58,6 +65,7 @@ pub struct Requirement {
     pub values: Vec<String>,
 }
 
+/// How a requirement compares a label with its values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Operator {
     In,
@@ -66,4 +74,25 @@ pub enum Operator {
     DoesNotExist,
     Gt,
     Lt,
+}
+
+impl From<&Term> for NodeSelectorTerm {
+    fn from(term: &Term) -> Self {
+        let convert = |all: &[Requirement]| (!all.is_empty()).then(|| all.iter().map(Into::into).collect());
+        Self { match_expressions: convert(&term.match_expressions), match_fields: convert(&term.match_fields) }
+    }
+}
+
+impl From<&Requirement> for NodeSelectorRequirement {
+    fn from(Requirement { key, operator, values }: &Requirement) -> Self {
+        let operator = match operator {
+            Operator::In => "In",
+            Operator::NotIn => "NotIn",
+            Operator::Exists => "Exists",
+            Operator::DoesNotExist => "DoesNotExist",
+            Operator::Gt => "Gt",
+            Operator::Lt => "Lt",
+        };
+        Self { key: key.clone(), operator: operator.to_owned(), values: (!values.is_empty()).then(|| values.clone()) }
+    }
 }

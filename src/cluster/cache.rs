@@ -1,467 +1,384 @@
-//! A cache of one kind of object, decoded straight into a small type of ours.
+//! A cache of one kind of object, decoded straight into a small type of Stowage's. A [`Watch`](super::Watch) fills it.
+//!
+//! It stands in for kube's reflector. `docs/architecture.md` has the reasons.
 
 mod budget;
+#[cfg(test)]
+mod tests;
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Arc;
 
-use futures::StreamExt;
 use jiff::Timestamp;
-use kube::runtime::watcher::{self, Event};
+use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 
-use self::budget::{Budget, Usage};
+pub use self::budget::Budget;
+use self::budget::Usage;
+use super::client::{ApiClient, WriteThrough};
 use super::raw::RawObject;
-use super::{Api, Query};
 use crate::api::{Kind, Store, text};
 
-/// A page is held whole while it is decoded, and Nodes and inventories are large.
-const PAGE_SIZE: u32 = 50;
-/// For a cache with a budget, since a tenant can make each object as large as the API server allows: 1.5 MiB.
-const TENANTS_PAGE_SIZE: u32 = 16;
 /// The most unreadable objects that a cache with a budget keeps track of.
 const MAX_UNREADABLE: usize = 1000;
-/// The server ends each watch after this long, so longer silence means a dead connection.
-const WATCH_SECONDS: u32 = 60;
-const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
-const UNLISTED: &str = "they have not been listed yet";
 
-/// Called with the object before and after. Both are `None` when only the cache's health has changed, or which
-/// objects are unreadable.
-type Listener<T> = Box<dyn Fn(Option<&T>, Option<&T>)>;
-/// Given the cached object and its newly decoded successor, returns what to cache.
-type Merge<T> = fn(&T, T) -> T;
+/// What a cache can hold.
+pub trait Cacheable: DeserializeOwned + PartialEq + Send + Sync + 'static {}
 
-pub struct Cache<T> {
-    what: String,
-    objects: RefCell<Rc<Store<T>>>,
-    /// One bad object must not hide the others.
-    unreadable: RefCell<BTreeMap<String, String>>,
-    stale_reason: RefCell<Option<String>>,
-    stale_since: Cell<Timestamp>,
-    filled: Cell<bool>,
-    merge: Cell<Option<Merge<T>>>,
-    budget: RefCell<Option<Budget<T>>>,
-    usage: RefCell<Usage>,
-    /// Odd during a relist. A reply from another epoch cannot be ordered against the watch.
-    epoch: Cell<u64>,
-    /// The resource version that the watch has reached, and those of our own writes that are beyond it.
-    watched: Cell<u64>,
-    ahead: RefCell<BTreeMap<String, u64>>,
-    listeners: RefCell<Vec<Listener<T>>>,
+impl<T: DeserializeOwned + PartialEq + Send + Sync + 'static> Cacheable for T {}
+
+/// An object before and after a change. Both are `None` if the cache has become stale or current, or if the set of
+/// unreadable objects has changed.
+#[derive(Debug)]
+pub struct Versions<'a, T> {
+    pub old: Option<&'a T>,
+    pub new: Option<&'a T>,
 }
 
-/// A list that is under way, which replaces the cache's contents once it is complete.
-struct Listing<T> {
-    objects: Store<T>,
+impl<'a, T> Versions<'a, T> {
+    pub const HEALTH: Self = Self { old: None, new: None };
+
+    pub fn iter(&self) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        self.old.into_iter().chain(self.new)
+    }
+
+    pub fn is_health_change(&self) -> bool {
+        self.old.is_none() && self.new.is_none()
+    }
+}
+
+/// A cache's contents at one moment. It must not be kept across an `await`, or the next change copies the whole map.
+#[derive(Debug)]
+pub struct Cached<T> {
+    pub objects: Arc<Store<T>>,
+    /// Why the objects may be out of date.
+    pub stale_reason: Option<Arc<str>>,
+    /// Whether it is stale only because its first list has yet to end.
+    pub is_listing: bool,
+    /// Says which object is missing because it cannot be decoded, if any is.
+    pub unreadable: Option<String>,
+}
+
+impl<T> Default for Cached<T> {
+    fn default() -> Self {
+        Self { objects: Arc::default(), stale_reason: None, is_listing: false, unreadable: None }
+    }
+}
+
+impl<T> std::ops::Deref for Cached<T> {
+    type Target = Store<T>;
+
+    fn deref(&self) -> &Store<T> {
+        &self.objects
+    }
+}
+
+impl<T> Cached<T> {
+    pub fn is_stale(&self) -> bool {
+        self.stale_reason.is_some()
+    }
+
+    /// Returns the objects if they are current and none is missing, and otherwise the reason.
+    pub fn synced(&self) -> Result<&Store<T>, String> {
+        self.stale_reason.as_deref().or(self.unreadable.as_deref()).map_or(Ok(self), |reason| Err(reason.to_owned()))
+    }
+}
+
+type Listener<T> = Box<dyn Fn(&Versions<'_, T>) + Send + Sync>;
+
+/// The objects of one kind, as a watch and this process's own writes have last shown them.
+pub struct Cache<T> {
+    /// Names the objects in messages.
+    what: String,
+    merge: Option<fn(&T, T) -> T>,
+    budget: Option<Budget<T>>,
+    state: RwLock<State<T>>,
+    listeners: RwLock<Vec<Listener<T>>>,
+}
+
+struct State<T> {
+    contents: Contents<T>,
+    stale_reason: Option<Arc<str>>,
+    stale_since: Timestamp,
+    is_listing: bool,
+    /// It is odd during a list. A reply to a write from another generation cannot be ordered against the watch.
+    list_generation: u64,
+    /// The resource version that the watch has reached.
+    watched_version: u64,
+    /// By key, the resource versions of this process's writes that the watch has yet to report.
+    written_versions: BTreeMap<String, u64>,
+}
+
+/// What a cache holds, or what a list that is under way will replace that with.
+pub(super) struct Contents<T> {
+    objects: Arc<Store<T>>,
+    /// By key, why an object cannot be decoded. It is set aside so that it does not hide the others.
     unreadable: BTreeMap<String, String>,
     usage: Usage,
 }
 
-impl<T> Default for Listing<T> {
+impl<T> Default for Contents<T> {
     fn default() -> Self {
-        Self { objects: Store::new(), unreadable: BTreeMap::new(), usage: Usage::default() }
+        Self { objects: Arc::default(), unreadable: BTreeMap::new(), usage: Usage::default() }
     }
 }
 
-pub(super) trait Sink {
-    fn epoch(&self) -> u64;
-    fn absorb(&self, epoch: u64, json: &str);
-}
-
-impl<T: DeserializeOwned + PartialEq + 'static> Cache<T> {
+impl<T: Cacheable> Cache<T> {
     /// `what` names the objects in messages.
-    pub fn new(what: impl Into<String>) -> Rc<Self> {
-        Rc::new(Self {
-            what: what.into(),
-            objects: RefCell::default(),
-            unreadable: RefCell::default(),
-            stale_reason: RefCell::new(Some(UNLISTED.to_owned())),
-            stale_since: Cell::new(Timestamp::now()),
-            filled: Cell::new(false),
-            merge: Cell::new(None),
-            budget: RefCell::new(None),
-            usage: RefCell::default(),
-            epoch: Cell::new(1),
-            watched: Cell::new(0),
-            ahead: RefCell::default(),
-            listeners: RefCell::default(),
-        })
+    pub fn new(what: impl Into<String>) -> Self {
+        let what = what.into();
+        let state = State {
+            contents: Contents::default(),
+            stale_reason: Some(not_listed(&what)),
+            stale_since: Timestamp::now(),
+            is_listing: true,
+            list_generation: 1,
+            watched_version: 0,
+            written_versions: BTreeMap::new(),
+        };
+        Self { what, merge: None, budget: None, state: RwLock::new(state), listeners: RwLock::default() }
     }
 
-    /// A cache that also takes in the replies to this process's writes of `plural`.
-    pub fn written_through(api: &Api, plural: &'static str) -> Rc<Self> {
-        let cache = Self::new(plural);
-        api.sinks.borrow_mut().push((plural, cache.clone()));
+    /// `merge` gets the cached object and its successor, and returns what to cache. The successor may be another
+    /// object of the same name, so it should compare UIDs.
+    pub fn merging(self, merge: fn(&T, T) -> T) -> Self {
+        Self { merge: Some(merge), ..self }
+    }
+
+    /// For a kind that tenants create. Objects beyond the budget are left out until they next change, and
+    /// [`Cached::synced`] does not tell of them.
+    pub fn with_budget(self, budget: Budget<T>) -> Self {
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// Makes it take in the replies to this process's writes of `kind`.
+    pub fn written_through(self, api: &ApiClient, kind: Kind) -> Arc<Self> {
+        let cache = Arc::new(self);
+        api.caches.write().insert(kind.plural, cache.clone());
         cache
     }
 
-    /// Carries what an object's later states no longer show over from its earlier ones. `merge` is also called when a
-    /// namesake has replaced the object, so it should compare UIDs.
-    pub fn merging(self: Rc<Self>, merge: fn(&T, T) -> T) -> Rc<Self> {
-        self.merge.set(Some(merge));
-        self
+    pub fn all(&self) -> Arc<Store<T>> {
+        self.state.read().contents.objects.clone()
     }
 
-    /// For a kind that tenants create: each namespace may keep at most `namespace_bytes` of objects, as `footprint`
-    /// measures them. The rest are left out until they next change, and [`Self::synced`] does not tell of them.
-    pub fn with_budget(self: Rc<Self>, namespace_bytes: usize, footprint: fn(&T) -> usize) -> Rc<Self> {
-        self.budget.replace(Some(Budget { namespace_bytes, footprint, reduce: |_| None, exempt: None }));
-        self
+    pub fn get(&self, key: &str) -> Option<Arc<T>> {
+        self.state.read().contents.objects.get(key).cloned()
     }
 
-    /// After [`Self::with_budget`]: keeps what `reduce` returns of an object that does not fit.
-    pub fn reducing_excess(self: Rc<Self>, reduce: fn(T) -> Option<T>) -> Rc<Self> {
-        if let Some(budget) = self.budget.borrow_mut().as_mut() {
-            budget.reduce = reduce;
+    pub fn snapshot(&self) -> Cached<T> {
+        let state = self.state.read();
+        let describe = |(key, error)| format!("cannot read {key} among {}: {error}", self.what);
+        Cached {
+            objects: state.contents.objects.clone(),
+            stale_reason: state.stale_reason.clone(),
+            is_listing: state.is_listing,
+            unreadable: state.contents.unreadable.first_key_value().map(describe),
         }
-        self
-    }
-
-    /// After [`Self::with_budget`]: lifts the limit for a namespace that is no tenant's.
-    pub fn exempting(self: Rc<Self>, namespace: &str) -> Rc<Self> {
-        if let Some(budget) = self.budget.borrow_mut().as_mut() {
-            budget.exempt = Some(namespace.to_owned());
-        }
-        self
-    }
-
-    pub fn all(&self) -> Rc<Store<T>> {
-        self.objects.borrow().clone()
-    }
-
-    pub fn get(&self, key: &str) -> Option<Rc<T>> {
-        self.objects.borrow().get(key).cloned()
-    }
-
-    /// Whether it has ever been complete. Until then, "none" means nothing.
-    pub fn is_filled(&self) -> bool {
-        self.filled.get()
     }
 
     /// Why it may be out of date.
-    pub fn stale_reason(&self) -> Option<String> {
-        self.stale_reason.borrow().as_ref().map(|cause| format!("cannot read {}: {cause}", self.what))
+    pub fn stale_reason(&self) -> Option<Arc<str>> {
+        self.state.read().stale_reason.clone()
     }
 
-    /// When its present or latest trouble began.
+    /// When it last became stale.
     pub fn stale_since(&self) -> Timestamp {
-        self.stale_since.get()
+        self.state.read().stale_since
     }
 
-    /// The keys of the objects that are set aside because they cannot be decoded, each with the cause.
-    pub fn unreadable(&self) -> BTreeMap<String, String> {
-        self.unreadable.borrow().clone()
+    pub fn is_listing(&self) -> bool {
+        self.state.read().is_listing
     }
 
-    /// Every object, if the cache is current and could read them all.
-    pub fn synced(&self) -> Result<Rc<Store<T>>, String> {
-        let unreadable = self
-            .unreadable
-            .borrow()
-            .first_key_value()
-            .map(|(key, error)| format!("cannot read {key} among {}: {error}", self.what));
-        self.stale_reason().or(unreadable).map_or_else(|| Ok(self.all()), Err)
-    }
-
-    pub fn on_change(&self, listener: impl Fn(Option<&T>, Option<&T>) + 'static) {
-        self.listeners.borrow_mut().push(Box::new(listener));
+    /// The listener is called after each change, and may read any cache.
+    pub fn on_change(&self, listener: impl Fn(&Versions<'_, T>) + Send + Sync + 'static) {
+        self.listeners.write().push(Box::new(listener));
     }
 
     /// For a kind that is not installed, and so has no objects.
-    pub fn empty(&self) {
-        self.replace(Listing::default());
+    pub fn set_empty(&self) {
+        self.replace(Contents::default());
     }
 
     /// For a kind that has just been installed. That is no cause for a warning.
     pub fn await_list(&self) {
-        self.become_stale(UNLISTED.to_owned());
-        self.tell(None, None);
+        self.set_health(Some(not_listed(&self.what)), true);
     }
 
-    pub fn set_stale(&self, cause: String) {
-        if self.become_stale(cause.clone()).as_ref() != Some(&cause) {
-            tracing::warn!("cannot read {}: {cause}", self.what);
-            self.tell(None, None);
+    pub fn set_stale(&self, cause: &str) {
+        let reason: Arc<str> = format!("cannot read {}: {cause}", self.what).into();
+        if self.stale_reason().as_ref() != Some(&reason) {
+            tracing::warn!("{reason}");
+            self.set_health(Some(reason), false);
         }
     }
 
-    /// Returns the earlier cause, if it was stale already.
-    fn become_stale(&self, cause: String) -> Option<String> {
-        let earlier = self.stale_reason.replace(Some(cause));
-        if earlier.is_none() {
-            self.stale_since.set(Timestamp::now());
-        }
-        earlier
-    }
-
-    /// Keeps the cache current. Any error leads to a new list, since only that shows the cache to be whole again.
-    pub async fn run(&self, api: &Api, kind: Kind, query: &Query) -> Infallible {
-        let mut failures = 0;
-        loop {
-            let started = tokio::time::Instant::now();
-            let (is_absent, cause) = self.list_and_watch(api, kind, query).await;
-            if is_absent {
-                self.empty();
-            } else {
-                self.set_stale(cause);
-            }
-            failures = if started.elapsed() > PAGE_TIMEOUT { 0 } else { failures + 1 };
-            tokio::time::sleep(Duration::from_millis(125 << failures.min(5))).await;
+    /// For a watch that has resumed where it broke off.
+    pub(super) fn set_current(&self) {
+        if self.stale_reason().is_some() {
+            tracing::info!("reading {} again", self.what);
+            self.set_health(None, false);
         }
     }
 
-    /// Returns whether the kind turned out not to be installed, and the error.
-    async fn list_and_watch(&self, api: &Api, kind: Kind, query: &Query) -> (bool, String) {
-        let resource = match query.namespace.as_str() {
-            "" => kube::Api::<RawObject>::all_with(api.client.clone(), &kind),
-            namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &kind),
-        };
-        let config = watcher::Config::default().labels(&query.labels).fields(&query.fields);
-        let page_size = if self.budget.borrow().is_some() { TENANTS_PAGE_SIZE } else { PAGE_SIZE };
-        let mut events = watcher::watcher(resource, config.page_size(page_size).timeout(WATCH_SECONDS)).boxed();
-        let mut listing = Listing::default();
-        self.epoch.set(self.epoch.get() | 1);
-        loop {
-            let limit = if self.epoch.get() % 2 == 1 { PAGE_TIMEOUT } else { Duration::MAX };
-            match tokio::time::timeout(limit, events.next()).await.ok().flatten() {
-                Some(Ok(Event::Init)) => {}
-                Some(Ok(Event::InitApply(raw))) => self.add_listed(&mut listing, &raw),
-                Some(Ok(Event::InitDone)) => {
-                    self.epoch.set(self.epoch.get() + 1);
-                    self.replace(std::mem::take(&mut listing));
-                }
-                Some(Ok(Event::Apply(raw))) => self.watch_event(&raw, Some(raw.json.get())),
-                Some(Ok(Event::Delete(raw))) => self.watch_event(&raw, None),
-                Some(Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))) => {
-                    return (status.code == 404, status.message);
-                }
-                Some(Err(
-                    watcher::Error::WatchStartFailed(kube::Error::Api(status)) | watcher::Error::WatchError(status),
-                )) => {
-                    return (false, status.message);
-                }
-                Some(Err(error)) => return (false, error.to_string()),
-                None => return (false, "the API server did not answer".to_owned()),
-            }
+    fn set_health(&self, stale_reason: Option<Arc<str>>, is_listing: bool) {
+        let mut state = self.state.write();
+        if state.stale_reason.is_none() {
+            state.stale_since = Timestamp::now();
         }
+        (state.stale_reason, state.is_listing) = (stale_reason, is_listing);
+        drop(state);
+        self.notify(&Versions::HEALTH);
     }
 
-    fn add_listed(&self, listing: &mut Listing<T>, raw: &RawObject) {
+    pub(super) fn has_budget(&self) -> bool {
+        self.budget.is_some()
+    }
+
+    /// Returns the empty contents that [`Self::add_listed`] fills and [`Self::finish_list`] puts in place.
+    pub(super) fn begin_list(&self) -> Contents<T> {
+        self.state.write().list_generation |= 1;
+        Contents::default()
+    }
+
+    pub(super) fn add_listed(&self, listed: &mut Contents<T>, raw: &RawObject) {
         let key = raw.key();
-        if let Some(object) = self.decode(&key, raw.json.get(), &mut listing.usage, &mut listing.unreadable) {
-            // Sharing what has not changed keeps a relist from doubling the memory.
-            let unchanged = self.get(&key).filter(|old| **old == object);
-            listing.objects.insert(key, unchanged.unwrap_or_else(|| Rc::new(object)));
-        }
-    }
-
-    fn replace(&self, Listing { objects, unreadable, usage }: Listing<T>) {
-        let old = self.objects.replace(Rc::new(objects));
-        let new = self.all();
-        let unreadable_before = self.unreadable.replace(unreadable);
-        self.usage.replace(usage);
-        self.ahead.borrow_mut().clear();
-        self.watched.set(0);
-        self.filled.set(true);
-        let recovered = self.stale_reason.take().is_some();
-        for (key, object) in
-            new.iter().filter(|(key, object)| !old.get(*key).is_some_and(|old| Rc::ptr_eq(old, object)))
-        {
-            self.tell(old.get(key).map(|old| &**old), Some(object));
-        }
-        old.iter().filter(|(key, _)| !new.contains_key(*key)).for_each(|(_, gone)| self.tell(Some(gone), None));
-        if recovered || unreadable_before != *self.unreadable.borrow() {
-            self.tell(None, None);
-        }
-    }
-
-    fn watch_event(&self, raw: &RawObject, json: Option<&str>) {
-        let key = raw.key();
-        self.watched.set(raw.version());
-        if self.ahead.borrow().get(&key).is_none_or(|written| *written <= raw.version()) {
-            self.ahead.borrow_mut().remove(&key);
-            self.put(key, json);
-        }
-    }
-
-    fn put(&self, key: String, json: Option<&str>) {
         let old = self.get(&key);
-        if let (Some(budget), Some(old)) = (&*self.budget.borrow(), &old) {
-            budget.release(&mut self.usage.borrow_mut(), &key, old);
+        if let Some(object) = self.decode(raw, old.as_deref(), listed) {
+            // Sharing what has not changed keeps a second list from doubling the memory.
+            let object = old.filter(|old| **old == object).unwrap_or_else(|| Arc::new(object));
+            Arc::make_mut(&mut listed.objects).insert(key, object);
         }
-        let old_error = self.unreadable.borrow_mut().remove(&key);
-        let decode = |json| self.decode(&key, json, &mut self.usage.borrow_mut(), &mut self.unreadable.borrow_mut());
-        let new = json.and_then(decode).map(Rc::new);
-        let has_error_changed = old_error.as_ref() != self.unreadable.borrow().get(&key);
-        if old != new {
+    }
+
+    pub(super) fn finish_list(&self, listed: Contents<T>) {
+        self.state.write().list_generation += 1;
+        self.replace(listed);
+    }
+
+    /// Listeners hear of every difference, so also of the objects that were deleted while no watch was open.
+    fn replace(&self, contents: Contents<T>) {
+        let new = contents.objects.clone();
+        let mut state = self.state.write();
+        let has_health_changed = state.stale_reason.is_some() || state.contents.unreadable != contents.unreadable;
+        let old = std::mem::replace(&mut state.contents, contents).objects;
+        (state.stale_reason, state.is_listing, state.watched_version) = (None, false, 0);
+        state.written_versions.clear();
+        drop(state);
+        for (key, object) in new.iter() {
+            if !old.get(key).is_some_and(|old| Arc::ptr_eq(old, object)) {
+                self.notify(&Versions { old: old.get(key).map(Arc::as_ref), new: Some(object) });
+            }
+        }
+        for (_, deleted) in old.iter().filter(|(key, _)| !new.contains_key(*key)) {
+            self.notify(&Versions { old: Some(deleted), new: None });
+        }
+        if has_health_changed {
+            self.notify(&Versions::HEALTH);
+        }
+    }
+
+    /// Takes in an object that the watch reports as added or changed.
+    pub(super) fn watched_apply(&self, raw: &RawObject) {
+        if self.note_watched(raw) {
+            self.put(raw.key(), Some(raw));
+        }
+    }
+
+    pub(super) fn watched_delete(&self, raw: &RawObject) {
+        if self.note_watched(raw) {
+            self.put(raw.key(), None);
+        }
+    }
+
+    /// Returns false if the cache already holds a later state of the object, from a write of this process's.
+    fn note_watched(&self, raw: &RawObject) -> bool {
+        let (key, mut state) = (raw.key(), self.state.write());
+        state.watched_version = raw.version_number();
+        let is_current = state.written_versions.get(&key).is_none_or(|written| *written <= raw.version_number());
+        if is_current {
+            state.written_versions.remove(&key);
+        }
+        is_current
+    }
+
+    fn put(&self, key: String, raw: Option<&RawObject>) {
+        let mut state = self.state.write();
+        let contents = &mut state.contents;
+        let old = contents.objects.get(&key).cloned();
+        if let (Some(budget), Some(old)) = (&self.budget, &old) {
+            budget.release(&mut contents.usage, &key, old);
+        }
+        let old_error = contents.unreadable.remove(&key);
+        let new = raw.and_then(|raw| self.decode(raw, old.as_deref(), contents)).map(Arc::new);
+        let has_error_changed = old_error.as_ref() != contents.unreadable.get(&key);
+        let has_changed = old != new;
+        if has_changed {
             match &new {
-                Some(new) => Rc::make_mut(&mut self.objects.borrow_mut()).insert(key, Rc::clone(new)),
-                None => Rc::make_mut(&mut self.objects.borrow_mut()).remove(&key),
+                Some(new) => Arc::make_mut(&mut contents.objects).insert(key, new.clone()),
+                None => Arc::make_mut(&mut contents.objects).remove(&key),
             };
-            self.tell(old.as_deref(), new.as_deref());
+        }
+        drop(state);
+        if has_changed {
+            self.notify(&Versions { old: old.as_deref(), new: new.as_deref() });
         }
         if has_error_changed {
-            self.tell(None, None);
+            self.notify(&Versions::HEALTH);
         }
     }
 
-    /// Returns what to cache of an object, and charges that to `usage`. One that cannot be decoded is noted instead.
-    fn decode(&self, key: &str, json: &str, usage: &mut Usage, unreadable: &mut BTreeMap<String, String>) -> Option<T> {
-        let budget = self.budget.borrow();
-        let mut object = match serde_json::from_str(json) {
+    /// Returns what to cache of an object, and charges that to the budget. One that cannot be decoded is noted instead.
+    fn decode(&self, raw: &RawObject, old: Option<&T>, contents: &mut Contents<T>) -> Option<T> {
+        let key = raw.key();
+        let mut object = match raw.decode() {
             Ok(object) => object,
             Err(error) => {
                 // The error may quote a field of any length.
                 let error = text::clip(&error.to_string(), 500);
                 tracing::warn!(key, error, "ignoring an unreadable object among {}", self.what);
-                if budget.is_none() || unreadable.len() < MAX_UNREADABLE {
-                    unreadable.insert(key.to_owned(), error);
+                if self.budget.is_none() || contents.unreadable.len() < MAX_UNREADABLE {
+                    contents.unreadable.insert(key, error);
                 }
                 return None;
             }
         };
-        if let (Some(merge), Some(old)) = (self.merge.get(), self.get(key)) {
-            object = merge(&old, object);
+        if let (Some(merge), Some(old)) = (self.merge, old) {
+            object = merge(old, object);
         }
-        let Some(budget) = &*budget else { return Some(object) };
-        let admission = budget.admit(usage, key, object);
+        let Some(budget) = &self.budget else { return Some(object) };
+        let admission = budget.admit(&mut contents.usage, &key, object);
         if admission.is_first_excess {
             tracing::warn!(key, "this namespace has more {} than the manager keeps in memory", self.what);
         }
         admission.kept
     }
 
-    fn tell(&self, old: Option<&T>, new: Option<&T>) {
-        self.listeners.borrow().iter().for_each(|listener| listener(old, new));
-    }
-}
-
-impl<T: DeserializeOwned + PartialEq + 'static> Sink for Cache<T> {
-    fn epoch(&self) -> u64 {
-        self.epoch.get()
-    }
-
-    fn absorb(&self, epoch: u64, json: &str) {
-        let Ok(raw) = serde_json::from_str::<RawObject>(json) else { return };
-        let newest = self.ahead.borrow().get(&raw.key()).copied().unwrap_or(0).max(self.watched.get());
-        if epoch == self.epoch.get() && epoch.is_multiple_of(2) && raw.version() > newest {
-            self.ahead.borrow_mut().insert(raw.key(), raw.version());
-            self.put(raw.key(), Some(json));
+    fn notify(&self, versions: &Versions<'_, T>) {
+        for listener in self.listeners.read().iter() {
+            listener(versions);
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn not_listed(what: &str) -> Arc<str> {
+    format!("cannot read {what}: they have not been listed yet").into()
+}
 
-    #[derive(Debug, PartialEq, serde::Deserialize)]
-    struct Thing {
-        value: u8,
+impl<T: Cacheable> WriteThrough for Cache<T> {
+    fn list_generation(&self) -> u64 {
+        self.state.read().list_generation
     }
 
-    fn thing(version: u64, value: i32) -> String {
-        format!(r#"{{"metadata": {{"name": "a", "resourceVersion": "{version}"}}, "value": {value}}}"#)
-    }
-
-    fn synced() -> Rc<Cache<Thing>> {
-        let cache = Cache::new("things");
-        cache.empty();
-        cache.epoch.set(2);
-        cache
-    }
-
-    fn watch(cache: &Cache<Thing>, json: &str, exists: bool) {
-        cache.watch_event(&serde_json::from_str(json).unwrap(), exists.then_some(json));
-    }
-
-    #[test]
-    fn a_lagging_watch_does_not_undo_our_own_write() {
-        let cache = synced();
-        cache.absorb(2, &thing(5, 2));
-        watch(&cache, &thing(4, 1), true);
-        assert_eq!(cache.get("a").unwrap().value, 2);
-        watch(&cache, &thing(6, 3), true);
-        assert_eq!(cache.get("a").unwrap().value, 3);
-    }
-
-    #[test]
-    fn a_late_reply_does_not_bring_back_a_deleted_object() {
-        let cache = synced();
-        watch(&cache, &thing(6, 1), false);
-        cache.absorb(2, &thing(5, 1));
-        cache.absorb(0, &thing(7, 1));
-        assert_eq!(cache.get("a"), None);
-    }
-
-    #[test]
-    fn an_unreadable_object_makes_the_cache_less_than_whole() {
-        let cache = synced();
-        watch(&cache, &thing(1, -1), true);
-        assert!(cache.synced().unwrap_err().starts_with("cannot read a among things"));
-        watch(&cache, &thing(2, 1), true);
-        assert_eq!(cache.synced().unwrap().len(), 1);
-    }
-
-    #[test]
-    fn a_relist_reports_what_was_deleted_in_the_gap() {
-        let (cache, deleted) = (synced(), Rc::new(Cell::new(false)));
-        watch(&cache, &thing(1, 1), true);
-        let seen = deleted.clone();
-        cache.on_change(move |old, new| seen.set(old.is_some() && new.is_none()));
-        cache.empty();
-        assert!(deleted.get());
-    }
-
-    fn relist(cache: &Cache<Thing>, objects: &[String]) {
-        let mut listing = Listing::default();
-        for json in objects {
-            cache.add_listed(&mut listing, &serde_json::from_str(json).unwrap());
+    fn absorb(&self, list_generation: u64, reply: &RawObject) {
+        let mut state = self.state.write();
+        let newest = state.written_versions.get(&reply.key()).copied().unwrap_or(0).max(state.watched_version);
+        let is_comparable = list_generation == state.list_generation && list_generation.is_multiple_of(2);
+        if is_comparable && reply.version_number() > newest {
+            state.written_versions.insert(reply.key(), reply.version_number());
+            drop(state);
+            self.put(reply.key(), Some(reply));
         }
-        cache.replace(listing);
-    }
-
-    #[test]
-    fn an_earlier_state_is_merged_into_events_replies_and_relists() {
-        let cache = synced().merging(|old, new| Thing { value: old.value | new.value });
-        watch(&cache, &thing(1, 1), true);
-        watch(&cache, &thing(2, 2), true);
-        cache.absorb(2, &thing(3, 4));
-        relist(&cache, &[thing(4, 8)]);
-        assert_eq!(cache.get("a").unwrap().value, 15);
-    }
-
-    #[test]
-    fn listeners_hear_when_the_unreadable_objects_change() {
-        let (cache, heard) = (synced(), Rc::new(RefCell::new(Vec::new())));
-        let (watched, log) = (cache.clone(), heard.clone());
-        cache.on_change(move |_, _| log.borrow_mut().push(watched.unreadable().len()));
-        watch(&cache, &thing(1, -1), true);
-        assert!(cache.unreadable()["a"].contains("-1"));
-        watch(&cache, &thing(2, -1), true);
-        watch(&cache, &thing(3, -1), false);
-        relist(&cache, &[thing(4, -1)]);
-        assert_eq!(*heard.borrow(), [1, 0, 1]);
-    }
-
-    #[test]
-    fn a_namespace_keeps_only_its_budget_and_gets_back_what_is_deleted() {
-        let cache = synced().with_budget(3500, |_| 1000);
-        let named = |namespace: &str, name: u8| {
-            format!(r#"{{"metadata": {{"namespace": "{namespace}", "name": "{name}"}}, "value": 1}}"#)
-        };
-        let keys = || cache.all().keys().cloned().collect::<Vec<_>>();
-        relist(&cache, &(1..9).map(|name| named("flood", name)).collect::<Vec<_>>());
-        for json in [named("flood", 9), named("flood", 3), named("other", 1)] {
-            watch(&cache, &json, true);
-        }
-        assert_eq!(keys(), ["flood/1", "flood/2", "flood/3", "other/1"]);
-        watch(&cache, &named("flood", 1), false);
-        watch(&cache, &named("flood", 9), true);
-        assert_eq!(keys(), ["flood/2", "flood/3", "flood/9", "other/1"]);
     }
 }

@@ -5,15 +5,14 @@
 
 use std::time::Duration;
 
-use http::Method;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use kube::api::{Api, PostParams};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::api::WRITE_GRACE;
-use super::{Api, Error};
-use crate::api::Kind;
+use super::client::{ApiClient, WRITE_GRACE, with_timeout};
+use super::error::Error;
 
 const NAME: &str = "stowage";
 const LEASE: Duration = Duration::from_secs(15);
@@ -25,34 +24,35 @@ const DRAIN: Duration = Duration::from_secs(5);
 const RENEWAL: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_secs(1);
 
+/// One replica's part in the election.
 pub struct Election<'a> {
-    api: &'a Api,
-    namespace: &'a str,
+    api: &'a ApiClient,
+    leases: Api<Lease>,
     identity: &'a str,
 }
 
 impl<'a> Election<'a> {
-    pub fn new(api: &'a Api, namespace: &'a str, identity: &'a str) -> Self {
-        api.write_deadline.set(Some(Instant::now()));
-        Self { api, namespace, identity }
+    pub fn new(api: &'a ApiClient, namespace: &str, identity: &'a str) -> Self {
+        api.write_deadline.set(Instant::now());
+        Self { api, leases: api.namespaced(namespace), identity }
     }
 
     /// Returns once this process leads.
     pub async fn win(&self) {
-        let mut last_change = (None, Instant::now());
+        let (mut last_version, mut last_change) = (None, Instant::now());
         let mut is_held = false;
         loop {
             let attempt = async {
                 let lease = self.read().await?;
                 let version = lease.metadata.resource_version.clone();
-                if version != last_change.0 {
-                    last_change = (version, Instant::now());
+                if version != last_version {
+                    (last_version, last_change) = (version, Instant::now());
                 }
                 // Deleting the Lease does not stop its holder, so it stays held until it would have run out.
                 if lease.metadata.resource_version.is_some() {
                     is_held = holder(&lease).is_some_and(|holder| holder != self.identity);
                 }
-                if !is_held || last_change.1.elapsed() >= LEASE {
+                if !is_held || last_change.elapsed() >= LEASE {
                     self.claim(lease).await.map(|()| true)
                 } else {
                     Ok(false)
@@ -60,7 +60,7 @@ impl<'a> Election<'a> {
             };
             match attempt.await {
                 Ok(true) => return tracing::info!(identity = self.identity, "leading"),
-                Err(error) if !error.is(409) => tracing::warn!(%error, "cannot take part in the election"),
+                Err(error) if !error.is_conflict() => tracing::warn!(%error, "cannot take part in the election"),
                 _ => {}
             }
             sleep(POLL).await;
@@ -88,13 +88,13 @@ impl<'a> Election<'a> {
                 Ok(Ok(Err::<_, Error>(_)) | Err(_)) => POLL,
             };
         }
-        self.api.write_deadline.set(Some(Instant::now()));
+        self.api.write_deadline.set(Instant::now());
         tracing::warn!("lost the lease; standing by");
     }
 
     /// Lets another replica take over without waiting, once this one's writes have ended.
     pub async fn resign(&self) {
-        self.api.write_deadline.set(Some(Instant::now()));
+        self.api.write_deadline.set(Instant::now());
         if timeout(DRAIN, self.api.writes_ended()).await.is_err() {
             return tracing::warn!("a write is still in flight, so the lease is left to run out");
         }
@@ -113,7 +113,7 @@ impl<'a> Election<'a> {
 
     async fn read(&self) -> Result<Lease, Error> {
         let metadata = ObjectMeta { name: Some(NAME.to_owned()), ..ObjectMeta::default() };
-        Ok(self.api.get(Kind::LEASE, self.namespace, NAME).await?.unwrap_or(Lease { metadata, spec: None }))
+        Ok(with_timeout(self.leases.get_opt(NAME)).await?.unwrap_or(Lease { metadata, spec: None }))
     }
 
     async fn claim(&self, mut lease: Lease) -> Result<(), Error> {
@@ -129,17 +129,17 @@ impl<'a> Election<'a> {
             ..LeaseSpec::default()
         });
         self.store(&lease).await?;
-        self.api.write_deadline.set(Some(started + RENEW_DEADLINE));
+        self.api.write_deadline.set(started + RENEW_DEADLINE);
         Ok(())
     }
 
     async fn store(&self, lease: &Lease) -> Result<(), Error> {
-        let collection = Kind::LEASE.path(self.namespace);
-        let (method, path) = match lease.metadata.resource_version {
-            Some(_) => (Method::PUT, format!("{collection}/{NAME}")),
-            None => (Method::POST, collection),
+        let params = PostParams::default();
+        match lease.metadata.resource_version {
+            Some(_) => with_timeout(self.leases.replace(NAME, &params, lease)).await?,
+            None => with_timeout(self.leases.create(&params, lease)).await?,
         };
-        self.api.send(method, &path, "application/json", serde_json::to_vec(lease)?).await.map(drop)
+        Ok(())
     }
 }
 

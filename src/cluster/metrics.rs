@@ -14,7 +14,7 @@ use crate::api::{NodeImagePolicy, Phase, Reason, Store};
 
 type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
-/// What one pass added to a job's status.
+/// What one reconcile added to a job's status.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobMetrics {
     pub bytes_pulled: u64,
@@ -26,6 +26,7 @@ pub struct JobMetrics {
     pub end: Option<JobEnd>,
 }
 
+/// How a job has ended, for the metrics.
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobEnd {
     pub phase: Phase,
@@ -34,10 +35,29 @@ pub struct JobEnd {
     pub failed: i64,
 }
 
+/// The series of one controller.
+pub struct ReconcileMetrics {
+    pub controller: &'static str,
+    pub errors: Counter,
+    pub seconds: Histogram,
+}
+
+/// The series of one watch.
+pub struct WatchMetrics {
+    pub up: Gauge,
+    pub errors: Counter,
+    pub lists: Counter,
+}
+
+/// Every series of the manager's.
 pub struct Metrics {
     registry: Registry,
     pub leader: Gauge,
-    pass_errors: Labelled<Counter>,
+    reconcile_errors: Labelled<Counter>,
+    reconcile_seconds: Labelled<Histogram>,
+    watch_up: Labelled<Gauge>,
+    watch_errors: Labelled<Counter>,
+    watch_lists: Labelled<Counter>,
     cache_stale: Labelled<Gauge>,
     jobs: Labelled<Counter>,
     job_seconds: Histogram,
@@ -67,9 +87,15 @@ impl Default for Metrics {
         let mut registry = Registry::with_prefix("stowage");
         let all = &mut registry;
         let seconds = || Histogram::new(exponential_buckets(0.5, 2.0, 14));
+        let reconcile_seconds: Labelled<Histogram> =
+            Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
         let metrics = Self {
             leader: add(all, "leader", "1 on the replica that runs the controllers", Gauge::default()),
-            pass_errors: add(all, "reconcile_errors", "Passes that failed, by controller", Family::default()),
+            reconcile_errors: add(all, "reconcile_errors", "Reconciles that failed, by controller", Family::default()),
+            reconcile_seconds: add(all, "reconcile_duration_seconds", "How long reconciles took", reconcile_seconds),
+            watch_up: add(all, "watch_up", "1 while a watch keeps its cache current", Family::default()),
+            watch_errors: add(all, "watch_errors", "Lists and watches that failed", Family::default()),
+            watch_lists: add(all, "watch_lists", "Times that a cache listed all its objects", Family::default()),
             cache_stale: add(
                 all,
                 "cache_stale",
@@ -110,9 +136,20 @@ impl Metrics {
         self.cache_stale.get_or_create_owned(&vec![("resource", resource.to_owned())])
     }
 
-    /// Like the next three, this makes the series if it is not there.
-    pub fn pass_errors(&self, controller: &str) -> Counter {
-        self.pass_errors.get_or_create_owned(&vec![("controller", controller.to_owned())])
+    /// Like the next four, this makes the series if they are not there.
+    pub fn reconciles(&self, controller: &'static str) -> ReconcileMetrics {
+        let labels = vec![("controller", controller.to_owned())];
+        let errors = self.reconcile_errors.get_or_create_owned(&labels);
+        ReconcileMetrics { controller, errors, seconds: self.reconcile_seconds.get_or_create_owned(&labels) }
+    }
+
+    pub fn watch(&self, cache: &str) -> WatchMetrics {
+        let labels = vec![("cache", cache.to_owned())];
+        WatchMetrics {
+            up: self.watch_up.get_or_create_owned(&labels),
+            errors: self.watch_errors.get_or_create_owned(&labels),
+            lists: self.watch_lists.get_or_create_owned(&labels),
+        }
     }
 
     pub fn verdicts(&self, state: impl Debug, reason: Reason) -> Counter {
@@ -127,14 +164,14 @@ impl Metrics {
         self.jobs.get_or_create_owned(&vec![("phase", format!("{phase:?}"))])
     }
 
-    pub fn job_advanced(&self, news: &JobMetrics) {
-        self.pulled.inc_by(news.bytes_pulled);
-        self.freed.inc_by(news.bytes_freed);
-        self.removed.inc_by(news.removed.iter().map(|node| node.1).sum());
-        for reason in &news.failures {
+    pub fn job_advanced(&self, added: &JobMetrics) {
+        self.pulled.inc_by(added.bytes_pulled);
+        self.freed.inc_by(added.bytes_freed);
+        self.removed.inc_by(added.removed.iter().map(|(_, count)| count).sum());
+        for reason in &added.failures {
             self.failures(*reason).inc();
         }
-        if let Some(end) = &news.end {
+        if let Some(end) = &added.end {
             self.jobs(end.phase).inc();
             self.job_seconds.observe(end.seconds);
         }

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::Requeue;
+use super::effect::Requeue;
 use crate::api::Duration;
 use crate::protocol::Fault;
 
-/// Longer than the longest wait between two passes that fail.
+/// Longer than the longest wait between two reconciles that fail.
 const MEMORY: Duration = Duration::seconds(90);
 /// Between a no and the next try.
 const PAUSE: Duration = Duration::seconds(30);
 /// Twice the nodes of the largest cluster. Tenants decide how many of their helpers are refused.
 const MAX_REFUSALS: usize = 10_000;
 
+/// The failed attempts to create one object.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
     pub fault: Fault,
@@ -44,7 +45,17 @@ impl Refusals {
             .map(|refusal| &refusal.fault)
     }
 
-    pub fn note(&mut self, name: &str, fault: Fault, definite: bool, now: Timestamp) {
+    /// Notes that the object will not be created, because someone has said no.
+    pub fn note_refusal(&mut self, name: &str, fault: Fault, now: Timestamp) {
+        self.note(name, fault, true, now);
+    }
+
+    /// Notes a request that failed with no clear answer, and is worth repeating.
+    pub fn note_failure(&mut self, name: &str, fault: Fault, now: Timestamp) {
+        self.note(name, fault, false, now);
+    }
+
+    fn note(&mut self, name: &str, fault: Fault, definite: bool, now: Timestamp) {
         self.0.retain(|_, refusal| MEMORY.after(refusal.last) > now);
         let first = self.get(name).map_or(now, |refusal| refusal.first);
         if self.0.len() >= MAX_REFUSALS

@@ -1,10 +1,9 @@
 //! Passes the pods that plans create through the [limits](crate::limits). Pure.
 
 use jiff::Timestamp;
-use serde::Deserialize;
 
-use super::{Effect, Plan};
-use crate::api::{Kind, Store};
+use super::effect::{Child, Effect, Plan};
+use crate::api::{Meta, Store};
 use crate::limits::{Slots, TaskPod};
 use crate::pods::Pod;
 use crate::settings::Settings;
@@ -22,26 +21,26 @@ impl SlotRequest<'_> {
     /// Takes out of `plans` the creation of each pod that has to wait for a slot. Each plan comes with the time since
     /// which its pods have been wanted.
     pub fn hold_back<S>(&self, slots: &mut Slots, plans: Vec<(&mut Plan<S>, Timestamp)>) {
-        let task_of = |effect: &Effect, since| match effect {
-            Effect::Create(Kind::POD, manifest) => {
-                let mut manifest = manifest.clone();
-                crate::api::strip_nulls(&mut manifest);
-                let task = TaskPod::of_pod(&Pod::deserialize(manifest).ok()?, &self.settings.namespace)?;
-                Some(TaskPod { since, ..task })
-            }
-            _ => None,
-        };
-        let tasks_by_action: Vec<Vec<_>> =
-            plans.iter().map(|(plan, since)| plan.effects.iter().map(|it| task_of(it, *since)).collect()).collect();
-        let tasks = tasks_by_action.iter().flatten().flatten().cloned().collect();
-        let decision = slots.request(self.asker, tasks, self.pods, self.settings, self.now);
-        for ((plan, _), tasks) in plans.into_iter().zip(tasks_by_action) {
-            let mut must_wait =
-                tasks.iter().map(|task| task.as_ref().is_some_and(|it| decision.waits.contains_key(&it.pod)));
-            plan.effects.retain(|_| must_wait.next() != Some(true));
+        let mut wanted = Vec::new();
+        for (plan, since) in &plans {
+            let pods = plan.effects.iter().filter_map(|effect| self.pod_created_by(effect));
+            wanted.extend(pods.map(|pod| TaskPod { since: *since, ..pod }));
+        }
+        let decision = slots.request(self.asker, wanted, self.pods, self.settings, self.now);
+        let must_wait =
+            |effect: &Effect| self.pod_created_by(effect).is_some_and(|it| decision.waits.contains_key(&it.pod));
+        for (plan, _) in plans {
+            plan.effects.retain(|effect| !must_wait(effect));
             if let Some(time) = decision.recheck {
                 plan.requeue.by(time);
             }
         }
+    }
+
+    /// `None` unless the effect creates a pod that needs a slot.
+    fn pod_created_by(&self, effect: &Effect) -> Option<TaskPod> {
+        let Effect::Create(Child::Pod(new)) = effect else { return None };
+        let node = new.spec.as_ref()?.node_name.clone()?;
+        TaskPod::of_pod(&Pod { metadata: Meta::from(&new.metadata), node, ..Pod::default() }, &self.settings.namespace)
     }
 }

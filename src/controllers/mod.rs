@@ -1,4 +1,8 @@
-//! Each controller observes, plans with a pure function, and applies. None imports another.
+//! The controllers. Each folder has the same shape:
+//!
+//! - `mod.rs` runs a `kube::runtime::Controller`, with its `reconcile` and `error_policy`. It does all the I/O.
+//! - `view.rs` says which changes trigger a reconcile, and what a reconcile reads from the caches. Pure.
+//! - `plan.rs` decides what to write. Pure.
 
 pub mod check;
 pub mod job;
@@ -6,3 +10,39 @@ pub mod list;
 pub mod policy;
 pub mod schedule;
 pub mod workload;
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+
+use crate::context::Context;
+
+/// Runs every controller, until the future is dropped.
+pub async fn run(context: &Arc<Context>) {
+    let mut controllers = vec![
+        job::run(context.clone()).boxed_local(),
+        policy::run(context.clone()).boxed_local(),
+        list::run(context.clone()).boxed_local(),
+        schedule::run(context.clone()).boxed_local(),
+        schedule::report::run(context.clone()).boxed_local(),
+    ];
+    if context.kueue.is_some() {
+        controllers.extend([check::run(context.clone()).boxed_local(), workload::run(context.clone()).boxed_local()]);
+    }
+    futures::future::join_all(controllers).await;
+}
+
+/// Makes the controllers' series, at zero, before any of them runs.
+pub fn register_metrics(context: &Context) {
+    for name in [job::NAME, policy::NAME, list::NAME, schedule::NAME, schedule::report::NAME] {
+        context.metrics.reconciles(name);
+    }
+    if context.kueue.is_some() {
+        for name in [check::NAME, workload::NAME] {
+            context.metrics.reconciles(name);
+        }
+        for (state, reason) in workload::final_answers() {
+            context.metrics.verdicts(state, reason);
+        }
+    }
+}

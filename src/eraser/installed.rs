@@ -1,13 +1,15 @@
 //! The configuration and exclusion lists that the cluster holds, and which configuration is in force.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
 
 use super::ConfigMap;
 use super::config::{Config, FILE};
 use super::exclusions::ExclusionList;
 use crate::api::text;
-use crate::cluster::Cache;
+use crate::cluster::{Cache, Cacheable, Cached};
 use crate::protect::Protection;
 use crate::settings::Settings;
 
@@ -18,10 +20,11 @@ pub fn state_name(source: &ConfigMap) -> String {
     text::child_name(&["stowage-state"], &[&source.metadata.uid])
 }
 
+/// The Eraser configuration that is in effect: the user's, or the last good one if that is broken.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ActiveConfig {
     /// The user's ConfigMap.
-    pub source: Option<Rc<ConfigMap>>,
+    pub source: Option<Arc<ConfigMap>>,
     /// What is wrong with it.
     pub problem: Option<String>,
     /// The last good text, and what it says. With none, `config` is the defaults.
@@ -31,9 +34,9 @@ pub struct ActiveConfig {
 
 impl ActiveConfig {
     /// Falls back on what this process last accepted, and after a restart on what `state` remembers.
-    pub fn next(&self, source: Option<Rc<ConfigMap>>, state: Option<&ConfigMap>) -> Self {
+    pub fn next(&self, source: Option<Arc<ConfigMap>>, state: Option<&ConfigMap>) -> Self {
         let Some(map) = &source else { return Self::default() };
-        let file = map.files().find(|file| file.0 == FILE).map(|file| file.1);
+        let file = map.files().find(|(name, _)| *name == FILE).map(|(_, text)| text);
         let load = |text: String| Config::parse(&text).map(|config| (Some(text), config));
         let loaded = file.unwrap_or_else(|| Err(format!("it has no key {FILE}"))).and_then(load);
         let problem = loaded.as_ref().err().cloned();
@@ -50,55 +53,107 @@ impl ActiveConfig {
     }
 }
 
+/// The caches of Eraser's ConfigMaps, and the settings that follow from them.
 pub struct Eraser {
-    /// Holds the one ConfigMap of the configured name, or nothing.
-    pub configs: Rc<Cache<ConfigMap>>,
-    pub states: Rc<Cache<ConfigMap>>,
-    /// By namespace; Stowage's own is first.
-    pub exclusions: Vec<(String, Rc<Cache<ExclusionList>>)>,
-    active_config: RefCell<Rc<ActiveConfig>>,
+    /// It holds the one ConfigMap of the configured name, or nothing.
+    pub configs: Cache<ConfigMap>,
+    pub states: Cache<ConfigMap>,
+    /// By namespace.
+    pub exclusions: BTreeMap<String, Cache<ExclusionList>>,
+    /// The settings of the command line.
+    base: Settings,
+    active_config: RwLock<Arc<ActiveConfig>>,
+    settings: RwLock<Arc<Settings>>,
+}
+
+/// Those caches at one moment.
+#[derive(Debug, Default)]
+pub struct EraserState {
+    pub active_config: Arc<ActiveConfig>,
+    pub configs: Cached<ConfigMap>,
+    pub states: Cached<ConfigMap>,
+    pub exclusions: Vec<Cached<ExclusionList>>,
 }
 
 impl Eraser {
-    pub fn new(own_namespace: &str, other_namespaces: &[String]) -> Rc<Self> {
-        let others: std::collections::BTreeSet<_> = other_namespaces.iter().map(String::as_str).collect();
-        let others = others.into_iter().filter(|name| *name != own_namespace && !name.is_empty());
-        let cache = |name: &str| (name.to_owned(), Cache::new(format!("the exclusion lists in namespace {name}")));
-        Rc::new(Self {
+    /// Exclusion lists are read in Stowage's namespace and in `other_namespaces`.
+    pub fn new(base: Settings, other_namespaces: &[String]) -> Arc<Self> {
+        let namespaces = other_namespaces.iter().filter(|name| !name.is_empty()).chain([&base.namespace]);
+        let cache = |name: &String| (name.clone(), Cache::new(format!("the exclusion lists in namespace {name}")));
+        let eraser = Arc::new(Self {
             configs: Cache::new("Eraser's configuration"),
             states: Cache::new("the state of Eraser's configuration"),
-            exclusions: [own_namespace].into_iter().chain(others).map(cache).collect(),
-            active_config: RefCell::default(),
-        })
+            exclusions: namespaces.map(cache).collect(),
+            active_config: RwLock::default(),
+            settings: RwLock::new(Arc::new(base.clone())),
+            base,
+        });
+        eraser.reload_on_change(&eraser.configs);
+        eraser.reload_on_change(&eraser.states);
+        for lists in eraser.exclusions.values() {
+            eraser.reload_on_change(lists);
+        }
+        eraser
     }
 
-    pub fn active_config(&self) -> Rc<ActiveConfig> {
-        self.active_config.borrow().clone()
+    fn reload_on_change<T: Cacheable>(self: &Arc<Self>, cache: &Cache<T>) {
+        let eraser = Arc::downgrade(self);
+        cache.on_change(move |_| {
+            if let Some(eraser) = eraser.upgrade() {
+                eraser.reload();
+            }
+        });
     }
 
-    pub fn state_of(&self, source: &ConfigMap) -> Option<Rc<ConfigMap>> {
-        self.states.get(&format!("{}/{}", source.metadata.namespace, state_name(source)))
+    pub fn active_config(&self) -> Arc<ActiveConfig> {
+        self.active_config.read().clone()
     }
 
-    /// Takes in what the caches hold now, and returns `base` with that laid over it.
-    pub fn reload(&self, base: &Settings) -> Settings {
-        let source = self.configs.all().values().next().cloned();
-        let state = source.as_ref().and_then(|source| self.state_of(source));
-        self.active_config.replace(Rc::new(self.active_config().next(source, state.as_deref())));
-        let active_config = self.active_config();
-        let Some(source) = &active_config.source else { return base.clone() };
+    /// The settings of the command line, with the active configuration laid over them.
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    pub fn state(&self) -> EraserState {
+        EraserState {
+            active_config: self.active_config(),
+            configs: self.configs.snapshot(),
+            states: self.states.snapshot(),
+            exclusions: self.exclusions.values().map(Cache::snapshot).collect(),
+        }
+    }
+
+    fn reload(&self) {
+        let state = self.state();
+        let source = state.configs.values().next().cloned();
+        let stored = source.as_ref().and_then(|source| state.stored_state_of(source));
+        let active = state.active_config.next(source, stored);
+        *self.settings.write() = Arc::new(self.settings_with(&active));
+        *self.active_config.write() = Arc::new(active);
+    }
+
+    fn settings_with(&self, active: &ActiveConfig) -> Settings {
+        let Some(source) = &active.source else { return self.base.clone() };
         // A custom scanner reads the file itself, and must not be shown a broken one.
-        let shown = if active_config.problem.is_some() { state_name(source) } else { source.metadata.name.clone() };
-        let own = self.exclusions.first().map(|(_, cache)| cache.all()).unwrap_or_default();
+        let shown = if active.problem.is_some() { state_name(source) } else { source.metadata.name.clone() };
+        let own = self.exclusions.get(&self.base.namespace).map(Cache::all).unwrap_or_default();
         let lists = own.values().filter(|list| list.is_labelled_as_in_eraser());
-        active_config.config.apply(base, &shown, &lists.map(|list| list.metadata.name.clone()).collect::<Vec<_>>())
+        active.config.apply(&self.base, &shown, &lists.map(|list| list.metadata.name.clone()).collect::<Vec<_>>())
+    }
+}
+
+impl EraserState {
+    /// The ConfigMap in which Stowage keeps the last good text of `source`, and the schedule's last slot.
+    pub fn stored_state_of(&self, source: &ConfigMap) -> Option<&ConfigMap> {
+        self.states.get(&format!("{}/{}", source.metadata.namespace, state_name(source))).map(Arc::as_ref)
     }
 
+    /// What the exclusion lists protect.
     pub fn protection(&self) -> Protection {
         let rules = || {
             self.configs.synced()?;
-            self.active_config().why_unusable().map_or(Ok(()), Err)?;
-            let lists: Vec<_> = self.exclusions.iter().map(|(_, cache)| cache.synced()).collect::<Result<_, _>>()?;
+            self.active_config.why_unusable().map_or(Ok(()), Err)?;
+            let lists: Vec<_> = self.exclusions.iter().map(Cached::synced).collect::<Result<_, _>>()?;
             lists.iter().flat_map(|lists| lists.values()).map(|list| list.rule.clone()).collect::<Result<_, String>>()
         };
         Protection::from(rules())
@@ -114,7 +169,7 @@ mod tests {
 
     const GOOD: &str = "apiVersion: eraser.sh/v1alpha3\nmanager: {priorityClassName: low}";
 
-    fn map(uid: &str, text: &str) -> Option<Rc<ConfigMap>> {
+    fn map(uid: &str, text: &str) -> Option<Arc<ConfigMap>> {
         Some(from_json(json!({"metadata": {"name": "config", "namespace": "ns", "uid": uid}, "data": {FILE: text}})))
     }
 
@@ -135,18 +190,19 @@ mod tests {
         let of_another = ActiveConfig::default().next(map("1", GOOD), None);
         let cause = of_another.next(map("2", "kind: EraserConfig"), None).why_unusable().unwrap();
         assert!(cause.starts_with("the configuration ns/config is invalid: apiVersion"), "{cause}");
-        let keyless = ActiveConfig::default().next(Some(Rc::default()), None);
+        let keyless = ActiveConfig::default().next(Some(Arc::default()), None);
         assert_eq!(keyless.problem.unwrap(), "it has no key controller_manager_config.yaml");
     }
 
     #[test]
     fn a_namespace_that_cannot_be_listed_stops_removal() {
-        let eraser = Eraser::new("own", &["other".into(), "own".into()]);
-        eraser.configs.empty();
-        eraser.exclusions.iter().for_each(|(_, cache)| cache.empty());
-        assert_eq!((eraser.exclusions.len(), eraser.protection()), (2, Protection::Known(vec![])));
-        eraser.exclusions[1].1.set_stale("forbidden".into());
+        let settings = Settings { namespace: "own".into(), ..Settings::default() };
+        let eraser = Eraser::new(settings, &["other".into(), "own".into()]);
+        eraser.configs.set_empty();
+        eraser.exclusions.values().for_each(Cache::set_empty);
+        assert_eq!((eraser.exclusions.len(), eraser.state().protection()), (2, Protection::Known(vec![])));
+        eraser.exclusions["other"].set_stale("forbidden");
         let cause = "cannot read the exclusion lists in namespace other: forbidden";
-        assert_eq!(eraser.protection(), Protection::Unknown(cause.into()));
+        assert_eq!(eraser.state().protection(), Protection::Unknown(cause.into()));
     }
 }

@@ -6,7 +6,7 @@ mod installed;
 pub mod otlp;
 pub mod runs;
 
-pub use installed::{ActiveConfig, Eraser, STATE_ROLE, state_name};
+pub use installed::{ActiveConfig, Eraser, EraserState, STATE_ROLE, state_name};
 
 use std::collections::BTreeMap;
 
@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use crate::api::Meta;
 
+/// A ConfigMap as the caches hold it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ConfigMap {

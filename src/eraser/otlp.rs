@@ -14,8 +14,9 @@ use opentelemetry_proto::tonic::metrics::v1::{
     ScopeMetrics, Sum, metric, number_data_point,
 };
 use opentelemetry_proto::tonic::resource::v1::Resource;
+use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::mpsc::Receiver;
+use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::cluster::metrics::JobMetrics;
 
@@ -25,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The manager's series, which add up from its start. As in Eraser, a node's series start anew with each run.
 #[derive(Debug, Default)]
-pub struct Totals {
+struct Totals {
     since: Option<u64>,
     jobs: u64,
     succeeded: u64,
@@ -34,9 +35,33 @@ pub struct Totals {
     buckets: [u64; BOUNDS.len() + 1],
 }
 
+/// Hands metrics to a task that pushes them, so that a slow collector holds up no job.
+pub struct Exporter {
+    totals: Mutex<Totals>,
+    batches: Sender<(String, MetricsData)>,
+}
+
+impl Exporter {
+    pub fn start() -> Self {
+        /// How many batches may wait for a slow collector.
+        const BACKLOG: usize = 256;
+        let (batches, receiver) = tokio::sync::mpsc::channel(BACKLOG);
+        tokio::spawn(push(receiver));
+        Self { totals: Mutex::default(), batches }
+    }
+
+    pub fn export(&self, endpoint: &str, added: &JobMetrics) {
+        if let Some(batch) = self.totals.lock().add(added, Timestamp::now())
+            && self.batches.try_send((endpoint.to_owned(), batch)).is_err()
+        {
+            tracing::warn!("dropping metrics: the collector does not keep up");
+        }
+    }
+}
+
 impl Totals {
-    /// Counts the news, and returns what there is to push.
-    pub fn add(&mut self, news: &JobMetrics, now: Timestamp) -> Option<MetricsData> {
+    /// Counts what a job has done, and returns what there is to push.
+    fn add(&mut self, added: &JobMetrics, now: Timestamp) -> Option<MetricsData> {
         let now = u64::try_from(now.as_nanosecond()).unwrap_or_default();
         let point = |start_time_unix_nano, attributes, value: u64| NumberDataPoint {
             attributes,
@@ -46,15 +71,15 @@ impl Totals {
             ..NumberDataPoint::default()
         };
         let by_node = [
-            ("remover", "images_removed_run_total", &news.removed),
-            ("trivy-scanner", "vulnerable_images_run_total", &news.condemned),
+            ("remover", "images_removed_run_total", &added.removed),
+            ("trivy-scanner", "vulnerable_images_run_total", &added.condemned),
         ];
         let mut services = Vec::new();
-        for (name, series, counts) in by_node.into_iter().filter(|each| !each.2.is_empty()) {
+        for (name, series, counts) in by_node.into_iter().filter(|(_, _, counts)| !counts.is_empty()) {
             let points = counts.iter().map(|(node, count)| point(now, vec![attribute("node name", node)], *count));
             services.push(service(name, vec![counter(series, points.collect())]));
         }
-        if let Some(end) = &news.end {
+        if let Some(end) = &added.end {
             let since = *self.since.get_or_insert(now);
             self.jobs += 1;
             self.succeeded += end.succeeded.unsigned_abs();
@@ -108,7 +133,7 @@ fn service(name: &str, metrics: Vec<Metric>) -> ResourceMetrics {
 }
 
 /// Sends each batch to its `host:port`. No job waits for this, and a collector that stays down loses the batch.
-pub async fn push(mut batches: Receiver<(String, MetricsData)>) -> Infallible {
+async fn push(mut batches: Receiver<(String, MetricsData)>) -> Infallible {
     let client = Client::builder(TokioExecutor::new()).build_http::<Full<Bytes>>();
     while let Some((endpoint, batch)) = batches.recv().await {
         // On the wire, `MetricsData` is the same as an export request.
@@ -140,15 +165,15 @@ mod tests {
 
     #[test]
     fn the_managers_series_add_up_and_a_nodes_do_not() {
-        let news = |seconds| JobMetrics {
+        let added = |seconds| JobMetrics {
             removed: vec![("a".into(), 2)],
             end: Some(JobEnd { phase: Phase::Completed, seconds, succeeded: 3, failed: 1 }),
             ..JobMetrics::default()
         };
         let mut totals = Totals::default();
         assert_eq!(totals.add(&JobMetrics::default(), at(1)), None);
-        totals.add(&news(10.0), at(2));
-        let batch = totals.add(&news(61.0), at(3)).unwrap();
+        totals.add(&added(10.0), at(2));
+        let batch = totals.add(&added(61.0), at(3)).unwrap();
         let metrics = batch.resource_metrics.iter().flat_map(|service| &service.scope_metrics[0].metrics);
         let shown = metrics.map(|each| match each.data.as_ref().unwrap() {
             metric::Data::Sum(sum) => format!("{} {:?}", each.name, sum.data_points[0].value.unwrap()),

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
+use kube::api::ObjectMeta;
+use serde_json::json;
 
 use super::config::Config;
 use super::trim;
-use crate::api::{Duration, ImageJob, ImageJobSpec, Kind, Phase, Problem, Reason};
+use crate::api::{Duration, ImageJob, ImageJobResource, ImageJobSpec, Kind, Phase, Problem, Reason};
 use crate::cluster::Effect;
 use crate::image::{MAX_LENGTH, Malformed, Pattern};
 use crate::settings::TYPE_LABEL;
@@ -34,25 +35,29 @@ pub fn patterns(entries: &[String]) -> (Vec<Pattern>, Vec<String>) {
     (patterns.into_iter().collect(), mistakes)
 }
 
-pub fn list_job(metadata: Value, remove: &[Pattern], config: &Config) -> Effect {
+pub fn list_job(metadata: ObjectMeta, remove: &[Pattern], config: &Config) -> Effect {
     let spec = ImageJobSpec { remove: remove.to_vec(), ..ImageJobSpec::default() };
-    job(metadata, ("imagelist-controller", "manual"), spec, config)
+    create_job(labelled(metadata, "imagelist-controller", "manual"), spec, config)
 }
 
-pub fn scheduled_job(metadata: Value, config: &Config) -> Effect {
+pub fn scheduled_job(metadata: ObjectMeta, config: &Config) -> Effect {
     let mut spec = ImageJobSpec { remove: vec![Pattern::EVERYTHING], ..ImageJobSpec::default() };
     if config.scanner.enabled {
         spec.removal.scan = Some(config.scanner.scan.clone());
         spec.pace.node_timeout = Duration::seconds(config.scanner.timeout.as_secs());
     }
-    job(metadata, (COLLECTOR, "collector"), spec, config)
+    create_job(labelled(metadata, COLLECTOR, "collector"), spec, config)
 }
 
-fn job(mut metadata: Value, (owner, kind): (&str, &str), spec: ImageJobSpec, config: &Config) -> Effect {
-    metadata["labels"] = json!({OWNER_LABEL: owner, TYPE_LABEL: kind});
+/// Adds the labels by which Eraser tells its kinds of run apart.
+fn labelled(metadata: ObjectMeta, owner: &str, run_type: &str) -> ObjectMeta {
+    let labels = [(OWNER_LABEL.to_owned(), owner.to_owned()), (TYPE_LABEL.to_owned(), run_type.to_owned())];
+    ObjectMeta { labels: Some(labels.into()), ..metadata }
+}
+
+fn create_job(metadata: ObjectMeta, spec: ImageJobSpec, config: &Config) -> Effect {
     let spec = ImageJobSpec { success_percent: config.success_percent, ..spec };
-    let job = Kind::IMAGE_JOB;
-    Effect::Create(job, json!({"apiVersion": job.api_version, "kind": job.name, "metadata": metadata, "spec": spec}))
+    Effect::create_job(ImageJobResource { metadata, spec, status: None })
 }
 
 /// Ours, or one that Eraser left behind.

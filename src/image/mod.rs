@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 /// The longest reference or pattern that is accepted anywhere.
 pub const MAX_LENGTH: usize = 512;
 
+/// Why some text is not an image reference or pattern.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     #[error("an image name is over {MAX_LENGTH} characters long")]

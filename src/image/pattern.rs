@@ -20,6 +20,7 @@ pub const PATTERN_SYNTAX: &str = concat!(
 static PATTERN: LazyLock<Syntax> = LazyLock::new(|| Syntax::new(PATTERN_SYNTAX));
 static WHOLE_ID: LazyLock<Syntax> = LazyLock::new(|| Syntax::new("^sha256:[a-f0-9]{64}$"));
 
+/// An entry of `remove` or `keep`: a reference that may have `*` in it, or an image ID.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern(Form);

@@ -29,6 +29,7 @@ pub const LONG_OFFICIAL_SYNTAX: &str = r"^((index\.)?docker\.io/)?[^/:@]{248,}([
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
+/// A regular expression that the CRDs use too.
 pub(super) struct Syntax(Option<Regex>);
 
 impl Syntax {
@@ -130,6 +131,11 @@ impl Reference {
     /// For `#[serde(serialize_with)]` on a field that passes the name on to a node.
     pub fn serialize_as_written<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.as_written())
+    }
+
+    /// The same reference, as if it had been written in its complete form.
+    pub fn completed(&self) -> Self {
+        Self { complete: self.complete.clone(), written: None }
     }
 
     /// [`Self::serialize_as_written`] for a list.

@@ -1,5 +1,6 @@
 //! How large a Workload may be. The limits bound the memory that it takes, and the work of matching it against nodes.
 
+use super::workload::OurConditions;
 use super::{CheckEntry, PodSet, Requirements, Workload};
 use crate::api::{Requirement, Term};
 use crate::nodes::Toleration;
@@ -69,6 +70,11 @@ pub fn pod_set_bytes(set: &PodSet) -> usize {
         + set.selector.heap_bytes()
 }
 
+fn conditions_bytes(ours: &OurConditions) -> usize {
+    let texts = [&ours.images_ready, &ours.check_progress].map(|it| it.reason.len() + it.message.len());
+    size_of::<OurConditions>() + texts.iter().sum::<usize>()
+}
+
 fn check_bytes(entry: &CheckEntry) -> usize {
     let updates = entry.pod_set_updates.iter().map(|update| {
         size_of_val(update)
@@ -86,7 +92,7 @@ pub fn workload_bytes(workload: &Workload) -> usize {
         + workload.metadata.heap_bytes()
         + workload.queue.len()
         + workload.unreadable.as_ref().map_or(0, |cause| cause.len())
-        + workload.ours.as_ref().map_or(0, |ours| size_of_val(&**ours) + ours.reason.len() + ours.message.len())
+        + workload.ours.as_deref().map_or(0, conditions_bytes)
         + workload.pod_sets.iter().map(pod_set_bytes).sum::<usize>()
         + workload.checks.iter().map(check_bytes).sum::<usize>()
         + assignments.map(|assignment| assignment.footprint()).sum::<usize>()

@@ -1,6 +1,7 @@
 //! Kueue's resources, in either of its API versions, turned into our types.
 
 mod caches;
+mod discovery;
 mod lenient;
 mod limit_range;
 mod limits;
@@ -10,13 +11,17 @@ mod staleness;
 mod topology;
 mod workload;
 
-pub use caches::{CacheHealth, Kueue, KueueState, Version};
+pub use caches::{CacheHealth, Kueue, KueueState};
+pub use discovery::Version;
 pub use limit_range::LimitRange;
 pub use pod_set::{Access, Member, PodSet, Requirements, Stage};
 pub use queues::{ClusterQueue, Flavor, LocalQueue, Namespace, QueueHead};
 pub use staleness::Staleness;
 pub use topology::Topology;
-pub use workload::{Assignment, CheckEntry, CheckState, IMAGES_READY, Reservation, Workload, WorkloadPhase};
+pub use workload::{
+    Assignment, CHECK_PROGRESS, CheckEntry, CheckState, IMAGES_READY, OurConditions, Reservation, Workload,
+    WorkloadPhase,
+};
 
 use crate::api::{AdmissionCheck, CheckSettings, ImageCheckConfig, Kind, Outcome, Reason, Store};
 use crate::protect::TenantImages;
@@ -32,7 +37,7 @@ pub fn config_of<'a>(
     configs: &'a Store<ImageCheckConfig>,
 ) -> Result<Option<&'a ImageCheckConfig>, Fault> {
     let Some(parameters) = &check.spec.parameters else { return Ok(None) };
-    let (group, kind) = (Kind::CHECK_CONFIG.group_and_version().0, Kind::CHECK_CONFIG.name);
+    let (group, kind) = (Kind::CHECK_CONFIG.group(), Kind::CHECK_CONFIG.name);
     if parameters.api_group != group || !parameters.kind.eq_ignore_ascii_case(kind) {
         let message = format!(
             "spec.parameters must name a {kind} of {group}, not a {} of {}",
@@ -60,13 +65,19 @@ impl KueueState {
     }
 
     /// The images of workloads that hold quota under a check of ours, or are being warmed.
+    ///
+    /// A workload that cannot be read protects nothing, so that no tenant can stop removal for everyone.
     pub fn protection(&self) -> Rule {
+        self.known_protection.get_or_init(|| self.find_protected_images()).clone()
+    }
+
+    fn find_protected_images(&self) -> Rule {
         let is_needed = |workload: &&Workload| match workload.phase {
             WorkloadPhase::Reserved | WorkloadPhase::Admitted => {
                 self.entries(workload, CONTROLLER_NAME).next().is_some()
             }
             WorkloadPhase::Queued => {
-                workload.ours.as_ref().is_some_and(|it| it.because(Reason::Warming) || it.because(Reason::Warmed))
+                workload.images_ready().is_some_and(|it| it.because(Reason::Warming) || it.because(Reason::Warmed))
             }
             WorkloadPhase::Leaving | WorkloadPhase::Idle => false,
         };

@@ -1,5 +1,6 @@
 //! A workload's pod set, cut down to its images and to where its pods can go.
 
+use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,7 @@ use crate::pods::ROLE_LABEL;
 
 const MAX_VOLUMES: usize = 2000;
 
+/// A group of a workload's pods that share a template.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Encoded")]
 pub struct PodSet {
@@ -49,6 +51,7 @@ pub struct Member {
     pub resources: Requirements,
 }
 
+/// When a container of a pod runs, which decides how its requests add up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Init,
@@ -56,11 +59,18 @@ pub enum Stage {
     Main,
 }
 
+/// The resource requests and limits of a container or a pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Requirements {
     pub requests: Resources,
     pub limits: Resources,
+}
+
+impl From<&Requirements> for ResourceRequirements {
+    fn from(Requirements { requests, limits }: &Requirements) -> Self {
+        Self { requests: Some(requests.to_map()), limits: Some(limits.to_map()), claims: None }
+    }
 }
 
 impl Requirements {
@@ -219,7 +229,7 @@ impl Spec {
             (!self.resource_claims.is_empty(), "its pods have resource claims"),
             (ports.any(|port| self.host_network || port.host_port > 0), "its pods use host ports"),
         ];
-        obstacles.into_iter().find(|obstacle| obstacle.0).map(|obstacle| obstacle.1)
+        obstacles.into_iter().find_map(|(applies, obstacle)| applies.then_some(obstacle))
     }
 }
 

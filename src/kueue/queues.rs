@@ -11,12 +11,14 @@ use crate::nodes::{Taint, Toleration, has_labels};
 
 const MAX_NAMESPACE_LABEL_BYTES: usize = 16 << 10;
 
+/// A ResourceFlavor as the cache holds it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Flavor {
     #[serde(default)]
     pub spec: FlavorSpec,
 }
 
+/// Which nodes a flavor stands for, and what it adds to their pods.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct FlavorSpec {
@@ -36,7 +38,7 @@ impl Flavor {
     }
 }
 
-/// Its status changes with every workload, so it is cut down at once, and those changes wake nothing.
+/// Its status changes with every workload, so it is cut down at once, and those changes trigger nothing.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<QueueSpec, QueueStatus>")]
 pub struct ClusterQueue {
@@ -101,6 +103,7 @@ fn is_running(stop_policy: &str) -> bool {
     matches!(stop_policy, "" | "None")
 }
 
+/// A LocalQueue as the cache holds it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct LocalQueue {
     #[serde(default)]
@@ -178,7 +181,7 @@ impl KueueState {
         for workload in readable.filter(|workload| workload.phase == WorkloadPhase::Queued) {
             let local = self.local_queues.get(&format!("{}/{}", workload.metadata.namespace, workload.queue));
             // One that was sent back for a bad image would only keep the next from being warmed.
-            let is_bad = workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::BadImage));
+            let is_bad = workload.images_ready().is_some_and(|ours| ours.because(Reason::BadImage));
             if let Some(local) = local.filter(|local| is_running(&local.spec.stop_policy) && !is_bad) {
                 lines.entry(&local.spec.cluster_queue).or_default().push(workload);
             }

@@ -8,12 +8,16 @@ use crate::api::Duration;
 const GRACE: Duration = Duration::seconds(15);
 
 /// Why and since when one of the caches has been out of date.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Staleness {
     pub cause: String,
     pub since: Timestamp,
     /// The cache of Workloads is among those that are out of date.
     pub includes_workloads: bool,
+    /// The same for the cache of ImageCheckConfigs.
+    pub includes_configs: bool,
+    /// No watch has failed. The caches are only waiting for their first list.
+    pub is_listing: bool,
 }
 
 impl Staleness {

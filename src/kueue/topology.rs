@@ -10,6 +10,7 @@ use crate::api::Labels;
 /// Room for 20,000 hosts. A short encoding can stand for far more, since a prefix is repeated for each domain.
 const MAX_BYTES: usize = 2 << 20;
 
+/// The topology domains to which Kueue has assigned a pod set.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Encoded")]
 pub struct Topology {

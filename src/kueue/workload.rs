@@ -9,10 +9,12 @@ use serde_json::Value;
 use super::lenient::{Lenient, at_most, truncated};
 use super::limits::{self, MAX_POD_SETS};
 use super::{PodSet, Topology};
-use crate::api::{Condition, ConditionStatus, Labels, Meta, Object, text};
+use crate::api::{Condition, ConditionStatus, Labels, Meta, Object, Reason, text};
 use crate::nodes::Toleration;
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
+/// The condition in whose message the check keeps what it must remember across evictions.
+pub const CHECK_PROGRESS: &str = "stowage.dev/CheckProgress";
 
 /// Kueue allows 8.
 const MAX_CHECKS: usize = 32;
@@ -23,6 +25,7 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 /// A workload of this size is still checked when its namespace has used up its share of the cache.
 const SMALL_BYTES: usize = 8 << 10;
 
+/// A Workload as the cache holds it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, Status>")]
 pub struct Workload {
@@ -38,13 +41,46 @@ pub struct Workload {
     pub pod_sets: Box<[PodSet]>,
     pub reservation: Option<Box<Reservation>>,
     pub checks: Box<[CheckEntry]>,
-    pub ours: Option<Box<Condition>>,
+    pub ours: Option<Box<OurConditions>>,
     pub requeue_at: Option<Timestamp>,
     /// Why it has no pod sets here: a field cannot be decoded, or it is too large. The check lets it through.
     pub unreadable: Option<Box<str>>,
 }
 
+/// The conditions that Stowage sets on a Workload.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OurConditions {
+    pub images_ready: Condition,
+    pub check_progress: Condition,
+}
+
+impl OurConditions {
+    fn among(conditions: &[Condition]) -> Option<Self> {
+        let find = |kind: &str| conditions.iter().find(|condition| condition.kind == kind).cloned();
+        let images_ready = find(IMAGES_READY)?;
+        if let Some(check_progress) = find(CHECK_PROGRESS) {
+            return Some(Self { images_ready, check_progress });
+        }
+        // Version 0.1 kept its progress in brackets, at the end of the other condition's message.
+        let in_brackets = images_ready.message.strip_suffix(']').and_then(|text| text.rsplit_once(" ["));
+        let (message, progress) = in_brackets.unwrap_or((&images_ready.message, ""));
+        let check_progress = Condition {
+            kind: CHECK_PROGRESS.to_owned(),
+            status: ConditionStatus::True,
+            reason: Reason::Recorded.to_string(),
+            message: progress.to_owned(),
+            ..images_ready.clone()
+        };
+        Some(Self { images_ready: Condition { message: message.to_owned(), ..images_ready.clone() }, check_progress })
+    }
+}
+
 impl Workload {
+    /// The condition that tells users about the workload's images.
+    pub fn images_ready(&self) -> Option<&Condition> {
+        self.ours.as_ref().map(|ours| &ours.images_ready)
+    }
+
     /// Whether it waits for a check's answer, or holds one that is left over from an earlier reservation.
     pub fn concerns_checks(&self) -> bool {
         let has_leftover =
@@ -74,6 +110,7 @@ impl Workload {
     }
 }
 
+/// Where a workload is on its way through Kueue, as its conditions show.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WorkloadPhase {
     Queued,
@@ -87,6 +124,7 @@ pub enum WorkloadPhase {
     Idle,
 }
 
+/// The quota that a workload holds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reservation {
     /// Tells this reservation from every other, even one made in the same second.
@@ -96,6 +134,7 @@ pub struct Reservation {
     pub assignments: Vec<Assignment>,
 }
 
+/// The flavors and the topology that a reservation gives one pod set.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Assignment {
@@ -136,6 +175,7 @@ pub struct CheckEntry {
     pub pod_set_updates: Vec<PodSetUpdate>,
 }
 
+/// A check's answer for a workload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CheckState {
     #[default]
@@ -145,6 +185,7 @@ pub enum CheckState {
     Rejected,
 }
 
+/// What another check adds to a pod set's node selector and tolerations.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSetUpdate {
@@ -298,7 +339,7 @@ impl From<Object<Spec, Status>> for Workload {
             is_slice: metadata.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for").is_some(),
             pod_sets: if phase == WorkloadPhase::Idle { Box::default() } else { pod_sets.into() },
             reservation,
-            ours: condition(IMAGES_READY).cloned().map(Box::new),
+            ours: OurConditions::among(&conditions).map(Box::new),
             requeue_at: status.requeue_state.or_note("status.requeueState", &mut problem).requeue_at,
             checks: entries.map(|entry| entry.decode(&mut problem)).collect(),
             metadata: trimmed(metadata),

@@ -66,7 +66,7 @@ impl Slots {
 
         let running = running_task_pods(pods, settings);
         let mut load = Load::new(running.iter().chain(self.reserved.values().map(|it| &it.task)), settings, now);
-        // Slots that fall to others are left free for them. They take them in their own next pass.
+        // Slots that fall to others are left free for them. They take them in their own next reconcile.
         let queues = self.waiting.values().chain([&tasks]).map(Vec::as_slice).collect();
         let started: BTreeSet<_> = load.fill(queues).into_iter().map(|task| &task.pod).collect();
         let passed_over: Vec<_> = tasks.iter().filter(|task| !started.contains(&task.pod)).collect();
@@ -89,7 +89,7 @@ impl Slots {
     }
 
     /// Takes an object out of line, and frees the slots that it has not used. It is for an object that has gone, or
-    /// whose pass has failed.
+    /// whose reconcile has failed.
     pub fn withdraw(&mut self, asker: &str) {
         self.waiting.remove(asker);
         self.reserved.retain(|_, reservation| reservation.asker != asker || reservation.sent.is_some());

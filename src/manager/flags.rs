@@ -2,10 +2,12 @@
 
 use std::net::SocketAddr;
 
+use super::logging::LogFormat;
 use crate::image::Reference;
 use crate::protocol::TrivyOptions;
 use crate::settings::{DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE, Scanning, Settings};
 
+/// The flags of `stowage manager`.
 #[derive(Debug, clap::Args)]
 pub struct Flags {
     /// The namespace for worker pods, pull secrets and the lease
@@ -77,6 +79,9 @@ pub struct Flags {
     /// error, warn, info, debug or trace
     #[arg(long, default_value = "info")]
     pub log_level: tracing::Level,
+    /// How each line of the log is written
+    #[arg(long, value_enum, default_value = "text")]
+    pub log_format: LogFormat,
 }
 
 impl Flags {

@@ -7,6 +7,7 @@ use super::Node;
 use crate::api::{ImageInventory, Store};
 use crate::image::Fingerprint;
 
+/// An ImageInventory as the cache holds it, with a hash in place of each name.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "ImageInventory")]
 pub struct InventorySummary {
@@ -19,8 +20,16 @@ pub struct InventorySummary {
     pub mebibytes: Box<[u32]>,
     /// Whether any image has a `pulledAs`, which a removal must then read.
     pub has_unlisted_names: bool,
-    /// Names that went without Stowage removing them, and the second in which that was found. Newest first.
-    pub losses: Box<[(Fingerprint, i64)]>,
+    /// Newest first.
+    pub losses: Box<[LostImage]>,
+}
+
+/// The name of an image that left a node without Stowage removing it. Times are Unix seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LostImage {
+    pub name: Fingerprint,
+    pub last_seen: i64,
+    pub found_missing: i64,
 }
 
 impl InventorySummary {
@@ -49,9 +58,17 @@ impl From<ImageInventory> for InventorySummary {
             images.extend(image.names.iter().chain(&image.pulled_as).map(|name| (Fingerprint::of(name), mebibytes)));
         }
         images.sort_unstable();
-        let lost = status.losses.iter().flat_map(|loss| loss.names.iter().map(|name| (name, loss.time.as_second())));
+        let mut losses = Vec::new();
+        for loss in &status.losses {
+            let (last_seen, found_missing) = (loss.last_seen.as_second(), loss.time.as_second());
+            losses.extend(loss.names.iter().map(|name| LostImage {
+                name: Fingerprint::of(name),
+                last_seen,
+                found_missing,
+            }));
+        }
         Self {
-            losses: lost.map(|(name, second)| (Fingerprint::of(name), second)).collect(),
+            losses: losses.into(),
             node_uid: metadata.controller().map_or("", |node| &node.uid).into(),
             node: metadata.name.into(),
             observed: status.observed_time,

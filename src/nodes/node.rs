@@ -9,6 +9,7 @@ use crate::image::Fingerprint;
 
 const SOCKET_ANNOTATION: &str = "stowage.dev/runtime-socket";
 
+/// A Node as the cache holds it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, Status>")]
 pub struct Node {
@@ -54,6 +55,7 @@ impl Node {
     }
 }
 
+/// A taint of a node.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Taint {
@@ -73,6 +75,7 @@ impl Taint {
     }
 }
 
+/// A toleration of a pod. An empty field was not set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Toleration {
@@ -80,6 +83,13 @@ pub struct Toleration {
     pub operator: String,
     pub value: String,
     pub effect: String,
+}
+
+impl From<Toleration> for k8s_openapi::api::core::v1::Toleration {
+    fn from(Toleration { key, operator, value, effect }: Toleration) -> Self {
+        let (key, operator, value, effect) = (Some(key), Some(operator), Some(value), Some(effect));
+        Self { key, operator, value, effect, toleration_seconds: None }
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::api::resource;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// In thousandths, rounded up.
@@ -34,15 +35,21 @@ impl<'de> Deserialize<'de> for Quantity {
     }
 }
 
+impl From<Quantity> for resource::Quantity {
+    fn from(Quantity(thousandths): Quantity) -> Self {
+        const MEBI: u64 = 1000 << 20;
+        Self(match thousandths {
+            0 => "0".to_owned(),
+            _ if thousandths % MEBI == 0 => format!("{}Mi", thousandths / MEBI),
+            _ if thousandths % 1000 == 0 => (thousandths / 1000).to_string(),
+            _ => format!("{thousandths}m"),
+        })
+    }
+}
+
 impl Serialize for Quantity {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        const MEBI: u64 = 1000 << 20;
-        match self.0 {
-            0 => serializer.serialize_str("0"),
-            milli if milli % MEBI == 0 => serializer.collect_str(&format_args!("{}Mi", milli / MEBI)),
-            milli if milli % 1000 == 0 => serializer.collect_str(&(milli / 1000)),
-            milli => serializer.collect_str(&format_args!("{milli}m")),
-        }
+        resource::Quantity::from(*self).serialize(serializer)
     }
 }
 
@@ -52,8 +59,13 @@ impl Serialize for Quantity {
 pub struct Resources(Box<[(Box<str>, Quantity)]>);
 
 impl Resources {
+    /// As a container's spec has them.
+    pub fn to_map(&self) -> BTreeMap<String, resource::Quantity> {
+        self.iter().map(|(name, quantity)| (name.to_owned(), quantity.into())).collect()
+    }
+
     pub fn get(&self, name: &str) -> Option<Quantity> {
-        self.iter().find(|entry| entry.0 == name).map(|entry| entry.1)
+        self.iter().find_map(|(own, quantity)| (own == name).then_some(quantity))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, Quantity)> {

@@ -1,14 +1,16 @@
-//! The kubelet-pull pod: a container for each image, none of which runs anything of that image.
+//! The pod through which the kubelet pulls: a container for each image, none of which runs anything of that image.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSecurityContext, PodSpec, ResourceRequirements};
 
-use super::{
-    BINARY, Identity, NOBODY, SHARED_DIR, base_spec, installer, locked_down, overlay, secret_names, shared_volume,
-};
+use super::identity::Identity;
+use super::spec::{self, INSTALLED_BINARY};
 use crate::api::DiskLimit;
 use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_BYTES_VARIABLE, PULL_CONTAINER};
 use crate::settings::Settings;
 
+const NOBODY: i64 = 65532;
+
+/// What each container runs in place of its image's command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Launcher {
     /// Stowage's binary, which exits at once.
@@ -20,20 +22,25 @@ pub enum Launcher {
     Missing,
 }
 
+/// A container that exists so that the kubelet pulls its image.
 #[derive(Clone, Debug, Default)]
 pub struct PullContainer {
     pub image: String,
+    /// Whether the kubelet asks the registry even if the node has the image.
     pub always: bool,
-    pub resources: Value,
+    pub resources: Option<ResourceRequirements>,
 }
 
+/// Builds a pod through which the kubelet pulls images.
 pub struct KubeletPod<'a> {
     pub identity: Identity,
     pub pullers: Vec<PullContainer>,
     pub launcher: Launcher,
     pub secrets: &'a [String],
-    /// More of the pod's spec: where it goes, and as whom.
-    pub placement: Value,
+    /// The fields of the pod's spec that say where it runs, and as which service account.
+    pub placement: PodSpec,
+    /// `None` for a pod that pulls only Stowage's own image, or what a real pod is about to pull to the same node.
+    pub guard: Option<DiskGuard>,
 }
 
 /// What the pod's init container checks before the kubelet goes on to the images.
@@ -45,49 +52,50 @@ pub struct DiskGuard {
 }
 
 impl KubeletPod<'_> {
-    /// For a pod that pulls only Stowage's own image, or what a real pod is about to pull to the same node.
-    pub fn build(self, settings: &Settings) -> Value {
-        self.build_guarded(None, settings)
+    pub fn build(self, settings: &Settings) -> Pod {
+        let user = (!settings.assigns_users || self.identity.namespace == settings.namespace).then_some(NOBODY);
+        // With no user here, the kubelet refuses an image that would run as root, and does not report it as pulled.
+        let security_context = PodSecurityContext {
+            run_as_non_root: Some(true),
+            run_as_user: user,
+            run_as_group: user,
+            seccomp_profile: Some(spec::default_seccomp()),
+            ..PodSecurityContext::default()
+        };
+        self.identity.pod(spec::run_once(PodSpec {
+            security_context: Some(security_context),
+            image_pull_secrets: Some(spec::secret_references(self.secrets)),
+            init_containers: (self.launcher != Launcher::Missing).then(|| vec![self.installer(settings)]),
+            containers: self.pullers.iter().enumerate().map(|(index, puller)| self.container(index, puller)).collect(),
+            volumes: Some(vec![spec::install_volume()]),
+            ..self.placement.clone()
+        }))
     }
 
-    pub fn build_guarded(self, guard: Option<DiskGuard>, settings: &Settings) -> Value {
-        let (volume, mount) = shared_volume();
-        let verb = if self.launcher == Launcher::Hold { "hold" } else { "exit" };
-        let container = |(position, puller): (usize, &PullContainer)| {
-            json!({
-                "name": format!("{PULL_CONTAINER}{position}"),
-                "image": puller.image,
-                "imagePullPolicy": if puller.always { "Always" } else { "IfNotPresent" },
-                "command": [format!("{SHARED_DIR}{BINARY}"), verb],
-                "workingDir": "/",
-                "resources": puller.resources,
-                "securityContext": locked_down(),
-                "volumeMounts": [mount],
-            })
+    fn installer(&self, settings: &Settings) -> Container {
+        let variables = |DiskGuard { limit, bytes }| {
+            vec![spec::variable(MAX_DISK_PERCENT_VARIABLE, limit.percent()), spec::variable(PULL_BYTES_VARIABLE, bytes)]
         };
-        let mut installer = installer(&settings.image, &settings.image_pull_policy);
-        // An init container that asks no more than the first container adds nothing to the pod's requests.
-        installer["resources"] = json!(self.pullers.first().map(|puller| &puller.resources));
-        installer["env"] = json!(guard.map(|DiskGuard { limit, bytes }| {
-            json!([
-                {"name": MAX_DISK_PERCENT_VARIABLE, "value": limit.percent().to_string()},
-                {"name": PULL_BYTES_VARIABLE, "value": bytes.to_string()},
-            ])
-        }));
-        let user = (!settings.assigns_users || self.identity.namespace == settings.namespace).then_some(NOBODY);
-        let mut spec = base_spec();
-        overlay(
-            &mut spec,
-            json!({
-                // With no user here, the kubelet refuses an image that would run as root, and does not report it as pulled.
-                "securityContext": {"runAsNonRoot": true, "runAsUser": user, "runAsGroup": user, "seccompProfile": {"type": "RuntimeDefault"}},
-                "imagePullSecrets": secret_names(self.secrets),
-                "initContainers": (self.launcher != Launcher::Missing).then_some([installer]),
-                "containers": self.pullers.iter().enumerate().map(container).collect::<Value>(),
-                "volumes": [volume],
-            }),
-        );
-        overlay(&mut spec, self.placement);
-        self.identity.pod(spec)
+        Container {
+            // An init container that asks no more than the first container adds nothing to the pod's requests.
+            resources: self.pullers.first().and_then(|puller| puller.resources.clone()),
+            env: self.guard.map(variables),
+            ..spec::installer(settings)
+        }
+    }
+
+    fn container(&self, index: usize, puller: &PullContainer) -> Container {
+        let verb = if self.launcher == Launcher::Hold { "hold" } else { "exit" };
+        Container {
+            name: format!("{PULL_CONTAINER}{index}"),
+            image: Some(puller.image.clone()),
+            image_pull_policy: Some(if puller.always { "Always" } else { "IfNotPresent" }.to_owned()),
+            command: spec::command(&[INSTALLED_BINARY, verb]),
+            working_dir: Some("/".to_owned()),
+            resources: puller.resources.clone(),
+            security_context: Some(spec::locked_down()),
+            volume_mounts: Some(vec![spec::install_mount()]),
+            ..Container::default()
+        }
     }
 }

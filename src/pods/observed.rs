@@ -14,6 +14,7 @@ const MAX_LABEL_BYTES: usize = 8 << 10;
 const MAX_IMAGE_BYTES: usize = 1024;
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
 
+/// A pod as the cache holds it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, Status>")]
 pub struct Pod {
@@ -31,6 +32,7 @@ pub struct Pod {
     pub volume_images: Vec<String>,
 }
 
+/// A pod's `status.phase`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub enum PodPhase {
     Running,
@@ -41,6 +43,7 @@ pub enum PodPhase {
     Pending,
 }
 
+/// One of a pod's containers, init containers included, with its status.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
     pub name: String,
@@ -49,6 +52,7 @@ pub struct Container {
     pub state: State,
 }
 
+/// What the kubelet last reported of a container.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum State {
     #[default]
@@ -91,7 +95,7 @@ impl Pod {
     }
 
     pub fn role(&self) -> &str {
-        self.metadata.labels.get(super::ROLE_LABEL).unwrap_or_default()
+        self.metadata.labels.get(super::identity::ROLE_LABEL).unwrap_or_default()
     }
 
     /// Roughly how many bytes it takes in a cache.
@@ -240,7 +244,8 @@ fn trimmed(mut metadata: Meta) -> Meta {
     metadata.owner_references.truncate(MAX_OWNERS);
     metadata.owner_references.shrink_to_fit();
     if metadata.labels.heap_bytes() > MAX_LABEL_BYTES {
-        let read_by_planners = [super::ROLE_LABEL, super::JOB_LABEL, super::JOB_UID_LABEL];
+        let read_by_planners =
+            [super::identity::ROLE_LABEL, super::identity::JOB_LABEL, super::identity::JOB_UID_LABEL];
         metadata.labels = metadata.labels.iter().filter(|(key, _)| read_by_planners.contains(key)).collect();
     }
     if metadata.annotations.heap_bytes() > MAX_LABEL_BYTES {

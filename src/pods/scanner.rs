@@ -1,76 +1,81 @@
 //! What a scan adds to a worker pod.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{
+    ConfigMapVolumeSource, Container, HostPathVolumeSource, KeyToPath, PodSpec, SecretVolumeSource, Volume, VolumeMount,
+};
 
-use super::worker::{node_name_variable, socket_mount};
-use super::{BINARY, SCANNER, SHARED_DIR, installer, push, shared_volume};
+use super::spec::{self, INSTALLED_BINARY, SCANNER};
 use crate::protocol::{PIPES_DIR, SCRATCH_DIR, SECRETS_DIR};
 use crate::settings::Settings;
 
-/// The worker runs inside Trivy's image, where it can call `trivy`.
-pub(super) fn add_trivy(spec: &mut Value, settings: &Settings) {
-    let (volume, shared) = shared_volume();
-    push(&mut spec["volumes"], volume);
-    spec["initContainers"] = json!([installer(&settings.image, &settings.image_pull_policy)]);
-    let mut mounts = host_paths(spec, settings);
-    mounts.extend([shared, mount(spec, "scratch", json!({"emptyDir": {}}), SCRATCH_DIR, false)]);
+/// Returns the pod's containers. The worker runs inside Trivy's image, where it can call `trivy`.
+pub fn with_trivy(worker: Container, pod: &mut PodSpec, settings: &Settings) -> Vec<Container> {
+    pod.init_containers = Some(vec![spec::installer(settings)]);
+    pod.volumes.get_or_insert_default().push(spec::install_volume());
+    let mut mounts = worker.volume_mounts.clone().unwrap_or_default();
+    mounts.extend(add_host_paths(pod, settings));
+    mounts.extend([spec::install_mount(), add_scratch_space(pod, "scratch", SCRATCH_DIR)]);
     if let Some(secret) = &settings.scanning.trivy_secret {
-        let items = json!([{"key": ".dockerconfigjson", "path": "config.json"}]);
-        mounts.push(mount(
-            spec,
-            "mirror",
-            json!({"secret": {"secretName": secret, "items": items}}),
-            SECRETS_DIR,
-            true,
-        ));
+        let file =
+            KeyToPath { key: ".dockerconfigjson".to_owned(), path: "config.json".to_owned(), ..KeyToPath::default() };
+        let source =
+            SecretVolumeSource { secret_name: Some(secret.clone()), items: Some(vec![file]), ..Default::default() };
+        mounts.push(add_read_only(pod, Volume { secret: Some(source), ..spec::volume("mirror") }, SECRETS_DIR));
     }
-    let worker = &mut spec["containers"][0];
-    mounts.into_iter().for_each(|mount| push(&mut worker["volumeMounts"], mount));
-    worker["image"] = json!(settings.scanning.trivy_image);
-    worker["imagePullPolicy"] = Value::Null;
-    worker["command"] = json!([format!("{SHARED_DIR}{BINARY}"), "worker"]);
-    worker["resources"] = json!(settings.scanning.resources);
+    vec![Container {
+        image: Some(settings.scanning.trivy_image.clone()),
+        image_pull_policy: None,
+        command: spec::command(&[INSTALLED_BINARY, "worker"]),
+        resources: settings.scanning.resources.clone(),
+        volume_mounts: Some(mounts),
+        ..worker
+    }]
 }
 
-/// The scanner runs unchanged beside the worker, and they talk through pipes.
-pub(super) fn add_custom(spec: &mut Value, settings: &Settings) {
-    let Some(scanner) = &settings.scanning.custom else { return };
-    let pipes = mount(spec, "pipes", json!({"emptyDir": {}}), PIPES_DIR, false);
-    let mut mounts = host_paths(spec, settings);
-    mounts.extend([socket_mount(), pipes.clone()]);
-    for (position, (name, path)) in scanner.config_maps.iter().enumerate() {
-        let source = json!({"configMap": {"name": name, "optional": true}});
-        mounts.push(mount(spec, &format!("config-{position}"), source, path, true));
+/// Returns the pod's containers. The scanner runs unchanged beside the worker, and they talk through pipes.
+pub fn with_custom_scanner(mut worker: Container, pod: &mut PodSpec, settings: &Settings) -> Vec<Container> {
+    let Some(custom) = &settings.scanning.custom else { return vec![worker] };
+    let pipes = add_scratch_space(pod, "pipes", PIPES_DIR);
+    let mut mounts = add_host_paths(pod, settings);
+    mounts.extend([spec::socket_mount(), pipes.clone()]);
+    for (index, (name, path)) in custom.config_maps.iter().enumerate() {
+        let source = ConfigMapVolumeSource { name: name.clone(), optional: Some(true), ..Default::default() };
+        let volume = Volume { config_map: Some(source), ..spec::volume(&format!("config-{index}")) };
+        mounts.push(add_read_only(pod, volume, path));
     }
-    let variables = scanner.env.iter().map(|(name, value)| json!({"name": name, "value": value}));
-    let worker = &mut spec["containers"][0];
-    push(&mut worker["volumeMounts"], pipes);
-    // The last pipe belongs to the scanner's user, and to nobody else.
-    worker["securityContext"]["capabilities"]["add"] = json!(["DAC_OVERRIDE"]);
-    push(
-        &mut spec["containers"],
-        json!({
-            "name": SCANNER,
-            "image": scanner.image,
-            "args": scanner.args,
-            "env": variables.chain([node_name_variable()]).collect::<Value>(),
-            "resources": settings.scanning.resources,
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": mounts,
-        }),
-    );
+    worker.volume_mounts.get_or_insert_default().push(pipes);
+    // The scanner makes one of the pipes, which only its own user may open.
+    let capabilities = worker.security_context.get_or_insert_default().capabilities.get_or_insert_default();
+    capabilities.add = Some(vec!["DAC_OVERRIDE".to_owned()]);
+    let variables = custom.env.iter().map(|(name, value)| spec::variable(name, value));
+    let scanner = Container {
+        name: SCANNER.to_owned(),
+        image: Some(custom.image.clone()),
+        args: Some(custom.args.clone()),
+        env: Some(variables.chain([spec::node_name_variable()]).collect()),
+        resources: settings.scanning.resources.clone(),
+        termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+        volume_mounts: Some(mounts),
+        ..Container::default()
+    };
+    vec![worker, scanner]
 }
 
-/// Adds a volume to the pod, and returns its mount.
-fn mount(spec: &mut Value, name: &str, mut source: Value, path: &str, read_only: bool) -> Value {
-    source["name"] = json!(name);
-    push(&mut spec["volumes"], source);
-    json!({"name": name, "mountPath": path, "readOnly": read_only})
+fn add_scratch_space(pod: &mut PodSpec, name: &str, path: &str) -> VolumeMount {
+    pod.volumes.get_or_insert_default().push(spec::empty_dir(name));
+    VolumeMount { read_only: Some(false), ..spec::mount(name, path) }
 }
 
-fn host_paths(spec: &mut Value, settings: &Settings) -> Vec<Value> {
-    let paths = settings.scanning.host_paths.iter().enumerate();
-    paths
-        .map(|(at, path)| mount(spec, &format!("host-{at}"), json!({"hostPath": {"path": path}}), path, true))
-        .collect()
+fn add_read_only(pod: &mut PodSpec, volume: Volume, path: &str) -> VolumeMount {
+    let mount = spec::read_only_mount(&volume.name, path);
+    pod.volumes.get_or_insert_default().push(volume);
+    mount
+}
+
+fn add_host_paths(pod: &mut PodSpec, settings: &Settings) -> Vec<VolumeMount> {
+    let add = |(index, path): (usize, &String)| {
+        let host_path = Some(HostPathVolumeSource { path: path.clone(), type_: None });
+        add_read_only(pod, Volume { host_path, ..spec::volume(&format!("host-{index}")) }, path)
+    };
+    settings.scanning.host_paths.iter().enumerate().map(add).collect()
 }

@@ -1,8 +1,15 @@
 //! The pods of an ImageJob that reach the node's runtime.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, ConfigMapVolumeSource, Container, DownwardAPIVolumeFile, DownwardAPIVolumeSource, HostPathVolumeSource,
+    ObjectFieldSelector, Pod, PodSecurityContext, PodSpec, PodTemplateSpec, SELinuxOptions, SecretVolumeSource,
+    SecurityContext, Volume,
+};
+use kube::ResourceExt;
 
-use super::{BINARY, Identity, WORKER, base_spec, locked_down, overlay, pinned, push, scanner, secret_names};
+use super::identity::Identity;
+use super::scanner;
+use super::spec::{self, BINARY, SOCKET_VOLUME, WORKER};
 use crate::nodes::Node;
 use crate::protocol::{ORDER_DIR, ORDER_FILE, Order, SECRETS_DIR, SOCKET_PATH, Task};
 use crate::settings::Settings;
@@ -12,124 +19,131 @@ const ORDER_ANNOTATION: &str = "stowage.dev/order";
 pub const ORDER_MAP_ANNOTATION: &str = "stowage.dev/order-in-configmap";
 /// A pod's annotations may total 256 KiB. An order that fits there costs no further write.
 const ANNOTATION_LIMIT: usize = 200 << 10;
+const ORDER_VOLUME: &str = "order";
 
+/// Builds a pod that mounts one node's runtime socket.
 pub struct JobPod<'a> {
     pub identity: Identity,
     pub node: &'a Node,
     pub settings: &'a Settings,
 }
 
+/// A pod of a job, with the ConfigMap that holds its order if that is too large for an annotation.
 pub struct WorkerPod {
-    pub pod: Value,
-    /// To be created first.
-    pub config_map: Option<Value>,
+    pub pod: Pod,
+    /// It must be created before the pod.
+    pub config_map: Option<ConfigMap>,
 }
 
 impl JobPod<'_> {
+    /// The pod that carries out an order.
     pub fn worker(&self, order: &Order) -> WorkerPod {
-        let settings = self.settings;
         let text = serde_json::to_string(order).unwrap_or_default();
-        let is_inline = text.len() <= ANNOTATION_LIMIT;
-        let field = json!({"path": ORDER_FILE, "fieldRef": {"fieldPath": format!("metadata.annotations['{ORDER_ANNOTATION}']")}});
-        let mut volumes = vec![
-            self.socket_volume(),
-            json!({
-                "name": "order",
-                "downwardAPI": is_inline.then(|| json!({"items": [field]})),
-                "configMap": (!is_inline).then(|| json!({"name": self.identity.name})),
-            }),
-        ];
-        let mut mounts = vec![socket_mount(), json!({"name": "order", "mountPath": ORDER_DIR, "readOnly": true})];
-        let secrets = if let Task::Pull(task) = &order.task { task.secrets.as_slice() } else { &[] };
-        for (position, secret) in secrets.iter().enumerate() {
-            let name = format!("secret-{position}");
-            // Optional, so that the worker starts and can say which one is missing.
-            volumes
-                .push(json!({"name": name, "secret": {"secretName": secret, "optional": true, "defaultMode": 0o400}}));
-            mounts.push(json!({"name": name, "mountPath": format!("{SECRETS_DIR}/{position}"), "readOnly": true}));
+        if text.len() <= ANNOTATION_LIMIT {
+            let field_path = format!("metadata.annotations['{ORDER_ANNOTATION}']");
+            let field_ref = Some(ObjectFieldSelector { field_path, api_version: None });
+            let file = DownwardAPIVolumeFile { path: ORDER_FILE.to_owned(), field_ref, ..Default::default() };
+            let downward_api = Some(DownwardAPIVolumeSource { items: Some(vec![file]), ..Default::default() });
+            let mut pod = self.worker_pod(&order.task, Volume { downward_api, ..spec::volume(ORDER_VOLUME) });
+            pod.annotations_mut().insert(ORDER_ANNOTATION.to_owned(), text);
+            return WorkerPod { pod, config_map: None };
         }
-        let mut spec = base_spec();
-        overlay(&mut spec, pinned(&self.node.name));
-        overlay(
-            &mut spec,
-            json!({
-                "serviceAccountName": settings.worker_account,
-                "priorityClassName": settings.priority_class,
-                "imagePullSecrets": secret_names(&settings.pull_secrets),
-                "securityContext": {
-                    "seccompProfile": {"type": "RuntimeDefault"},
-                    "seLinuxOptions": settings.selinux_type.as_ref().map(|kind| json!({"type": kind})),
-                },
-                "volumes": volumes,
-                "containers": [{
-                    "name": WORKER,
-                    "image": settings.image,
-                    "imagePullPolicy": settings.image_pull_policy,
-                    "command": [BINARY, "worker"],
-                    "securityContext": as_root(),
-                    "terminationMessagePolicy": "FallbackToLogsOnError",
-                    "volumeMounts": mounts,
-                }],
-            }),
-        );
-        match order.task {
-            Task::Trivy(_) => scanner::add_trivy(&mut spec, settings),
-            Task::Relay(_) => scanner::add_custom(&mut spec, settings),
-            _ => {}
+        let source = ConfigMapVolumeSource { name: self.identity.name.clone(), ..Default::default() };
+        let mut pod = self.worker_pod(&order.task, Volume { config_map: Some(source), ..spec::volume(ORDER_VOLUME) });
+        let config_map = ConfigMap {
+            metadata: pod.metadata.clone(),
+            immutable: Some(true),
+            data: Some([(ORDER_FILE.to_owned(), text)].into()),
+            ..ConfigMap::default()
+        };
+        pod.annotations_mut().insert(ORDER_MAP_ANNOTATION.to_owned(), "true".to_owned());
+        WorkerPod { pod, config_map: Some(config_map) }
+    }
+
+    fn worker_pod(&self, task: &Task, order_volume: Volume) -> Pod {
+        let settings = self.settings;
+        let mut volumes = vec![self.socket_volume(), order_volume];
+        let mut mounts = vec![spec::socket_mount(), spec::read_only_mount(ORDER_VOLUME, ORDER_DIR)];
+        let secrets = if let Task::Pull(task) = task { task.secrets.as_slice() } else { &[] };
+        for (index, secret) in secrets.iter().enumerate() {
+            let name = format!("secret-{index}");
+            // The Secret is optional, so that the worker starts and can say which one is missing.
+            let source = SecretVolumeSource {
+                secret_name: Some(secret.clone()),
+                optional: Some(true),
+                default_mode: Some(0o400),
+                ..SecretVolumeSource::default()
+            };
+            volumes.push(Volume { secret: Some(source), ..spec::volume(&name) });
+            mounts.push(spec::read_only_mount(&name, &format!("{SECRETS_DIR}/{index}")));
         }
-        let mut pod = self.identity.pod(spec);
-        let config_map = (!is_inline).then(|| {
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": pod["metadata"], "immutable": true, "data": {ORDER_FILE: text}})
+        let worker = Container {
+            name: WORKER.to_owned(),
+            image: Some(settings.image.clone()),
+            image_pull_policy: Some(settings.image_pull_policy.clone()),
+            command: spec::command(&[BINARY, "worker"]),
+            // The socket belongs to root. The worker needs none of root's capabilities.
+            security_context: Some(SecurityContext { run_as_user: Some(0), ..spec::locked_down() }),
+            termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+            volume_mounts: Some(mounts),
+            ..Container::default()
+        };
+        let selinux_options = |type_: String| SELinuxOptions { type_: Some(type_), ..SELinuxOptions::default() };
+        let mut pod_spec = spec::run_once(PodSpec {
+            service_account_name: settings.worker_account.clone(),
+            priority_class_name: settings.priority_class.clone(),
+            image_pull_secrets: Some(spec::secret_references(&settings.pull_secrets)),
+            security_context: Some(PodSecurityContext {
+                seccomp_profile: Some(spec::default_seccomp()),
+                se_linux_options: settings.selinux_type.clone().map(selinux_options),
+                ..PodSecurityContext::default()
+            }),
+            volumes: Some(volumes),
+            ..spec::pinned(&self.node.name)
         });
-        let (key, value) = if is_inline { (ORDER_ANNOTATION, text.as_str()) } else { (ORDER_MAP_ANNOTATION, "true") };
-        pod["metadata"]["annotations"][key] = json!(value);
-        WorkerPod { pod, config_map }
+        pod_spec.containers = match task {
+            Task::Trivy(_) => scanner::with_trivy(worker, &mut pod_spec, settings),
+            Task::Relay(_) => scanner::with_custom_scanner(worker, &mut pod_spec, settings),
+            _ => vec![worker],
+        };
+        self.identity.pod(pod_spec)
     }
 
     /// A PodTemplate's pod, with the socket and the node's name given to each container.
-    pub fn templated(&self, template: &Value) -> Value {
-        let mut spec = template["spec"].clone();
-        overlay(&mut spec, pinned(&self.node.name));
-        spec["restartPolicy"] = json!("Never");
-        push(&mut spec["volumes"], self.socket_volume());
-        for secret in &self.settings.pull_secrets {
-            let secret = json!({"name": secret});
-            if !spec["imagePullSecrets"].as_array().is_some_and(|secrets| secrets.contains(&secret)) {
-                push(&mut spec["imagePullSecrets"], secret);
+    pub fn templated(&self, template: &PodTemplateSpec) -> Pod {
+        let PodSpec { node_name, tolerations, .. } = spec::pinned(&self.node.name);
+        let restart_policy = Some("Never".to_owned());
+        let mut pod_spec =
+            PodSpec { node_name, tolerations, restart_policy, ..template.spec.clone().unwrap_or_default() };
+        pod_spec.volumes.get_or_insert_default().push(self.socket_volume());
+        for secret in spec::secret_references(&self.settings.pull_secrets) {
+            let secrets = pod_spec.image_pull_secrets.get_or_insert_default();
+            if !secrets.contains(&secret) {
+                secrets.push(secret);
             }
         }
-        for container in spec["containers"].as_array_mut().into_iter().flatten() {
-            let mounts = container["volumeMounts"].as_array();
-            if !mounts.is_some_and(|mounts| mounts.iter().any(|mount| mount["mountPath"] == SOCKET_PATH)) {
-                push(&mut container["volumeMounts"], socket_mount());
+        for container in &mut pod_spec.containers {
+            let mounts = container.volume_mounts.get_or_insert_default();
+            if mounts.iter().all(|mount| mount.mount_path != SOCKET_PATH) {
+                mounts.push(spec::socket_mount());
             }
-            push(&mut container["env"], node_name_variable());
+            container.env.get_or_insert_default().push(spec::node_name_variable());
         }
-        let mut pod = self.identity.pod(spec);
-        for field in ["labels", "annotations"] {
-            let ours = std::mem::replace(&mut pod["metadata"][field], template["metadata"][field].clone());
-            overlay(&mut pod["metadata"][field], ours);
+        // Where the template has a label or an annotation that Stowage sets too, Stowage's value stands.
+        let (mut pod, theirs) = (self.identity.pod(pod_spec), template.metadata.clone().unwrap_or_default());
+        for (key, value) in theirs.labels.unwrap_or_default() {
+            pod.labels_mut().entry(key).or_insert(value);
+        }
+        for (key, value) in theirs.annotations.unwrap_or_default() {
+            pod.annotations_mut().entry(key).or_insert(value);
         }
         pod
     }
 
     /// Without the type, a wrong path would leave a new folder on the host, where the socket may belong later.
-    fn socket_volume(&self) -> Value {
-        json!({"name": "stowage-runtime", "hostPath": {"path": self.settings.socket_of(self.node), "type": "Socket"}})
+    fn socket_volume(&self) -> Volume {
+        let path = self.settings.socket_of(self.node).to_owned();
+        let source = HostPathVolumeSource { path, type_: Some("Socket".to_owned()) };
+        Volume { host_path: Some(source), ..spec::volume(SOCKET_VOLUME) }
     }
-}
-
-pub(super) fn socket_mount() -> Value {
-    json!({"name": "stowage-runtime", "mountPath": SOCKET_PATH})
-}
-
-pub(super) fn node_name_variable() -> Value {
-    json!({"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
-}
-
-/// The socket belongs to root; nothing else of root's is needed.
-fn as_root() -> Value {
-    let mut context = locked_down();
-    context["runAsUser"] = json!(0);
-    context
 }

@@ -12,6 +12,7 @@ use crate::image::{Pattern, Reference};
 /// What is protected changes, so an order to remove is good for this long.
 pub const ORDER_LIFE: Duration = Duration::seconds(60);
 
+/// What the manager tells a worker to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Order {
@@ -36,6 +37,7 @@ impl Order {
     }
 }
 
+/// The work in an order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
     Pull(PullTask),
@@ -52,6 +54,7 @@ pub enum Task {
     Remove(RemoveTask),
 }
 
+/// The images that a worker is to pull, and how.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PullTask {
@@ -113,6 +116,7 @@ pub fn id_mark(id: &str) -> &str {
     id.get(..8).unwrap_or(id)
 }
 
+/// Which images may be removed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Selection {
@@ -125,6 +129,7 @@ pub struct Selection {
     pub keep_newest: u32,
 }
 
+/// The removal that a worker is to do.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RemoveTask {
@@ -135,6 +140,7 @@ pub struct RemoveTask {
     pub dry_run: bool,
 }
 
+/// What a scanner has said of one image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Verdict {
     Clean,
@@ -144,6 +150,7 @@ pub enum Verdict {
     Unscannable(String),
 }
 
+/// The images that a worker is to scan with Trivy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrivyTask {
     pub short_ids: Vec<String>,
@@ -151,6 +158,7 @@ pub struct TrivyTask {
     pub options: TrivyOptions,
 }
 
+/// The options of Trivy's that Eraser's configuration and the chart can set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TrivyOptions {

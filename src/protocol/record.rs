@@ -11,6 +11,7 @@ const SUMMARY_LIMIT: usize = 4000;
 const RECORD_PREFIX: &str = "record: ";
 const PARTIAL_PREFIX: &str = "partial record: ";
 
+/// Something that went wrong, as a reason and a message for users.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{reason}: {message}")]
 pub struct Fault {
@@ -24,6 +25,7 @@ impl Fault {
     }
 }
 
+/// A fault that concerns one image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageFault {
     /// For a pull, the image's position in the job's list.
@@ -120,6 +122,7 @@ impl Summary {
     }
 }
 
+/// All that a worker reports. It is the last line of its log.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
@@ -178,6 +181,7 @@ impl Record {
     }
 }
 
+/// What became of one image on the worker's node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Item {
     pub image: String,
@@ -204,6 +208,7 @@ impl Item {
     }
 }
 
+/// The result of one image's scan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scanned {
     pub id: String,

@@ -9,6 +9,7 @@ pub use super::usage::{InUse, Mentions};
 use crate::image::{Name, StoredImage};
 use crate::protocol::{Item, Outcome, Selection, Verdict, short_id};
 
+/// The images on a node, with what is needed to choose among them.
 #[derive(Debug, Default)]
 pub struct NodeImages {
     pub images: Vec<StoredImage>,
@@ -22,6 +23,7 @@ pub struct NodeImages {
     pub joined_artifacts: HashSet<String>,
 }
 
+/// The images that a selection matches, split into those that go and those that stay.
 #[derive(Debug, Default)]
 pub struct Choice<'a> {
     /// With the reason for each; the longest unused first.
@@ -110,7 +112,7 @@ fn newest(node: &NodeImages, count: usize) -> HashSet<&str> {
             repositories.entry(Name::split(name).repository()).or_default().insert(rank);
         }
     }
-    repositories.into_values().flat_map(|ranked| ranked.into_iter().rev().take(count)).map(|rank| rank.2).collect()
+    repositories.into_values().flat_map(|ranked| ranked.into_iter().rev().take(count)).map(|(_, _, id)| id).collect()
 }
 
 fn numbers(tag: &str) -> Vec<u64> {

@@ -22,6 +22,7 @@ const LARGEST_MANIFEST: u64 = 512 << 10;
 /// On an image's config, followed by a snapshotter's name. Its value is the snapshot of the top layer.
 const SNAPSHOT_LABEL: &str = "containerd.io/gc.ref.snapshot.";
 
+/// A client of containerd's own services.
 pub struct Containerd {
     channel: Channel,
     /// The IDs of the leases that this worker holds.

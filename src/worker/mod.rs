@@ -93,6 +93,10 @@ async fn carry_out(runtime: &Runtime, task: &Task, secrets: &Path) -> Record {
     record.summary.fault = outcome.err();
     let snapshot = usage.snapshot(runtime, began).await;
     record.node = snapshot.inspect_err(|fault| say(&format!("no image list: {fault}"))).ok();
+    if let (Task::Measure { .. }, Some(snapshot)) = (task, &mut record.node) {
+        // The kubelet's pulls began before this worker did, at a time that it does not know.
+        snapshot.began = None;
+    }
     record
 }
 

@@ -39,6 +39,7 @@ impl<T: AsRef<str>> FromIterator<T> for Mentions {
     }
 }
 
+/// The images that the node's containers and sandboxes use.
 #[derive(Clone, Debug, Default)]
 pub struct InUse {
     pub containers: Mentions,

@@ -2,7 +2,7 @@
 #![cfg(test)]
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::Value;
 use stowage::api::{Phase, Reason};
@@ -20,10 +20,11 @@ fn series_in(text: &str) -> BTreeSet<String> {
 fn exported() -> BTreeSet<String> {
     let metrics = Metrics::default();
     metrics.leader.set(1);
-    metrics.pass_errors("imagejob").inc();
+    metrics.reconciles("imagejob").errors.inc();
+    metrics.watch("nodes").up.set(1);
     metrics.cache_stale("workloads").set(0);
     metrics.verdict("Ready", Reason::ImagesPulled, 1.0);
-    let page = metrics.render(&[("gpu".to_owned(), Rc::default())].into());
+    let page = metrics.render(&[("gpu".to_owned(), Arc::default())].into());
     page.lines().filter(|line| !line.starts_with('#')).flat_map(series_in).collect()
 }
 
@@ -58,6 +59,6 @@ fn the_first_failures_are_an_increase() {
     };
     assert_eq!(values(), [Some(0), Some(0)]);
     let end = Some(JobEnd { phase: Phase::Failed, seconds: 1.0, succeeded: 0, failed: 3 });
-    metrics.job_advanced(&JobMetrics { failures: vec![Reason::ImageNotFound; 3], end, ..JobNews::default() });
+    metrics.job_advanced(&JobMetrics { failures: vec![Reason::ImageNotFound; 3], end, ..JobMetrics::default() });
     assert_eq!(values(), [Some(3), Some(1)]);
 }

@@ -63,8 +63,8 @@ fn texts(items: &[impl ToString]) -> Vec<String> {
     items.iter().map(ToString::to_string).collect()
 }
 
-fn node_tasks(status: &ImageJobStatus) -> Vec<&String> {
-    status.progress.iter().flat_map(|progress| &progress.node_tasks).map(|node_task| &node_task.node).collect()
+fn tasks(status: &ImageJobStatus) -> Vec<&String> {
+    status.progress.iter().flat_map(|progress| &progress.tasks).map(|node_task| &node_task.node).collect()
 }
 
 impl Sim {
@@ -81,7 +81,7 @@ impl Sim {
         let by_workload = |workload: &Workload| {
             let is_needed = match workload.phase {
                 WorkloadPhase::Reserved | WorkloadPhase::Admitted => has_check,
-                WorkloadPhase::Queued => workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Warming)),
+                WorkloadPhase::Queued => workload.images_ready().is_some_and(|ours| ours.because(Reason::Warming)),
                 WorkloadPhase::Leaving | WorkloadPhase::Idle => false,
             };
             workload.pod_sets.iter().filter(|_| is_needed).flat_map(|it| it.images()).map(str::to_owned).collect()
@@ -110,7 +110,7 @@ impl Sim {
     pub fn check_job_status(&mut self, job: &ImageJob, new: &ImageJobStatus) {
         let (name, spec) = (&job.metadata.name, job.spec.as_ref().unwrap());
         let old = job.status.clone().unwrap_or(ImageJobStatus { desired: new.desired, ..ImageJobStatus::default() });
-        let (before, after) = (node_tasks(&old), node_tasks(new));
+        let (before, after) = (tasks(&old), tasks(new));
         let counts = |it: &ImageJobStatus| [it.succeeded, it.failed, it.skipped];
         let done = |it: &ImageJobStatus| counts(it).iter().sum::<i64>();
         let once = |holds: bool, what: &str| assert!(holds, "each node is counted once: {name} {what}");
@@ -193,7 +193,7 @@ impl Sim {
         let Some(reservation) = tenant.reservation.filter(|_| tenant.stage == Stage::Reserved) else {
             return assert!(state == CheckState::Pending || state == before, "no wrong Ready: {state:?} with no quota");
         };
-        let ours = tenant.ours.as_ref().unwrap();
+        let ours = &tenant.ours.as_ref().unwrap().images_ready;
         let pool = || self.machines.values().filter(|machine| machine.pool == reservation.pool);
         let is_right = match &*ours.reason {
             _ if state == CheckState::Pending => return,

@@ -1,13 +1,15 @@
 //! Kueue: reserving quota, acting on answers, and the two ways in which it takes quota back.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stowage::api::{AdmissionCheck, Condition, ImageCheckConfig, Store};
 use stowage::controllers::workload::report::WorkloadStatus;
-use stowage::kueue::{CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, KueueState, Version, Workload};
+use stowage::kueue::{
+    CHECK_PROGRESS, CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, KueueState, OurConditions, Version, Workload,
+};
 
 use crate::nodes::{APPS, MISSING};
 use crate::server::remove;
@@ -45,7 +47,7 @@ pub struct Tenant {
     pub reservation: Option<Reservation>,
     evictions: u32,
     pub entry: CheckEntry,
-    pub ours: Option<Condition>,
+    pub ours: Option<OurConditions>,
     requeue_at: Option<Timestamp>,
     /// The last reservation under which the entry was written.
     pub answered: Option<Reservation>,
@@ -93,9 +95,9 @@ impl Tenant {
     }
 }
 
-fn store<T: DeserializeOwned, const N: usize>(objects: [(&str, Value); N]) -> Rc<Store<T>> {
-    let entry = |(key, spec): (&str, Value)| (key.to_owned(), Rc::new(decode(&json!({"metadata": {}, "spec": spec}))));
-    Rc::new(objects.map(entry).into())
+fn store<T: DeserializeOwned, const N: usize>(objects: [(&str, Value); N]) -> Arc<Store<T>> {
+    let entry = |(key, spec): (&str, Value)| (key.to_owned(), Arc::new(decode(&json!({"metadata": {}, "spec": spec}))));
+    Arc::new(objects.map(entry).into())
 }
 
 impl Sim {
@@ -195,7 +197,10 @@ impl Sim {
     pub fn apply_answer(&mut self, key: &str, status: Status) {
         let mut tenant = self.tenants[key].clone();
         let before = tenant.entry.state;
-        tenant.ours = status.conditions.get(IMAGES_READY).cloned();
+        let ours = [IMAGES_READY, CHECK_PROGRESS].map(|kind| status.conditions.get(kind).cloned());
+        if let [Some(images_ready), Some(check_progress)] = ours {
+            tenant.ours = Some(OurConditions { images_ready, check_progress });
+        }
         tenant.requeue_at = status.requeue_state.map(|state| state.requeue_at);
         if let Some(entry) = status.admission_checks.into_iter().next() {
             tenant.has_leftover &= tenant.reservation.is_none() && entry.state != CheckState::Pending;

@@ -6,6 +6,7 @@ mod invariants;
 mod kueue;
 mod manager;
 mod nodes;
+mod observing;
 mod passes;
 mod server;
 mod sim;

@@ -1,45 +1,37 @@
 //! The manager's work queue, and the carrying out of plans one request at a time, any of which may go wrong.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 
-use stowage::api::{ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason};
-use stowage::cluster::{Effect, Plan, Refusals, Requeue};
-use stowage::controllers::job::plan::PodReports;
-use stowage::controllers::job::turns;
-use stowage::controllers::workload::presence::{self, RecentImages};
-use stowage::controllers::workload::{self, WARMING, keys_for, needs_a_pass};
-use stowage::eraser::{ActiveConfig, runs};
+use stowage::api::{ImageJob, ImageJobStatus, Meta, NodeTask, Reason};
+use stowage::cluster::{Child, Effect, Plan, Refusals, Requeue};
+use stowage::controllers::{check, job, workload};
+use stowage::eraser::ActiveConfig;
 use stowage::limits::Slots;
-use stowage::pods::Pod;
-use stowage::protocol::Fault;
+use stowage::protocol::{Fault, Record};
 
 use crate::server::Write;
-use crate::sim::{SECOND, Sim, Step, decode};
+use crate::sim::{SECOND, Sim, Step};
 
+/// A controller, and the key of an object that it reconciles.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Job(String),
     Workload(String),
-    Warming,
-    Check,
-    Policy,
-    List,
+    Check(String),
+    Policy(String),
+    List(String),
     Schedule,
 }
 
 impl Key {
-    fn of_workload(key: String) -> Self {
-        if key == WARMING { Self::Warming } else { Self::Workload(key) }
-    }
-
-    /// The key under which its pass asks for slots.
+    /// The key under which its reconcile asks for slots, if it ever does.
     pub fn asker(&self) -> String {
         match self {
-            Self::Job(name) => turns::asker(name),
-            Self::Workload(key) => workload::asker(key),
-            Self::Warming => workload::asker(WARMING),
-            other => format!("{other:?}"),
+            Self::Job(name) => job::view::asker(name),
+            Self::Workload(key) => workload::triggers::asker(key),
+            Self::Check(name) => check::view::asker(name),
+            Self::Policy(_) | Self::List(_) | Self::Schedule => String::new(),
         }
     }
 }
@@ -51,16 +43,17 @@ pub struct Manager {
     pub due: BTreeMap<Key, i64>,
     passes: BTreeMap<Key, Pass>,
     pub slots: Slots,
-    pub notes: BTreeMap<String, PodReports>,
+    /// The logs that have been read, by the pod's UID.
+    pub logs: BTreeMap<String, Option<Record>>,
     pub refusals: Refusals,
-    pub recent: RecentImages,
-    pub active_config: ActiveConfig,
+    pub workloads: workload::triggers::Memory,
+    pub active_config: Arc<ActiveConfig>,
 }
 
 pub enum Work {
     /// For the job with this UID, whose logs have been read.
-    PlanJob(String),
-    StartPod(Rc<ImageJob>, Rc<ImageJobStatus>, NodeTask),
+    PlanJob(String, job::view::PodReports),
+    StartPod(Arc<ImageJob>, Arc<ImageJobStatus>, NodeTask),
     Send(Write),
 }
 
@@ -85,11 +78,11 @@ pub struct Pass {
 }
 
 impl Pass {
-    /// As `Api::carry_out` orders it.
+    /// As `ApiClient::apply_plan` orders it.
     pub fn add<S>(&mut self, plan: Plan<S>, status: impl FnOnce(S) -> Write) {
         let status = plan.status.map(|it| Work::Send(status(it))).into_iter().collect();
         self.chains.push(Chain::new([sends(plan.before), status, sends(plan.effects)]));
-        plan.requeue.0.inspect(|time| self.wake.by(*time));
+        self.wake.merge(plan.requeue);
     }
 }
 
@@ -125,7 +118,7 @@ impl Sim {
         }
         self.manager = Manager { is_up: true, ..Manager::default() };
         self.watches().into_iter().for_each(|watch| watch.list_afresh());
-        self.wake_for_changes();
+        self.trigger_for_startup();
     }
 
     pub fn begin(&mut self, key: Key) {
@@ -141,8 +134,8 @@ impl Sim {
         let chain = &mut pass.chains[index];
         let stage = &mut chain.stages[0];
         match stage.swap_remove(self.rng.usize(..stage.len())) {
-            Work::PlanJob(uid) => {
-                let pass = self.plan_job(&key, &uid);
+            Work::PlanJob(uid, reports) => {
+                let pass = self.plan_job(&key, &uid, &reports);
                 return self.resume(key, pass);
             }
             Work::StartPod(job, status, node_task) => match self.build_pod(&job, &status, &node_task) {
@@ -165,7 +158,7 @@ impl Sim {
         } else if pass.has_failed {
             self.manager.slots.withdraw(&key.asker());
             self.manager.due.entry(key).or_insert(self.clock + SECOND / 5);
-        } else if let Some(time) = pass.wake.0 {
+        } else if let Some(time) = pass.wake.at {
             self.manager.due.entry(key).or_insert(time.as_millisecond());
         }
     }
@@ -177,12 +170,12 @@ impl Sim {
         let created = match &write {
             // Its loss is only logged.
             Write::Act(Effect::Event { .. }) => return true,
-            Write::Act(Effect::Create(_, manifest)) => manifest["metadata"]["name"].as_str().map(str::to_owned),
+            Write::Act(Effect::Create(child)) => child.metadata().name.clone(),
             _ => None,
         };
         let is_refused = created.is_some() && self.mishap(30);
-        if let Write::Act(Effect::Create(Kind::POD, manifest)) = &write {
-            let (key, now) = (decode::<Meta>(&manifest["metadata"]).key(), self.now());
+        if let Write::Act(Effect::Create(Child::Pod(pod))) = &write {
+            let (key, now) = (Meta::from(&pod.metadata).key(), self.now());
             self.manager.slots.note_creation(&key, now);
             if is_refused {
                 self.manager.slots.note_refusal(&key);
@@ -208,82 +201,9 @@ impl Sim {
         self.count(fault);
         if let Some(name) = created {
             let now = self.now();
-            self.manager.refusals.note(&name, Fault::new(Reason::PodRefused, fault), is_refused, now);
+            let note = if is_refused { Refusals::note_refusal } else { Refusals::note_failure };
+            note(&mut self.manager.refusals, &name, Fault::new(Reason::PodRefused, fault), now);
         }
         false
     }
-
-    /// The listeners that each controller's `new` sets up.
-    pub fn wake_for_changes(&mut self) {
-        let mut keys = Vec::new();
-        let (mut unfinished_jobs, mut open_workloads, mut policy) = (false, false, false);
-        if self.nodes.changed().is_some() {
-            (unfinished_jobs, open_workloads, policy) = (true, true, true);
-        }
-        if let Some(inventories) = self.inventories.changed() {
-            policy = true;
-            let now = self.now();
-            for node in self.nodes.cache.values() {
-                let new = self.inventories.cache.get(&node.name).filter(|it| inventories.contains(it));
-                if let Some(new) = new.filter(|it| *it.node_uid == node.uid && presence::is_fresh(it, now)) {
-                    self.manager.recent.note_inventory(node, new, now);
-                }
-            }
-        }
-        for pod in self.pods.changed().into_iter().flatten() {
-            keys.extend(self.manager.slots.askers(turns::ASKER_PREFIX).into_iter().map(Key::Job));
-            keys.extend(self.manager.slots.askers(workload::ASKER_PREFIX).into_iter().map(Key::of_workload));
-            keys.extend(pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| Key::Job(job.name.clone())));
-            keys.extend(pod.metadata.owner_of_kind("AdmissionCheck").map(|_| Key::Check));
-            keys.extend(workload_of(&pod).into_iter().flat_map(|key| [key, Key::Warming]));
-            open_workloads |= pod.role() == "placeholder";
-        }
-        if let Some(jobs) = self.jobs.changed() {
-            (unfinished_jobs, policy) = (true, true);
-            for job in jobs {
-                keys.push(Key::Job(job.metadata.name.clone()));
-                keys.extend(job.metadata.owner_of_kind(Kind::IMAGE_LIST.name).map(|_| Key::List));
-                keys.extend(runs::is_scheduled(&job).then_some(Key::Schedule));
-            }
-        }
-        policy |= self.policies.changed().is_some();
-        keys.extend(self.lists.changed().filter(|lists| !lists.is_empty()).map(|_| Key::List));
-        let (checks, configs) = (self.checks.changed(), self.configs.changed());
-        let all_of_kueue = self.workloads.take_recovery() || checks.is_some() || configs.is_some();
-        if all_of_kueue {
-            keys.push(Key::Check);
-        }
-        for [old, new] in self.workloads.take_changes() {
-            keys.extend(keys_for(old.as_deref(), new.as_deref()).map(Key::of_workload));
-        }
-        if all_of_kueue {
-            keys.extend(self.pods.cache.values().filter_map(|pod| workload_of(pod)));
-        }
-        if self.sources.changed().is_some() | self.states.changed().is_some() {
-            let source = self.sources.cache.values().next().cloned();
-            if source != self.manager.active_config.source {
-                self.manager.active_config = self.manager.active_config.next(source, None);
-            }
-            keys.push(Key::Schedule);
-        }
-        if unfinished_jobs {
-            let jobs = self.jobs.cache.iter().filter(|(_, job)| !job.is_finished());
-            keys.extend(jobs.map(|(name, _)| Key::Job(name.clone())));
-        }
-        if (open_workloads || all_of_kueue) && !self.queues.flavors.is_empty() {
-            let open = self.workloads.cache.iter().filter(|(_, workload)| needs_a_pass(workload));
-            keys.extend(open.map(|(key, _)| Key::Workload(key.clone())).chain([Key::Warming]));
-        }
-        if policy && !self.policies.cache.is_empty() {
-            keys.push(Key::Policy);
-        }
-        for key in keys {
-            self.manager.due.insert(key, self.clock);
-        }
-    }
-}
-
-fn workload_of(pod: &Pod) -> Option<Key> {
-    let owner = pod.metadata.owner_of_kind("Workload")?;
-    Some(Key::Workload(format!("{}/{}", pod.metadata.namespace, owner.name)))
 }

@@ -1,62 +1,53 @@
-//! What each controller's `mod.rs` does around its planner, over the model's caches.
+//! The I/O that each controller's `mod.rs` does around its view and its planner, against the model.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use stowage::api::{ImageInventory, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Owner, Reason};
-use stowage::cluster::{Effect, Plan, SlotRequest, in_namespace};
+use stowage::cluster::Effect;
+use stowage::context::ClusterState;
 use stowage::controllers::job::inventory;
-use stowage::controllers::job::order::{Inputs, PodBuilder, pod_name};
+use stowage::controllers::job::names::pod_name;
+use stowage::controllers::job::order::{Inputs, PodBuilder};
+use stowage::controllers::job::view::PodReports;
 use stowage::controllers::{check, job, list, policy, schedule, workload};
-use stowage::eraser::state_name;
-use stowage::kueue::{KueueState, Staleness};
-use stowage::nodes::Node;
 use stowage::pods::{Pod, State, WORKER};
-use stowage::protect::{self, Protection, TenantImages};
-use stowage::protocol::{Fault, Record, Rule};
+use stowage::protect::{Protection, TenantImages};
+use stowage::protocol::{Fault, Record};
 
 use crate::manager::{Chain, Key, Pass, Work, sends};
 use crate::server::{Status, Write};
-use crate::sim::{NAMESPACE, Sim};
+use crate::sim::Sim;
 
 impl Sim {
     pub fn observe_and_plan(&mut self, key: &Key) -> Pass {
-        let mut pass = Pass::default();
-        match key {
-            Key::Job(name) => self.gather(name, &mut pass),
-            Key::Workload(key) => self.plan_workloads(key, &mut pass),
-            Key::Warming => self.plan_workloads(workload::WARMING, &mut pass),
-            Key::Check => self.plan_check(&mut pass),
-            Key::Policy => self.plan_policy(&mut pass),
-            Key::List => self.plan_list(&mut pass),
-            Key::Schedule => self.plan_schedule(&mut pass),
+        let state = &self.state();
+        let pass = match key {
+            Key::Job(name) => self.read_reports(state, name),
+            Key::Workload(key) => Some(self.plan_workloads(state, key)),
+            Key::Check(name) => self.plan_check(state, name),
+            Key::Policy(name) => self.plan_policy(state, name),
+            Key::List(name) => self.plan_list(state, name),
+            Key::Schedule => self.plan_schedule(state),
+        };
+        if pass.is_none() {
+            self.manager.slots.withdraw(&key.asker());
         }
-        pass
+        pass.unwrap_or_default()
     }
 
-    fn gather(&mut self, name: &str, pass: &mut Pass) {
-        let Some(job) = self.jobs.cache.get(name).cloned() else {
-            self.manager.slots.withdraw(&job::turns::asker(name));
-            return drop(self.manager.notes.remove(name));
-        };
-        let mut notes = self.manager.notes.remove(name).unwrap_or_default();
-        let pods = self.pods.cache.clone();
-        let has_exited = |pod: &&Pod| matches!(pod.container(WORKER).map(|it| &it.state), Some(State::Exited { .. }));
-        let ended: Vec<_> = in_namespace(&pods, NAMESPACE)
-            .filter(|pod| pod.metadata.is_owned_by(&job.metadata))
-            .filter(has_exited)
-            .collect();
-        let node_tasks =
-            job.status.iter().flat_map(|status| &status.progress).flat_map(|progress| &progress.node_tasks);
-        // Hashing a name is slow without optimisation, so the node is compared first.
-        let node_tasks = node_tasks.filter(|node_task| ended.iter().any(|pod| pod.node == node_task.node));
-        let flying: Vec<_> = node_tasks.map(|node_task| pod_name(&job, node_task)).collect();
-        notes.records.retain(|name, _| flying.contains(name));
-        for pod in ended.into_iter().filter(|pod| flying.contains(&pod.metadata.name)) {
-            notes.records.entry(pod.metadata.name.clone()).or_insert_with(|| self.read_log(name, pod));
+    fn read_reports(&mut self, state: &ClusterState, name: &str) -> Option<Pass> {
+        let (job, mut reports, mut pass) = (state.jobs.get(name)?, PodReports::default(), Pass::default());
+        for log in job::view::logs_to_read(job, job::view::task_pods(state, job), self.now()) {
+            let uid = &log.pod.metadata.uid;
+            let record = self.manager.logs.get(uid).cloned().unwrap_or_else(|| self.read_log(name, &log.pod));
+            if log.exited.is_some() {
+                self.manager.logs.insert(uid.clone(), record.clone());
+            }
+            reports.add_record(&log, record);
         }
-        self.manager.notes.insert(name.to_owned(), notes);
-        pass.chains.push(Chain::new([vec![Work::PlanJob(job.metadata.uid.clone())]]));
+        pass.chains.push(Chain::new([vec![Work::PlanJob(job.metadata.uid.clone(), reports)]]));
+        Some(pass)
     }
 
     fn read_log(&mut self, job: &str, pod: &Pod) -> Option<Record> {
@@ -85,33 +76,24 @@ impl Sim {
         Some(record)
     }
 
-    pub fn plan_job(&mut self, key: &Key, uid: &str) -> Pass {
-        let (mut pass, now, Key::Job(name)) = (Pass::default(), self.now(), key) else { unreachable!() };
-        let Some(job) = self.jobs.cache.get(name).filter(|job| job.metadata.uid == uid).cloned() else {
+    pub fn plan_job(&mut self, key: &Key, uid: &str, reports: &PodReports) -> Pass {
+        let (mut pass, state, now, Key::Job(name)) = (Pass::default(), self.state(), self.now(), key) else {
+            unreachable!()
+        };
+        let Some(job) = state.jobs.get(name).filter(|job| job.metadata.uid == uid) else {
             pass.wake.by(now);
             return pass;
         };
-        let pods = in_namespace(&self.pods.cache, NAMESPACE).filter(|pod| pod.metadata.is_owned_by(&job.metadata));
-        let pods: BTreeMap<_, _> = pods.map(|pod| (pod.metadata.name.clone(), pod.clone())).collect();
-        let view = job::plan::View {
-            job: &job,
-            nodes: &self.nodes.cache,
-            pods: &pods,
-            notes: &self.manager.notes[name],
-            refusals: &self.manager.refusals,
-            all_pods: &self.pods.cache,
-            settings: &self.settings,
-        };
+        let view = job::view::View::new(&state, job, reports, &self.manager.refusals);
         let job::plan::JobPlan { plan, starts, .. } = job::plan::plan(&view, &mut self.manager.slots, now);
         let mut rest = sends(plan.effects);
-        for node_task in starts {
+        for task in starts {
             let status = plan.status.as_ref().or(job.status.as_ref()).unwrap();
-            rest.push(Work::StartPod(job.clone(), Rc::new(status.clone()), node_task));
+            rest.push(Work::StartPod(job.clone(), Arc::new(status.clone()), task));
         }
-        let write = plan.status.map(|status| {
-            Work::Send(Write::Status(Kind::IMAGE_JOB.target(&job.metadata), Status::Job(Box::new(status))))
-        });
-        pass.chains.push(Chain::new([write.into_iter().collect(), rest]));
+        let write =
+            |status| Work::Send(Write::Status(Kind::IMAGE_JOB.target(&job.metadata), Status::Job(Box::new(status))));
+        pass.chains.push(Chain::new([plan.status.map(write).into_iter().collect(), rest]));
         pass.wake = plan.requeue;
         pass
     }
@@ -121,126 +103,74 @@ impl Sim {
         &mut self,
         job: &ImageJob,
         status: &ImageJobStatus,
-        node_task: &NodeTask,
+        task: &NodeTask,
     ) -> Result<Option<Effect>, ()> {
-        let is_member = |node: &&Rc<Node>| status.progress.as_ref().is_some_and(|it| it.members.contains(&node.uid));
-        let Some(node) = self.nodes.cache.get(&node_task.node).filter(is_member).cloned() else { return Ok(None) };
-        let (launch, now) = (PodBuilder { job, status, node_task, node: &node, settings: &self.settings }, self.now());
-        let removes = launch.needs_protection();
-        let protection = if removes { self.protection(job, &node) } else { Protection::Known(Vec::new()) };
-        match launch.build(Inputs { protection, inventory: None, template: None, sizes: &BTreeMap::new() }, now) {
+        let (state, now) = (self.state(), self.now());
+        let Some(node) = job::view::node_of(&state.nodes, status, task) else { return Ok(None) };
+        let builder = PodBuilder { job, status, task, node: &node, settings: &state.settings };
+        let mut protection = Protection::Known(Vec::new());
+        if builder.needs_protection() {
+            let (machine, mut bound) = (&self.machines[&*node.name], TenantImages::default());
+            bound.add("users", machine.pending.into_iter().chain(machine.running));
+            let from_caches = job::protection::on_node(&state, job, &node).unwrap();
+            protection = Protection::Known(vec![bound.into_bound_pods_rule()]).and(from_caches);
+        }
+        match builder.build(Inputs { protection, inventory: None, template: None, sizes: &BTreeMap::new() }, now) {
             Ok(built) => {
-                if removes {
+                if builder.needs_protection() {
                     self.note_protected(job, &node);
                 }
-                Ok(Some(Effect::Create(Kind::POD, built.pod)))
+                Ok(Some(Effect::create_pod(built.pod)))
             }
             Err(cause) => {
-                let fault = Fault::new(Reason::ProtectionUnknown, cause);
-                self.manager.refusals.note(&pod_name(job, node_task), fault, true, now);
+                self.manager.refusals.note_refusal(
+                    &pod_name(job, task),
+                    Fault::new(Reason::ProtectionUnknown, cause),
+                    now,
+                );
                 self.count("removals held back");
                 Err(())
             }
         }
     }
 
-    fn protection(&self, job: &ImageJob, node: &Node) -> Protection {
-        let source = |is_broken: bool, rules: Vec<Rule>| {
-            if is_broken { Protection::Unknown("a watch has failed".to_owned()) } else { Protection::Known(rules) }
-        };
-        let machine = &self.machines[&*node.name];
-        let mut bound = TenantImages::default();
-        bound.add("users", machine.pending.into_iter().chain(machine.running));
-        let world = self.world();
-        source(false, vec![bound.into_bound_pods_rule()])
-            .and(source(self.jobs.broken, protect::concurrent_jobs(&self.jobs.cache, &job.metadata, node)))
-            .and(source(self.policies.broken, protect::policies(&self.policies.cache, node)))
-            .and(source(world.stale.is_some(), vec![world.protection()]))
-    }
-
-    fn world(&self) -> KueueState {
-        let is_stale = self.checks.broken || self.configs.broken || self.workloads.broken;
-        let (cause, includes_workloads) = ("a watch has failed".to_owned(), self.workloads.broken);
-        KueueState {
-            checks: self.checks.cache.clone(),
-            configs: self.configs.cache.clone(),
-            workloads: self.workloads.cache.clone(),
-            stale: is_stale.then_some(Staleness { cause, since: self.last_severed, includes_workloads }),
-            ..self.queues.clone()
+    fn plan_workloads(&mut self, state: &ClusterState, key: &str) -> Pass {
+        let (mut pass, now, manager) = (Pass::default(), self.now(), &mut self.manager);
+        let view = workload::view::View::new(state, &manager.workloads.recent, &manager.refusals);
+        for planned in workload::plan::plan_key(&view, key, &mut manager.slots, now) {
+            manager.workloads.recent.note_pulls(&planned.target.namespace, planned.pulled, now);
+            pass.add(planned.plan, |status| Write::Status(planned.target, Status::Workload(status)));
         }
+        pass
     }
 
-    fn plan_workloads(&mut self, key: &str, pass: &mut Pass) {
-        let (kueue, now) = (self.world(), self.now());
-        let view = workload::View {
-            kueue: &kueue,
-            nodes: &self.nodes.cache,
-            inventories: &self.inventories.cache,
-            pods: &self.pods.cache,
-            recent: &self.manager.recent,
-            refusals: &self.manager.refusals,
-            settings: &self.settings,
-        };
-        let plans = workload::plan_pass(&view, key, &mut self.manager.slots, now);
-        for workload::plan::WorkloadPlan { target, plan, pulled, .. } in plans {
-            self.manager.recent.note_pulls(&target.namespace, pulled, now);
-            pass.add(plan, |status| Write::Status(target, Status::Workload(status)));
-        }
+    fn plan_check(&mut self, state: &ClusterState, name: &str) -> Option<Pass> {
+        let (mut pass, now) = (Pass::default(), self.now());
+        let view = check::view::View::new(state, name, &self.manager.refusals)?;
+        let write = |status| Write::Status(view.kind.target(&view.check.metadata), Status::Check(status));
+        pass.add(check::plan::plan(&view, &mut self.manager.slots, now), write);
+        Some(pass)
     }
 
-    fn plan_check(&mut self, pass: &mut Pass) {
-        let (asker, now) = (Key::Check.asker(), self.now());
-        let Some(check) = self.checks.cache.values().next() else { return self.manager.slots.withdraw(&asker) };
-        let pods = in_namespace(&self.pods.cache, NAMESPACE).filter(|pod| pod.metadata.is_owned_by(&check.metadata));
-        let kind = self.queues.version.check();
-        let view = check::plan::View {
-            check,
-            kind,
-            configs: &self.configs.cache,
-            pods: &pods.collect::<Vec<_>>(),
-            refusals: &self.manager.refusals,
-            settings: &self.settings,
-        };
-        let mut plan = if self.configs.broken { Plan::default() } else { check::plan::plan(&view, now) };
-        check::plan::report_caches(&view, self.world().stale.as_ref(), &mut plan, now);
-        let request = SlotRequest { asker: &asker, pods: &self.pods.cache, settings: &self.settings, now };
-        check::plan::place_probe(&mut plan, &self.nodes.cache, &request, &mut self.manager.slots);
-        pass.add(plan, |status| Write::Status(kind.target(&check.metadata), Status::Check(status)));
-    }
-
-    fn plan_policy(&self, pass: &mut Pass) {
-        let is_broken = self.jobs.broken || self.nodes.broken || self.inventories.broken || self.policies.broken;
-        let Some(policy) = self.policies.cache.values().next().filter(|_| !is_broken) else { return };
-        let view = policy::plan::View {
-            policy,
-            policies: &self.policies.cache,
-            jobs: &self.jobs.cache,
-            nodes: &self.nodes.cache,
-            inventories: &self.inventories.cache,
-            refusals: &self.manager.refusals,
-            settings: &self.settings,
-            may_untaint: true,
-        };
-        let (plan, lifts) = policy::plan::plan(&view, self.now());
-        pass.add(plan, |status| Write::Status(Kind::POLICY.target(&policy.metadata), Status::Policy(Box::new(status))));
+    fn plan_policy(&self, state: &ClusterState, name: &str) -> Option<Pass> {
+        let (mut pass, view) = (Pass::default(), policy::view::View::new(state, name, &self.manager.refusals, true)?);
+        let policy::plan::PolicyPlan { plan, lifts } = policy::plan::plan(&view, self.now());
+        let target = Kind::POLICY.target(&view.policy.metadata);
+        pass.add(plan, |status| Write::Status(target, Status::Policy(Box::new(status))));
         pass.chains.extend(lifts.into_iter().map(|lift| Chain::new([sends(vec![lift.untaint]), sends(lift.events)])));
+        Some(pass)
     }
 
-    fn plan_list(&self, pass: &mut Pass) {
-        let Some(list) = self.lists.cache.values().next() else { return };
-        let (config, refusals) = (&self.manager.active_config.config, &self.manager.refusals);
-        let plan = list::plan::plan(&list::plan::View { list, jobs: &self.jobs.cache, config, refusals }, self.now());
-        pass.add(plan, |status| Write::Status(Kind::IMAGE_LIST.target(&list.metadata), Status::List(status)));
+    fn plan_list(&self, state: &ClusterState, name: &str) -> Option<Pass> {
+        let (mut pass, view) = (Pass::default(), list::view::View::new(state, name, &self.manager.refusals)?);
+        let write = |status| Write::Status(Kind::IMAGE_LIST.target(&view.list.metadata), Status::List(status));
+        pass.add(list::plan::plan(&view, self.now()), write);
+        Some(pass)
     }
 
-    fn plan_schedule(&self, pass: &mut Pass) {
-        if self.sources.broken || self.states.broken {
-            return;
-        }
-        let (active_config, refusals) = (&self.manager.active_config, &self.manager.refusals);
-        let key = active_config.source.as_ref().map(|source| format!("{NAMESPACE}/{}", state_name(source)));
-        let state = key.and_then(|key| self.states.cache.get(&key)).map(|state| &**state);
-        let view = schedule::plan::View { active_config, state, jobs: &self.jobs.cache, refusals };
+    fn plan_schedule(&self, state: &ClusterState) -> Option<Pass> {
+        let (mut pass, view) = (Pass::default(), schedule::view::View::new(state, &self.manager.refusals)?);
         pass.add(schedule::plan::plan(&view, self.now()), |()| unreachable!("the schedule has no status"));
+        Some(pass)
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 use stowage::api::{AdmissionCheckStatus, ImageJob, ImageJobStatus, ImageListStatus, Kind, Meta, PolicyStatus, Target};
-use stowage::cluster::Effect;
+use stowage::cluster::{Child, Effect};
 use stowage::controllers::workload::report;
 use stowage::eraser::ConfigMap;
 use stowage::pods::Pod;
@@ -40,14 +40,7 @@ impl fmt::Display for Write {
                 stowage::api::strip_nulls(&mut status);
                 write!(f, "status of {} over version {}: {status}", target.name, target.resource_version)
             }
-            Self::Act(Effect::Create(kind, manifest)) => {
-                write!(f, "create {} {}", kind.name, manifest["metadata"]["name"])
-            }
-            Self::Act(Effect::Delete(target)) => write!(f, "delete {}", target.name),
-            Self::Act(Effect::ForceDelete(target)) => write!(f, "evict {}", target.name),
-            Self::Act(Effect::Patch(target, patch)) => write!(f, "patch {}: {patch}", target.name),
-            Self::Act(Effect::Untaint { node, .. }) => write!(f, "untaint {node}"),
-            Self::Act(Effect::Event { message, .. }) => write!(f, "event: {message}"),
+            Self::Act(effect) => effect.fmt(f),
         }
     }
 }
@@ -87,7 +80,7 @@ impl Sim {
         let write = self.late.remove(0);
         self.trace(format_args!("  late: {write}"));
         // It may come after its own retry has been run and tidied away.
-        self.ledger.may_run_twice |= matches!(write, Write::Act(Effect::Create(Kind::IMAGE_JOB, _)));
+        self.ledger.may_run_twice |= matches!(write, Write::Act(Effect::Create(Child::Job(_))));
         self.serve(write, false);
     }
 
@@ -114,7 +107,7 @@ impl Sim {
 
     fn act(&mut self, effect: Effect, is_heard: bool) -> bool {
         match effect {
-            Effect::Create(kind, manifest) => self.create_child(kind, &manifest, is_heard),
+            Effect::Create(child) => self.create_child(child.kind(), &serde_json::json!(child), is_heard),
             Effect::Delete(target) if target.kind == Kind::IMAGE_JOB => {
                 if self.jobs.find(&target).is_some() {
                     self.deleted.extend(remove(&mut self.jobs, &target.name));
@@ -129,7 +122,7 @@ impl Sim {
             Effect::Patch(target, mut patch) => {
                 let Some(job) = self.jobs.find(&target) else { return !self.jobs.truth.contains_key(&target.name) };
                 let mut spec = serde_json::json!(job.spec);
-                stowage::pods::overlay(&mut spec, patch["spec"].take());
+                spec.as_object_mut().unwrap().append(patch["spec"].as_object_mut().unwrap());
                 self.jobs.edit(&target.name, |job| {
                     job.spec = decode(&spec);
                     job.metadata.generation += 1;

@@ -1,6 +1,7 @@
 //! One schedule: a stretch of disturbances, then calm until everything has ended.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use jiff::Timestamp;
@@ -43,7 +44,7 @@ pub struct Sim {
     pub is_calm: bool,
     is_traced: bool,
     pub tally: Tally,
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     pub cast: Vec<Role>,
     pub manager: Manager,
     pub ledger: Ledger,
@@ -103,7 +104,7 @@ impl Sim {
         sim.is_gentle = sim.one_in(4);
         let (namespace, image, max_nodes) = (NAMESPACE.to_owned(), OWN_IMAGE.to_owned(), sim.rng.usize(1..=3));
         let max_tasks_per_node = sim.rng.usize(1..=2);
-        sim.settings = Settings { namespace, image, max_nodes, max_tasks_per_node, ..Settings::default() };
+        sim.settings = Arc::new(Settings { namespace, image, max_nodes, max_tasks_per_node, ..Settings::default() });
         sim.choose_cast();
         sim.build_machines();
         sim.install_kueue();
@@ -151,6 +152,7 @@ impl Sim {
                 self.trace(format_args!("watch {watch} fails"));
                 self.watches()[watch].sever();
                 self.last_severed = self.now();
+                self.trigger_for_changes();
                 self.stalled |= 1 << watch;
             }
             7 | 8 => {
@@ -230,7 +232,7 @@ impl Sim {
             Step::Kubelet(pod) => self.kubelet(&pod),
             Step::Kueue(workload) => self.kueue(&workload),
         }
-        self.wake_for_changes();
+        self.trigger_for_changes();
         true
     }
 

@@ -1,32 +1,34 @@
 //! One kind of object: what the API server holds, and the manager's cache of it, which lags as `cluster::Cache` does.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use stowage::api::{Meta, Object, Store, Target};
+use stowage::cluster::Cached;
 use stowage::eraser::ConfigMap;
 use stowage::kueue::Workload;
 use stowage::pods::Pod;
 
+pub const STALE: &str = "a watch has failed";
+
 #[derive(Default)]
 pub struct Table<T> {
     pub truth: Store<T>,
-    pub cache: Rc<Store<T>>,
+    pub cache: Arc<Store<T>>,
     /// The watch has failed, and the manager knows it.
     pub broken: bool,
-    has_recovered: bool,
     version: u64,
     /// What the watch has yet to report.
-    events: VecDeque<(u64, String, Option<Rc<T>>)>,
+    events: VecDeque<(u64, String, Option<Arc<T>>)>,
     /// The versions of the manager's own writes that are beyond the watch.
     ahead: BTreeMap<String, u64>,
-    /// What listeners have yet to hear: the object before and after, or neither when the cache has recovered.
-    changes: Vec<[Option<Rc<T>>; 2]>,
+    /// What listeners have yet to hear: the object before and after, or neither when the cache's health has changed.
+    changes: Vec<[Option<Arc<T>>; 2]>,
 }
 
 impl<T: PartialEq> Table<T> {
     pub fn put(&mut self, key: &str, object: Option<T>) {
-        let object = object.map(Rc::new);
+        let object = object.map(Arc::new);
         set(&mut self.truth, key, object.clone());
         self.version += 1;
         self.events.push_back((self.version, key.to_owned(), object));
@@ -42,30 +44,25 @@ impl<T: PartialEq> Table<T> {
         self.ahead.insert(key, version);
     }
 
-    /// Both sides of each change since the last call, or `None` if there was no change.
-    pub fn changed(&mut self) -> Option<Vec<Rc<T>>> {
-        (!self.changes.is_empty()).then(|| self.changes.drain(..).flatten().flatten().collect())
+    /// The cache, as the manager's controllers see it.
+    pub fn cached(&self) -> Cached<T> {
+        Cached { objects: self.cache.clone(), stale_reason: self.broken.then(|| STALE.into()), ..Cached::default() }
     }
 
     /// Each change since the last call: the object before and after.
-    pub fn take_changes(&mut self) -> Vec<[Option<Rc<T>>; 2]> {
+    pub fn take_changes(&mut self) -> Vec<[Option<Arc<T>>; 2]> {
         std::mem::take(&mut self.changes)
     }
 
-    /// Whether it has been listed since the last call.
-    pub fn take_recovery(&mut self) -> bool {
-        std::mem::take(&mut self.has_recovered)
-    }
-
-    fn show(&mut self, key: &str, new: Option<Rc<T>>) {
-        let old = set(Rc::make_mut(&mut self.cache), key, new.clone());
+    fn show(&mut self, key: &str, new: Option<Arc<T>>) {
+        let old = set(Arc::make_mut(&mut self.cache), key, new.clone());
         if old != new {
             self.changes.push([old, new]);
         }
     }
 }
 
-fn set<T>(store: &mut Store<T>, key: &str, object: Option<Rc<T>>) -> Option<Rc<T>> {
+fn set<T>(store: &mut Store<T>, key: &str, object: Option<Arc<T>>) -> Option<Arc<T>> {
     match object {
         Some(object) => store.insert(key.to_owned(), object),
         None => store.remove(key),
@@ -85,12 +82,12 @@ impl<T: Resource> Table<T> {
     }
 
     /// The object, unless it is gone or is another of the same name.
-    pub fn find(&self, target: &Target) -> Option<Rc<T>> {
+    pub fn find(&self, target: &Target) -> Option<Arc<T>> {
         self.truth.get(&key_of(target)).filter(|it| it.meta().uid == target.uid).cloned()
     }
 
     /// The object, if nothing has changed it since it was seen.
-    pub fn unchanged(&self, target: &Target) -> Option<Rc<T>> {
+    pub fn unchanged(&self, target: &Target) -> Option<Arc<T>> {
         self.find(target).filter(|it| it.meta().resource_version == target.resource_version)
     }
 }
@@ -119,7 +116,6 @@ impl<T: PartialEq> Watch for Table<T> {
             let keys: Vec<_> = self.cache.keys().chain(self.truth.keys()).cloned().collect();
             keys.iter().for_each(|key| self.show(key, self.truth.get(key).cloned()));
             self.changes.push([None, None]);
-            self.has_recovered = true;
             return true;
         }
         let (version, key, object) = self.events.pop_front().unwrap();
@@ -132,11 +128,13 @@ impl<T: PartialEq> Watch for Table<T> {
 
     fn sever(&mut self) {
         self.broken = true;
+        self.changes.push([None, None]);
     }
 
     fn list_afresh(&mut self) {
-        (self.cache, self.changes, self.broken) = (Rc::default(), Vec::new(), true);
+        (self.cache, self.changes, self.broken) = (Arc::default(), Vec::new(), true);
         self.deliver();
+        self.changes.clear();
     }
 }
 

@@ -9,7 +9,10 @@ imagePullSecrets: []
 
 # One replica leads; a second takes over within seconds.
 replicas: 1
+# At debug, each reconcile says what triggered it, and what it decided.
 logLevel: info
+# text or json.
+logFormat: text
 # How many nodes all jobs together may work on at once.
 maxNodes: 250
 # How many of Stowage's pods may work on one node at once. A pull that holds up a new node or a workload gets one more.

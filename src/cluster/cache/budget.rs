@@ -41,8 +41,13 @@ pub struct Admission<T> {
 }
 
 impl<T> Budget<T> {
+    /// A budget that keeps nothing of an object that does not fit, and exempts no namespace.
+    pub fn new(namespace_bytes: usize, footprint: fn(&T) -> usize) -> Self {
+        Self { namespace_bytes, footprint, reduce: |_| None, exempt: None }
+    }
+
     /// Charges the object to its namespace, if it fits either whole or reduced.
-    pub fn admit(&self, usage: &mut Usage, key: &str, object: T) -> Admission<T> {
+    pub(super) fn admit(&self, usage: &mut Usage, key: &str, object: T) -> Admission<T> {
         let Some(namespace) = self.namespace_of(key) else {
             return Admission { kept: Some(object), is_first_excess: false };
         };
@@ -60,7 +65,7 @@ impl<T> Budget<T> {
     }
 
     /// Gives back what an admitted object was charged.
-    pub fn release(&self, usage: &mut Usage, key: &str, object: &T) {
+    pub(super) fn release(&self, usage: &mut Usage, key: &str, object: &T) {
         let Some(namespace) = self.namespace_of(key) else { return };
         let Some(account) = usage.by_namespace.get_mut(namespace) else { return };
         let left = account.bytes.saturating_sub(self.cost(key, object));

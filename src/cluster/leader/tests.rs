@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 use tokio::time::sleep_until;
 
 use super::*;
+use crate::api::Kind;
+use crate::cluster::RawObject;
 
 #[derive(Default)]
 struct Server {
@@ -54,19 +56,19 @@ async fn create_pod(State(server): State<Shared>, RawQuery(query): RawQuery) -> 
 }
 
 /// A server, and a client of it for each of two replicas.
-fn cluster(pod_delay: Duration) -> (Shared, [Api; 2]) {
+fn cluster(pod_delay: Duration) -> (Shared, [ApiClient; 2]) {
     let server = Arc::new(Mutex::new(Server { pod_delay, ..Server::default() }));
-    let leases = Kind::LEASE.path("ns");
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/ns/leases";
     let router = axum::Router::new()
-        .route(&leases, post(store_lease))
+        .route(leases, post(store_lease))
         .route(&format!("{leases}/{NAME}"), get(read_lease).put(store_lease))
-        .route(&Kind::POD.path("ns"), post(create_pod))
+        .route("/api/v1/namespaces/ns/pods", post(create_pod))
         .with_state(server.clone());
-    (server, [(); 2].map(|()| Api::new(kube::Client::new(router.clone(), "ns"))))
+    (server, [(); 2].map(|()| ApiClient::new(kube::Client::new(router.clone(), "ns"))))
 }
 
-async fn write(api: &Api) -> Result<String, Error> {
-    api.create(Kind::POD, json!({"metadata": {"name": "worker", "namespace": "ns"}})).await
+async fn write(api: &ApiClient) -> Result<RawObject, Error> {
+    api.create(Kind::POD, &json!({"metadata": {"name": "worker", "namespace": "ns"}})).await
 }
 
 #[tokio::test]

@@ -1,64 +1,61 @@
-//! The AdmissionCheck controller: says whether each check of ours can be used.
+//! The AdmissionCheck controller. It says whether each of Stowage's checks can be used.
 
 pub mod plan;
+pub mod view;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
+use futures::StreamExt;
 use jiff::Timestamp;
+use kube::runtime::controller::{Action, Config, Controller};
+use tracing::instrument;
 
-use crate::cluster::{Context, Controller, Error, Next, Plan, Queue, SlotRequest, in_namespace};
-use crate::kueue::Kueue;
+use self::view::{View, asker};
+use crate::api::Kind;
+use crate::cluster::{Error, ObjectKey, Requeue, Triggers};
+use crate::context::Context;
+use crate::kueue::Version;
 
-pub struct Checks {
-    context: Rc<Context>,
-    kueue: Rc<Kueue>,
-    queue: Rc<Queue>,
+pub const NAME: &str = "admissioncheck";
+const CONCURRENCY: u16 = 16;
+/// The Controller uses it only to name its keys. Requests go to the version that is served.
+const KIND: Kind = Version::Beta2.check();
+
+struct CheckContext {
+    shared: Arc<Context>,
+    triggers: Arc<Triggers>,
 }
 
-impl Checks {
-    pub fn new(context: Rc<Context>, kueue: Rc<Kueue>) -> Self {
-        let (queue, checks) = (Rc::new(Queue::default()), kueue.checks.clone());
-        queue.wake_for(&kueue.checks, |check| [check.metadata.name.clone()]);
-        queue.wake_for(&context.pods, |pod| {
-            pod.metadata.owner_of_kind("AdmissionCheck").map(|check| check.name.clone())
-        });
-        let woken = queue.clone();
-        kueue.on_change(move || checks.all().keys().for_each(|name| woken.wake(name)));
-        Self { context, kueue, queue }
-    }
+/// Runs the controller until the future is dropped.
+pub async fn run(shared: Arc<Context>) {
+    let (triggers, keys, store) = Triggers::new(KIND, shared.metrics.reconciles(NAME));
+    shared.subscribe(&triggers, |change, state, _| view::triggers(change, state));
+    Controller::for_stream_with(keys, store, KIND)
+        .with_config(Config::default().concurrency(CONCURRENCY))
+        .run(reconcile, error_policy, Arc::new(CheckContext { shared, triggers }))
+        .for_each(async |_| ())
+        .await;
 }
 
-impl Controller for Checks {
-    const NAME: &'static str = "admissioncheck";
+#[instrument(skip_all, fields(kind = "AdmissionCheck", object = check.name()))]
+async fn reconcile(check: Arc<ObjectKey>, context: Arc<CheckContext>) -> Result<Action, Error> {
+    context.triggers.paced(&check, observe_plan_apply(&check.key(), &context)).await
+}
 
-    fn queue(&self) -> &Queue {
-        &self.queue
-    }
+fn error_policy(check: Arc<ObjectKey>, error: &Error, context: Arc<CheckContext>) -> Action {
+    context.shared.api.slots.write().withdraw(&asker(check.name()));
+    Action::requeue(context.triggers.back_off(&check, error))
+}
 
-    async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let asker = format!("{}:{name}", Self::NAME);
-        let withdraw = || self.context.api.slots.borrow_mut().withdraw(&asker);
-        let Some(check) = self.kueue.checks.get(name) else {
-            withdraw();
-            return Ok(Next::default());
+async fn observe_plan_apply(name: &str, context: &CheckContext) -> Result<Requeue, Error> {
+    let api = &context.shared.api;
+    let (target, plan) = {
+        let (state, refusals, mut slots) = (context.shared.state(), api.refusals.read(), api.slots.write());
+        let Some(view) = View::new(&state, name, &refusals) else {
+            slots.withdraw(&asker(name));
+            return Ok(Requeue::default());
         };
-        let (api, settings, kind) = (&self.context.api, self.context.settings(), self.kueue.version().check());
-        let plan = {
-            let all = self.context.pods.all();
-            let pods: Vec<_> = in_namespace(&all, &settings.namespace)
-                .filter(|pod| pod.metadata.is_owned_by(&check.metadata))
-                .collect();
-            let (configs, refusals) = (&self.kueue.configs.all(), &api.refusals.borrow());
-            let view = plan::View { check: &check, kind, configs, pods: &pods, refusals, settings: &settings };
-            let now = Timestamp::now();
-            // An inactive check stops whole queues, so "no such config" needs a cache that is current.
-            let has_configs = self.kueue.configs.stale_reason().is_none();
-            let mut plan = if has_configs { plan::plan(&view, now) } else { Plan::default() };
-            plan::report_caches(&view, self.kueue.staleness().as_ref(), &mut plan, now);
-            let request = SlotRequest { asker: &asker, pods: &all, settings: &settings, now };
-            plan::place_probe(&mut plan, &self.context.nodes.all(), &request, &mut api.slots.borrow_mut());
-            plan
-        };
-        api.carry_out(&kind.target(&check.metadata), plan).await.inspect_err(|_| withdraw())
-    }
+        (view.kind.target(&view.check.metadata), plan::plan(&view, &mut slots, Timestamp::now()))
+    };
+    api.apply_plan(&target, plan).await
 }

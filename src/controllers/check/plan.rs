@@ -1,20 +1,16 @@
 //! `Active` follows the check's parameters, `HelperReady` its probe pod, and `CachesSynced` the manager's caches. Pure.
 
-use std::rc::Rc;
-
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::api::core::v1::{Pod, PodSpec, Toleration};
 
-use crate::api::{
-    AdmissionCheck, AdmissionCheckStatus, ConditionStatus, Duration, ImageCheckConfig, Kind, Reason, Store, text,
-};
-use crate::cluster::{Effect, Plan, Refusals, SlotRequest};
-use crate::kueue::{CONTROLLER_NAME, Staleness, config_of};
+use super::view::{View, asker};
+use crate::api::{AdmissionCheckStatus, ConditionStatus, Duration, ImageCheckConfig, Kind, Reason, text};
+use crate::cluster::{Child, Effect, Plan, SlotRequest};
+use crate::kueue::{CONTROLLER_NAME, config_of};
 use crate::limits::{Slots, running_task_pods};
 use crate::nodes::Node;
-use crate::pods::{Identity, KubeletPod, Launcher, Pod, PodOutcome, PullContainer, template_outcome};
+use crate::pods::{Identity, KubeletPod, Launcher, PodOutcome, PullContainer, template_outcome};
 use crate::protocol::Fault;
-use crate::settings::Settings;
 
 const PROBE_TIMEOUT: Duration = Duration::seconds(120);
 /// The least time between two probes.
@@ -24,21 +20,21 @@ const HELPER_READY: &str = "HelperReady";
 const CACHES_SYNCED: &str = "CachesSynced";
 const OUR_CONDITIONS: [&str; 3] = [ACTIVE, HELPER_READY, CACHES_SYNCED];
 
-pub struct View<'a> {
-    pub check: &'a AdmissionCheck,
-    pub kind: Kind,
-    pub configs: &'a Store<ImageCheckConfig>,
-    /// The pods that the check owns.
-    pub pods: &'a [&'a Pod],
-    pub refusals: &'a Refusals,
-    pub settings: &'a Settings,
+/// `slots` holds a slot for the probe pod, if the plan creates one.
+pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> Plan<AdmissionCheckStatus> {
+    if view.check.spec.controller_name != CONTROLLER_NAME {
+        return Plan::default();
+    }
+    // An inactive check stops whole queues, so "no such config" needs a cache that is current.
+    let has_configs = view.stale.is_none_or(|stale| !stale.includes_configs);
+    let mut plan = if has_configs { plan_active_and_probe(view, now) } else { Plan::default() };
+    report_caches(view, &mut plan, now);
+    place_probe(view, &mut plan, slots, now);
+    plan
 }
 
-pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<AdmissionCheckStatus> {
+fn plan_active_and_probe(view: &View<'_>, now: Timestamp) -> Plan<AdmissionCheckStatus> {
     let (meta, mut plan) = (&view.check.metadata, Plan::default());
-    if view.check.spec.controller_name != CONTROLLER_NAME {
-        return plan;
-    }
     let config = config_of(view.check, view.configs);
     let active = match &config {
         Ok(None) => (ConditionStatus::True, Reason::Active, "The check uses the default settings".to_owned()),
@@ -76,17 +72,9 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<AdmissionCheckStatus> {
 }
 
 /// Adds `CachesSynced` to a plan. A stale cache never makes the check inactive, which would stop its queues.
-pub fn report_caches(
-    view: &View<'_>,
-    stale: Option<&Staleness>,
-    plan: &mut Plan<AdmissionCheckStatus>,
-    now: Timestamp,
-) {
+fn report_caches(view: &View<'_>, plan: &mut Plan<AdmissionCheckStatus>, now: Timestamp) {
     let meta = &view.check.metadata;
-    if view.check.spec.controller_name != CONTROLLER_NAME {
-        return;
-    }
-    let (status, reason, message) = match stale {
+    let (status, reason, message) = match view.stale {
         None => (ConditionStatus::True, Reason::CachesCurrent, "Stowage can read all that the check needs".to_owned()),
         Some(stale) if now < stale.grace_end() => return plan.requeue.by(stale.grace_end()),
         Some(stale) => {
@@ -109,34 +97,31 @@ pub fn report_caches(
 
 /// Sends a new probe pod to the least busy node that works, once that has a slot for it. With no such node, the pod is
 /// left to the scheduler, whose complaint the check then shows.
-pub fn place_probe(
-    plan: &mut Plan<AdmissionCheckStatus>,
-    nodes: &Store<Node>,
-    request: &SlotRequest<'_>,
-    slots: &mut Slots,
-) {
+fn place_probe(view: &View<'_>, plan: &mut Plan<AdmissionCheckStatus>, slots: &mut Slots, now: Timestamp) {
     for effect in &mut plan.effects {
-        let Effect::Create(_, probe) = effect else { continue };
-        let running = running_task_pods(request.pods, request.settings);
-        let works = |node: &&Rc<Node>| {
-            node.skip_reason().is_none()
-                && !node.disk_pressure
-                && node.taints.iter().all(|taint| taint.effect != "NoExecute")
-        };
-        // The time varies the choice, so that one broken node does not fail every probe.
-        let (time, tasks_on) =
-            (request.now.to_string(), |name: &str| running.iter().filter(|it| it.node == name).count());
-        let node = nodes
-            .values()
-            .filter(works)
-            .min_by_key(|node| (tasks_on(&node.name), text::digest(&[&time, &node.name], 8)));
+        let Effect::Create(Child::Pod(probe)) = effect else { continue };
         // An earlier request for this pod may still be served, so a second one must name the same node.
-        let key = format!("{}/{}", request.settings.namespace, probe["metadata"]["name"].as_str().unwrap_or_default());
-        if let Some(node) = slots.reserved_node(&key).or(node.map(|node| node.name.as_str())) {
-            probe["spec"]["nodeName"] = json!(node);
-        }
+        let key = format!("{}/{}", view.settings.namespace, probe.metadata.name.as_deref().unwrap_or_default());
+        let node = slots.reserved_node(&key).or_else(|| least_busy_node(view, now));
+        probe.spec.get_or_insert_default().node_name = node.map(str::to_owned);
     }
+    let request =
+        SlotRequest { asker: &asker(&view.check.metadata.name), pods: view.all_pods, settings: view.settings, now };
     request.hold_back(slots, vec![(plan, Timestamp::MIN)]);
+}
+
+fn least_busy_node<'a>(view: &View<'a>, now: Timestamp) -> Option<&'a str> {
+    let works = |node: &Node| {
+        node.skip_reason().is_none()
+            && !node.disk_pressure
+            && node.taints.iter().all(|taint| taint.effect != "NoExecute")
+    };
+    let running = running_task_pods(view.all_pods, view.settings);
+    let tasks_on = |name: &str| running.iter().filter(|pod| pod.node == name).count();
+    // The time varies the choice, so that one broken node does not fail every probe.
+    let time = now.to_string();
+    let names = view.nodes.values().filter(|node| works(node)).map(|node| node.name.as_str());
+    names.min_by_key(|name| (tasks_on(name), text::digest(&[&time, name], 8)))
 }
 
 /// The node that the probe ran on, or its fault, once there is either.
@@ -160,7 +145,7 @@ fn probe(
 
     let Some(pod) = view.pods.iter().find(|pod| pod.metadata.name == name) else {
         if !meta.is_deleting() && view.refusals.backing_off(&name, &mut plan.requeue, now).is_none() {
-            plan.effects.push(Effect::Create(Kind::POD, probe_pod(view, name.clone())));
+            plan.effects.push(Effect::create_pod(probe_pod(view, name.clone())));
         }
         return view.refusals.definite(&name).map(|refusal| Err(refusal.fault.clone()));
     };
@@ -191,7 +176,9 @@ fn probe(
     Some(Err(fault))
 }
 
-fn probe_pod(view: &View<'_>, name: String) -> serde_json::Value {
+fn probe_pod(view: &View<'_>, name: String) -> Pod {
+    // It does not tolerate NoExecute, which marks the nodes that are down.
+    let (operator, effect) = (Some("Exists".to_owned()), Some("NoSchedule".to_owned()));
     let settings = view.settings;
     let owners = vec![view.kind.foreign_controller(&view.check.metadata)];
     KubeletPod {
@@ -199,21 +186,27 @@ fn probe_pod(view: &View<'_>, name: String) -> serde_json::Value {
         pullers: vec![PullContainer { image: settings.image.clone(), ..PullContainer::default() }],
         launcher: Launcher::Exit,
         secrets: &settings.pull_secrets,
-        placement: json!({
-            "serviceAccountName": settings.worker_account,
-            "nodeSelector": {"kubernetes.io/os": "linux"},
-            // Not NoExecute, which marks the nodes that are down.
-            "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
-        }),
+        placement: PodSpec {
+            service_account_name: settings.worker_account.clone(),
+            node_selector: Some([("kubernetes.io/os".to_owned(), "linux".to_owned())].into()),
+            tolerations: Some(vec![Toleration { operator, effect, ..Toleration::default() }]),
+            ..PodSpec::default()
+        },
+        guard: None,
     }
     .build(settings)
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::kueue::Version;
-    use crate::pods::PodPhase;
+    use crate::api::{AdmissionCheck, Store};
+    use crate::cluster::Refusals;
+    use crate::kueue::{Staleness, Version};
+    use crate::pods::{Pod, PodPhase};
+    use crate::settings::Settings;
     use crate::testing::{at, from_json, pod_of, store, waiting};
 
     fn check(spec: serde_json::Value) -> AdmissionCheck {
@@ -235,12 +228,14 @@ mod tests {
             check,
             kind: Version::Beta1.check(),
             configs,
-            pods,
+            stale,
+            nodes: &Store::new(),
+            pods: pods.to_vec(),
+            all_pods: &Store::new(),
             refusals: &Refusals::default(),
             settings: &Settings::default(),
         };
-        let mut plan = plan(&view, at(now));
-        report_caches(&view, stale, &mut plan, at(now));
+        let plan = plan(&view, &mut Slots::default(), at(now));
         check.status = plan.status.clone().unwrap_or(check.status.clone());
         plan
     }
@@ -248,13 +243,13 @@ mod tests {
     fn created(plan: &Plan<AdmissionCheckStatus>) -> Option<Pod> {
         plan.effects
             .iter()
-            .find_map(|effect| if let Effect::Create(_, pod) = effect { Some(from_json(pod.clone())) } else { None })
+            .find_map(|effect| if let Effect::Create(pod) = effect { Some(from_json(json!(pod))) } else { None })
     }
 
     #[test]
     fn its_probe_is_pinned() {
         let plan = pass(&mut check(json!({"controllerName": CONTROLLER_NAME})), &[], 0);
-        let Effect::Create(_, probe) = &plan.effects[0] else { panic!("{plan:?}") };
+        let Effect::Create(probe) = &plan.effects[0] else { panic!("{plan:?}") };
         crate::testing::assert_pinned("check-probe", probe);
     }
 
@@ -283,7 +278,7 @@ mod tests {
             metadata: probe.metadata.clone(),
             ..pod_of([("stowage-install", waiting("ErrImagePull", "denied"))])
         };
-        assert_eq!(pass(&mut check, &[&stuck], 5).requeue.0, Some(at(30)));
+        assert_eq!(pass(&mut check, &[&stuck], 5).requeue.at, Some(at(30)));
         assert!(matches!(pass(&mut check, &[&stuck], 30).effects[..], [Effect::Delete(_)]));
         assert!(created(&pass(&mut check, &[], 31)).is_some());
         assert!(
@@ -301,9 +296,9 @@ mod tests {
         let mut check = check(json!({"controllerName": CONTROLLER_NAME}));
         let probe = Pod { phase: PodPhase::Succeeded, ..created(&pass(&mut check, &[], 0)).unwrap() };
         pass(&mut check, &[&probe], 1);
-        let stale = Staleness { cause: "cannot read limitranges".to_owned(), since: at(10), includes_workloads: false };
+        let stale = Staleness { cause: "cannot read limitranges".to_owned(), since: at(10), ..Staleness::default() };
         let brief = pass_with(&mut check, &[&probe], Some(&stale), 11);
-        assert!(brief.writes_nothing() && brief.requeue.0 == Some(at(25)));
+        assert!(brief.writes_nothing() && brief.requeue.at == Some(at(25)));
 
         let lasting = pass_with(&mut check, &[&probe], Some(&stale), 25);
         assert!(matches!(lasting.effects[..], [Effect::Event { warning: true, reason: Reason::CacheStale, .. }]));

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde_json::json;
-use serde_json::value::RawValue;
+use kube::api::ObjectMeta;
+use serde::de::IgnoredAny;
 
 use crate::api::{
-    Duration, ImageInventory, InventoryImage, InventoryStatus, Kind, Loss, Meta, Object, Outcome, Removal, text,
-    whole_seconds,
+    Duration, ImageInventory, ImageInventoryResource, InventoryImage, InventoryStatus, Kind, Loss, Meta, NoSpec,
+    Object, Outcome, Removal, text, whole_seconds,
 };
-use crate::cluster::{Api, Effect, Error};
+use crate::cluster::{ApiClient, Effect, Error};
 use crate::image::{Fingerprint, Name, StoredImage};
 use crate::nodes::Node;
 use crate::protocol::{Item, Snapshot};
@@ -55,46 +55,37 @@ impl<'a> Visit<'a> {
         if (CLOCK_SKEW.before(pod.creation_timestamp)..=CLOCK_SKEW.after(now)).contains(&time) {
             Self { job, began: snapshot.began, time, now, snapshot, items }
         } else {
-            Self { job, began: Some(pod.creation_timestamp), time: now, now, snapshot, items }
+            Self { job, began: snapshot.began.map(|_| pod.creation_timestamp), time: now, now, snapshot, items }
         }
     }
-}
-
-/// An inventory, with its status decoded if it can be.
-type StoredInventory = Object<Option<()>, Option<Box<RawValue>>>;
-
-fn decode(stored: &StoredInventory) -> Result<ImageInventory, serde_json::Error> {
-    let status = serde_json::from_str(stored.status.as_ref().map_or("{}", |json| json.get()))?;
-    Ok(ImageInventory { metadata: stored.metadata.clone(), spec: None, status })
 }
 
 /// One that cannot be decoded counts as none, so every image is new until the next visit replaces it.
-pub(super) async fn read(api: &Api, node: &Node) -> Result<Option<ImageInventory>, Error> {
-    Ok(api.get(Kind::INVENTORY, "", &node.name).await?.and_then(|stored| decode(&stored).ok()))
+pub(super) async fn read(api: &ApiClient, node: &Node) -> Result<Option<ImageInventory>, Error> {
+    Ok(api.get_raw(Kind::INVENTORY, "", &node.name).await?.and_then(|stored| stored.decode().ok()))
 }
 
-pub(super) async fn refresh(api: &Api, node: &Node, visit: &Visit<'_>) -> Result<(), Error> {
-    let mut inventory = None;
-    if let Some(stored) = api.get::<StoredInventory>(Kind::INVENTORY, "", &node.name).await? {
-        let is_ours = stored.metadata.controller().is_some_and(|owner| owner.uid == node.uid);
-        let decoded =
-            decode(&stored).inspect_err(|error| tracing::warn!(node = node.name, %error, "replacing an inventory"));
-        inventory = decoded.ok().filter(|_| is_ours);
-        // It is damaged, or is that of an earlier node of the same name.
-        if inventory.is_none() {
-            api.perform(vec![Effect::Delete(Kind::INVENTORY.target(&stored.metadata))]).await?;
+/// Returns the node's inventory. One that is damaged, or is that of an earlier node of the same name, is replaced.
+async fn read_or_create(api: &ApiClient, node: &Node) -> Result<ImageInventory, Error> {
+    if let Some(stored) = api.get_raw(Kind::INVENTORY, "", &node.name).await? {
+        let is_of_this_node = |meta: &Meta| meta.controller().is_some_and(|owner| owner.uid == node.uid);
+        match stored.decode::<ImageInventory>() {
+            Ok(inventory) if is_of_this_node(&inventory.metadata) => return Ok(inventory),
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, "replacing an inventory"),
         }
+        let Object { metadata, .. } = stored.decode::<Object<IgnoredAny, IgnoredAny>>()?;
+        api.apply(vec![Effect::Delete(Kind::INVENTORY.target(&metadata))]).await?;
     }
-    let inventory = match inventory {
-        Some(inventory) => inventory,
-        None => {
-            let meta = Meta { name: node.name.clone(), uid: node.uid.clone(), ..Meta::default() };
-            let metadata = json!({"name": node.name, "ownerReferences": [Kind::NODE.foreign_controller(&meta)]});
-            let manifest =
-                json!({"apiVersion": Kind::INVENTORY.api_version, "kind": Kind::INVENTORY.name, "metadata": metadata});
-            serde_json::from_str(&api.create(Kind::INVENTORY, manifest).await?)?
-        }
-    };
+    let owner = Meta { name: node.name.clone(), uid: node.uid.clone(), ..Meta::default() };
+    let owner_references = Some(vec![Kind::NODE.foreign_controller(&owner).into()]);
+    let metadata = ObjectMeta { name: Some(node.name.clone()), owner_references, ..ObjectMeta::default() };
+    let new = ImageInventoryResource { metadata, spec: NoSpec {}, status: None };
+    Ok(api.create(Kind::INVENTORY, &new).await?.decode()?)
+}
+
+pub(super) async fn refresh(api: &ApiClient, node: &Node, visit: &Visit<'_>) -> Result<(), Error> {
+    let inventory = read_or_create(api, node).await?;
     let status = updated(&inventory.status, visit);
     if status == inventory.status {
         return Ok(());
@@ -181,7 +172,8 @@ impl Visit<'_> {
 /// An image is lost if it is gone and no job removed it, or if it had to be pulled again under a name that it had.
 fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
     let removed = visit.ids(Outcome::Removed);
-    let held: BTreeSet<_> = visit.snapshot.in_use.iter().chain(&visit.snapshot.unused).map(|it| &it.id).collect();
+    let all_held = || visit.snapshot.in_use.iter().chain(&visit.snapshot.unused);
+    let held: BTreeSet<_> = all_held().map(|it| &it.id).collect();
     let pulls = visit.items.iter().filter(|item| item.outcome == Outcome::Pulled);
     let pulls: BTreeSet<_> = pulls.map(|item| (&item.id, Fingerprint::of(&item.image))).collect();
     let is_back = |image: &InventoryImage| {
@@ -194,8 +186,11 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
     let mut lost: Vec<_> = old.images.iter().filter(|_| visit.time > old.observed_time).filter(is_lost).collect();
     // The kubelet may take hundreds at once; those that someone wants come first.
     lost.sort_by_cached_key(|image| !is_back(image));
+    let held_names: BTreeSet<_> = all_held().flat_map(StoredImage::names).collect();
     let loss = |image: &InventoryImage| {
-        let mut names: Vec<_> = image.names.iter().map(|name| text::clip(name, 600)).collect();
+        // A tag that has moved on to another of the node's images is not lost.
+        let names = image.names.iter().filter(|name| is_back(image) || !held_names.contains(name.as_str()));
+        let mut names: Vec<_> = names.map(|name| text::clip(name, 600)).collect();
         names.sort_by_key(|name| name.contains('@'));
         names.truncate(4);
         let (last_seen, time) = (whole_seconds(old.observed_time), whole_seconds(visit.time));
@@ -235,9 +230,12 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     });
     let mut room = MAX_NAME_BYTES;
     images.retain(|image| {
-        room.checked_sub(image.names.iter().chain(&image.pulled_as).map(|name| name.len() + 3).sum())
-            .inspect(|left| room = *left)
-            .is_some()
+        let bytes: usize = image.names.iter().chain(&image.pulled_as).map(|name| name.len() + 3).sum();
+        let fits = bytes <= room;
+        if fits {
+            room -= bytes;
+        }
+        fits
     });
     images.truncate(MAX_IMAGES);
     images.sort_by(|a, b| (b.bytes, &a.id).cmp(&(a.bytes, &b.id)));
@@ -277,6 +275,22 @@ mod tests {
         );
         assert_eq!(visit(&gone, 30, &Snapshot::default(), &removal), gone, "told twice");
         assert_eq!(visit(&gone, 25, &Snapshot { unused: vec![image], ..Snapshot::default() }, &[]), gone, "told late");
+    }
+
+    #[test]
+    fn a_tag_that_has_moved_to_another_image_is_not_lost_with_the_old_one() {
+        let with = |image| Snapshot { unused: vec![image], ..Snapshot::default() };
+        let before = visit(&InventoryStatus::default(), 10, &with(stored(1, &["a.io/app:1", "a.io/app:old"])), &[]);
+        let after = visit(&before, 20, &with(stored(2, &["a.io/app:1"])), &[]);
+        assert_eq!(after.losses[0].names, ["a.io/app:old"]);
+    }
+
+    #[test]
+    fn a_look_after_the_kubelet_takes_no_image_that_another_job_saw_first_for_lost() {
+        let image = stored(1, &["a.io/app:1"]);
+        let snapshot = Snapshot { began: None, unused: vec![image.clone()], ..Snapshot::default() };
+        let before = visit(&InventoryStatus::default(), 10, &snapshot, &[]);
+        assert!(visit(&before, 20, &snapshot, &[item(&image, Outcome::Pulled, "")]).losses.is_empty());
     }
 
     #[test]

@@ -1,34 +1,34 @@
-//! Reads workers' logs beside a job's passes, so that a kubelet which does not answer holds up only its own node.
+//! Reads workers' logs beside a job's reconciles, so that a kubelet which does not answer holds up only its own node.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use futures::FutureExt;
-use futures::future::{LocalBoxFuture, Shared};
+use futures::future::{BoxFuture, Shared};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::LogParams;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tracing::Instrument;
 
 use super::inventory::{self, Visit};
-use crate::cluster::{Context, Error, Queue};
-use crate::pods::{Pod, WORKER};
+use super::view::WorkerLog;
+use crate::cluster::{Error, Triggers, with_timeout};
+use crate::context::Context;
+use crate::pods::WORKER;
 use crate::protocol::Record;
 
+const LOG_LIMIT: i64 = 8 << 20;
 /// Logs can be large, so only this many are read at once, besides those whose kubelets are slow.
 const READS_AT_ONCE: usize = 8;
-/// After this, a read no longer holds up a pass or another read.
+/// After this, a read no longer holds up a reconcile or another read.
 const SLOW: Duration = Duration::from_secs(1);
 
-/// A log to read.
-pub struct Wanted<'a> {
-    pub pod: &'a Pod,
-    /// When its worker exited. Without that, the log has only the pulls that have ended so far.
-    pub exited: Option<Timestamp>,
-}
-
-/// Gives `None` if the log cannot be read.
-type Read = Shared<LocalBoxFuture<'static, Option<Record>>>;
+/// A read that may still be under way. It gives `None` if the log cannot be read.
+type Read = Shared<BoxFuture<'static, Option<Record>>>;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ReadKey {
@@ -36,96 +36,111 @@ struct ReadKey {
     has_exited: bool,
 }
 
-impl Wanted<'_> {
-    fn key(&self) -> ReadKey {
-        ReadKey { pod_uid: self.pod.metadata.uid.clone(), has_exited: self.exited.is_some() }
+impl ReadKey {
+    fn of(log: &WorkerLog) -> Self {
+        Self { pod_uid: log.pod.metadata.uid.clone(), has_exited: log.exited.is_some() }
     }
 }
 
-pub struct Logs {
-    context: Rc<Context>,
-    queue: Rc<Queue>,
-    permits: Rc<Semaphore>,
+/// Starts each read once, and keeps its result for as long as the job asks for it.
+pub struct LogReader {
+    context: Arc<Context>,
+    triggers: Arc<Triggers>,
+    permits: Arc<Semaphore>,
     /// By the job's name.
-    reads: RefCell<BTreeMap<String, BTreeMap<ReadKey, Read>>>,
+    reads: Mutex<BTreeMap<String, BTreeMap<ReadKey, Read>>>,
 }
 
-impl Logs {
-    pub fn new(context: Rc<Context>, queue: Rc<Queue>) -> Self {
-        Self { context, queue, permits: Rc::new(Semaphore::new(READS_AT_ONCE)), reads: RefCell::default() }
+impl LogReader {
+    pub fn new(context: Arc<Context>, triggers: Arc<Triggers>) -> Self {
+        Self { context, triggers, permits: Arc::new(Semaphore::new(READS_AT_ONCE)), reads: Mutex::default() }
     }
 
-    /// Returns the records that are in after a moment. Each of the others wakes the job when it is.
-    pub async fn read<'a>(&self, job: &str, wanted: Vec<Wanted<'a>>) -> Vec<(Wanted<'a>, Option<Record>)> {
-        let mut earlier = self.reads.borrow_mut().remove(job).unwrap_or_default();
+    /// Returns the records that are in after a moment. Each of the others triggers a reconcile when it is.
+    pub async fn read(&self, job: &str, logs: Vec<WorkerLog>) -> Vec<(WorkerLog, Option<Record>)> {
+        let mut earlier = self.reads.lock().remove(job).unwrap_or_default();
         let (mut reads, mut started) = (BTreeMap::new(), Vec::new());
-        for log in &wanted {
-            let read = earlier.remove(&log.key()).unwrap_or_else(|| {
-                let read = self.start(job, log);
+        for log in &logs {
+            let read = earlier.remove(&ReadKey::of(log)).unwrap_or_else(|| {
+                let read = self.start(job, log.clone());
                 started.push(read.clone());
                 read
             });
-            reads.insert(log.key(), read);
+            reads.insert(ReadKey::of(log), read);
         }
         let _ = tokio::time::timeout(SLOW, futures::future::join_all(started)).await;
-        let with_record = |log: Wanted<'a>| Some((reads.get(&log.key())?.peek()?.clone(), log));
-        let records = wanted.into_iter().filter_map(with_record).map(|(record, log)| (log, record)).collect();
+        let with_record = |log: WorkerLog| {
+            let record = reads.get(&ReadKey::of(&log))?.peek()?.clone();
+            Some((log, record))
+        };
+        let records = logs.into_iter().filter_map(with_record).collect();
         if !reads.is_empty() {
-            self.reads.borrow_mut().insert(job.to_owned(), reads);
+            self.reads.lock().insert(job.to_owned(), reads);
         }
         records
     }
 
     pub fn forget(&self, job: &str) {
-        self.reads.borrow_mut().remove(job);
+        self.reads.lock().remove(job);
     }
 
-    fn start(&self, job: &str, log: &Wanted<'_>) -> Read {
+    fn start(&self, job: &str, log: WorkerLog) -> Read {
+        let span = tracing::info_span!("read_log", node = log.pod.node, pod = log.pod.metadata.name);
         let (context, permits, name) = (self.context.clone(), self.permits.clone(), job.to_owned());
-        let (pod, exited) = (log.pod.clone(), log.exited);
         let read = async move {
             let permit = permits.acquire().await;
-            let mut record = std::pin::pin!(collect(&context, &name, &pod, exited));
+            let mut record = std::pin::pin!(collect(&context, &name, &log));
             if let Ok(record) = tokio::time::timeout(SLOW, &mut record).await {
                 return record;
             }
             drop(permit);
             record.await
         };
-        let (read, queue, job) = (read.boxed_local().shared(), self.queue.clone(), job.to_owned());
-        tokio::task::spawn_local(read.clone().map(move |_| queue.wake(job)));
+        let (read, triggers, job) = (read.instrument(span).boxed().shared(), self.triggers.clone(), job.to_owned());
+        tokio::spawn(read.clone().map(move |_| triggers.trigger(job, "a worker's log was read")));
         read
     }
 }
 
 /// Reads a worker's record, and puts its image list into the node's inventory before the job counts the node.
-async fn collect(context: &Context, job: &str, pod: &Pod, exited: Option<Timestamp>) -> Option<Record> {
+async fn collect(context: &Context, job: &str, WorkerLog { pod, exited }: &WorkerLog) -> Option<Record> {
     let (api, meta) = (&context.api, &pod.metadata);
-    let log = with_retries(async || api.log(&meta.namespace, &meta.name, WORKER).await).await;
-    let log = log.inspect_err(|error| tracing::warn!(pod = meta.name, %error, "cannot read a log")).ok()?;
+    let pods = api.namespaced::<Pod>(&meta.namespace);
+    let params = LogParams { container: Some(WORKER.to_owned()), limit_bytes: Some(LOG_LIMIT), ..LogParams::default() };
+    let log = match with_retries(|| with_timeout(pods.logs(&meta.name, &params))).await {
+        Ok(log) => log,
+        Err(error) => {
+            tracing::warn!(%error, "cannot read a log");
+            return None;
+        }
+    };
     let (Some(exited), Some(mut record)) = (exited, Record::from_log(&log)) else {
         return Some(Record::from_partial_lines(&log));
     };
     drop(log);
     let node = context.nodes.get(&pod.node).filter(|node| node.has_run(meta));
     if let (Some(snapshot), Some(node)) = (record.node.take(), node) {
-        let visit = Visit::new(job, meta, exited, &snapshot, &record.items, Timestamp::now());
-        if let Err(error) = with_retries(async || inventory::refresh(api, &node, &visit).await).await {
-            tracing::warn!(node = node.name, %error, "cannot refresh the inventory");
+        let visit = Visit::new(job, meta, *exited, &snapshot, &record.items, Timestamp::now());
+        if let Err(error) = with_retries(|| inventory::refresh(api, &node, &visit)).await {
+            tracing::warn!(%error, "cannot refresh the inventory");
         }
     }
     Some(record)
 }
 
 /// For reads and writes that a job can do without, and so must not wait long for.
-async fn with_retries<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
-    for pause in [100, 500] {
-        match attempt().await {
-            Err(error @ Error::Refused { .. }) if !error.is(403) && !error.is(404) => {}
-            Err(Error::Unanswered(_)) if pause == 100 => {}
-            outcome => return outcome,
+async fn with_retries<T, F: Future<Output = Result<T, Error>>>(attempt: impl FnMut() -> F) -> Result<T, Error> {
+    let backoff =
+        ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_factor(5.0).with_max_times(2);
+    let mut failures = 0;
+    let is_worth_retrying = |error: &Error| {
+        failures += 1;
+        match error {
+            Error::Refused(_) => !error.is_forbidden() && !error.is_not_found(),
+            // Each of these may have taken the whole timeout.
+            Error::Unanswered(_) => failures == 1,
+            Error::Unreadable(_) | Error::NotLeader => false,
         }
-        tokio::time::sleep(Duration::from_millis(pause)).await;
-    }
-    attempt().await
+    };
+    attempt.retry(backoff).when(is_worth_retrying).await
 }

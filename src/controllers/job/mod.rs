@@ -1,262 +1,220 @@
-//! The ImageJob controller: this file observes and applies, and [`plan`] decides.
+//! The ImageJob controller. It pulls and removes images, through one pod at a time on each of a job's nodes.
+//!
+//! This file does the I/O around [`plan`], which decides.
 
+mod cleanup;
+mod conclusion;
 pub mod inventory;
 mod logs;
+pub mod names;
 mod node_task;
 pub mod order;
 pub mod plan;
+pub mod protection;
 mod pulls;
 mod rate_limit;
+mod results;
 mod scans;
-mod tally;
 #[cfg(test)]
 mod tests;
-pub mod turns;
+mod turns;
+pub mod view;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use futures::StreamExt;
 use jiff::Timestamp;
-use serde::Deserialize;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Event, PodTemplate};
+use kube::api::ListParams;
+use kube::runtime::controller::{Action, Config, Controller};
+use parking_lot::Mutex;
+use tracing::instrument;
 
-use self::logs::{Logs, Wanted};
+use self::logs::LogReader;
 use self::order::{Inputs, PodBuilder};
-use self::plan::{PodReports, View};
-use self::turns::{ASKER_PREFIX, asker};
-use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Mode, NodeTask, Owner, Reason, Step, Target};
-use crate::cluster::metrics::JobMetrics;
-use crate::cluster::{Cache, Context, Controller, Effect, Error, Next, Query, Queue, in_namespace};
+use self::view::{PodReports, View, asker};
+use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason};
+use crate::cluster::{Applied, Effect, Error, ObjectKey, Requeue, Triggers, with_timeout};
+use crate::context::Context;
 use crate::nodes::Node;
-use crate::pods::{Pod, State, WORKER};
-use crate::protect::{self, Protection, TenantImages};
+use crate::pods::{Pod, WorkerPod};
+use crate::protect::{Protection, TenantImages};
 use crate::protocol::Fault;
 
-const STARTS_AT_ONCE: usize = 8;
+pub const NAME: &str = "imagejob";
+const CONCURRENCY: u16 = 16;
+const PODS_AT_ONCE: usize = 8;
 
-pub struct Jobs {
-    context: Rc<Context>,
-    jobs: Rc<Cache<ImageJob>>,
-    queue: Rc<Queue>,
-    /// What resources other than jobs protect on a node.
-    protection: Box<dyn Fn(&Node) -> Protection>,
-    on_news: Box<dyn Fn(&JobMetrics)>,
+struct JobContext {
+    shared: Arc<Context>,
+    triggers: Arc<Triggers>,
+    logs: LogReader,
     /// By the job's name. Anything here can be read again.
-    notes: RefCell<BTreeMap<String, PodReports>>,
-    logs: Logs,
+    reports: Mutex<BTreeMap<String, PodReports>>,
 }
 
-impl Jobs {
-    pub fn new(
-        context: Rc<Context>,
-        jobs: Rc<Cache<ImageJob>>,
-        protection: impl Fn(&Node) -> Protection + 'static,
-        on_news: impl Fn(&JobMetrics) + 'static,
-    ) -> Self {
-        let queue = Rc::new(Queue::default());
-        let all = jobs.clone();
-        let unfinished =
-            move || all.all().iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name.clone()).collect();
-        queue.wake_for(&jobs, |job| [job.metadata.name.clone()]);
-        queue.wake_for(&context.pods, |pod| {
-            pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| job.name.clone())
-        });
-        queue.wake_on(&jobs, unfinished.clone());
-        queue.wake_on(&context.nodes, unfinished);
-        context.wake_waiting(&queue, ASKER_PREFIX);
-        let logs = Logs::new(context.clone(), queue.clone());
-        let (protection, on_news) = (Box::new(protection), Box::new(on_news));
-        Self { context, jobs, queue, protection, on_news, notes: RefCell::default(), logs }
+/// Runs the controller until the future is dropped.
+pub async fn run(shared: Arc<Context>) {
+    let (triggers, keys, store) = Triggers::new(Kind::IMAGE_JOB, shared.metrics.reconciles(NAME));
+    shared.subscribe(&triggers, view::triggers);
+    let logs = LogReader::new(shared.clone(), triggers.clone());
+    let context = Arc::new(JobContext { shared, triggers, logs, reports: Mutex::default() });
+    Controller::for_stream_with(keys, store, Kind::IMAGE_JOB)
+        .with_config(Config::default().concurrency(CONCURRENCY))
+        .run(reconcile, error_policy, context)
+        .for_each(async |_| ())
+        .await;
+}
+
+#[instrument(skip_all, fields(kind = "ImageJob", object = job.name()))]
+async fn reconcile(job: Arc<ObjectKey>, context: Arc<JobContext>) -> Result<Action, Error> {
+    let outcome = context.triggers.paced(&job, observe_plan_apply(job.name(), &context)).await;
+    if context.shared.jobs.get(job.name()).is_none_or(|job| job.is_finished()) {
+        context.reports.lock().remove(job.name());
+        context.logs.forget(job.name());
+        context.shared.api.slots.write().withdraw(&asker(job.name()));
     }
+    outcome
+}
 
-    fn pods_of(&self, job: &ImageJob) -> BTreeMap<String, Pod> {
-        let all = self.context.pods.all();
-        let pods = in_namespace(&all, &self.context.settings().namespace)
-            .filter(|pod| pod.metadata.is_owned_by(&job.metadata));
-        pods.map(|pod| (pod.metadata.name.clone(), pod.clone())).collect()
+fn error_policy(job: Arc<ObjectKey>, error: &Error, context: Arc<JobContext>) -> Action {
+    // Other jobs must not wait for slots that this one cannot use now.
+    context.shared.api.slots.write().withdraw(&asker(job.name()));
+    Action::requeue(context.triggers.back_off(&job, error))
+}
+
+async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue, Error> {
+    let (shared, api) = (&context.shared, &context.shared.api);
+    let Some(job) = shared.jobs.get(name) else { return Ok(Requeue::default()) };
+    let reports = read_reports(&job, context).await?;
+
+    // The job may have changed while those were read.
+    let Some(job) = shared.jobs.get(name).filter(|current| current.metadata.uid == job.metadata.uid) else {
+        return Ok(Requeue::soon());
+    };
+    let (planned, sizes) = {
+        let (state, refusals) = (shared.state(), api.refusals.read());
+        let planned =
+            plan::plan(&View::new(&state, &job, &reports, &refusals), &mut api.slots.write(), Timestamp::now());
+        let sizes = order::known_sizes(&job, &planned.starts, &state.inventories);
+        (planned, sizes)
+    };
+    planned.plan.log();
+
+    // The status records each task before its pod is created, so that a restart loses no pod.
+    if let Some(status) = &planned.plan.status {
+        api.apply_status(&Kind::IMAGE_JOB.target(&job.metadata), status).await?;
+        shared.count_job_progress(&planned.metrics);
     }
-
-    /// Reads what the caches do not hold: the logs of workers that have ended, and why others have not started.
-    async fn gather(&self, job: &ImageJob, notes: &mut PodReports) -> Result<(), Error> {
-        let (api, namespace, now) = (&self.context.api, &self.context.settings().namespace, Timestamp::now());
-        let progress = job.status.as_ref().and_then(|status| status.progress.as_ref());
-        let pods = self.pods_of(job);
-        let node_tasks = progress.iter().flat_map(|progress| &progress.node_tasks);
-        let node_tasks: Vec<_> = node_tasks.filter_map(|it| Some((it, pods.get(&order::pod_name(job, it))?))).collect();
-        let timeout = plan::spec_of(job).pace.node_timeout;
-        let logs = node_tasks.iter().filter_map(|&(node_task, pod)| match pod.container(WORKER)?.state {
-            State::Exited { at, .. } => Some(Wanted { pod, exited: Some(at) }),
-            State::Running if node_task.step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
-                Some(Wanted { pod, exited: None })
-            }
-            _ => None,
-        });
-        (notes.records, notes.overdue_records) = Default::default();
-        for (log, record) in self.logs.read(&job.metadata.name, logs.collect()).await {
-            let records = if log.exited.is_some() { &mut notes.records } else { &mut notes.overdue_records };
-            records.insert(log.pod.metadata.name.clone(), record);
-        }
-
-        let flying: Vec<_> = node_tasks.into_iter().map(|(_, pod)| pod).collect();
-        let is_stalled = |pod: &&Pod| !pod.has_started() && now >= plan::STALL.after(pod.metadata.creation_timestamp);
-        if flying.iter().any(is_stalled) && now >= Duration::seconds(2).after(notes.warnings_read) {
-            notes.warnings_read = now;
-            let query = Query {
-                namespace: namespace.clone(),
-                fields: "type=Warning,involvedObject.kind=Pod".into(),
-                ..Query::default()
-            };
-            let events = api.list::<PodEvent>(Kind::EVENT, &query).await.unwrap_or_default();
-            // The kubelet warns of a missing pull secret, and starts the pod all the same.
-            let ours = events
-                .into_iter()
-                .filter(|event| event.reason != "FailedToRetrieveImagePullSecret")
-                .filter(|event| flying.iter().any(|pod| pod.metadata.uid == event.involved_object.uid));
-            notes.warnings = ours.map(|event| (event.involved_object.name, event.message)).collect();
-        }
-        let mode = job.status.as_ref().and_then(|status| status.mode);
-        if job.spec.is_none() && !job.is_finished() && mode != Some(Mode::DryRun) {
-            let template = api.get::<Value>(Kind::POD_TEMPLATE, namespace, &job.metadata.name).await?;
-            notes.template = template.map(|mut object| object["template"].take());
-        }
-        Ok(())
+    let Some(status) = planned.plan.status.as_ref().or(job.status.as_ref()) else { return Ok(planned.plan.requeue) };
+    let starter = PodStarter { context: shared, job: &job, status, reports: &reports, sizes: &sizes };
+    let starts: Vec<_> = planned.starts.iter().map(|task| starter.start(task)).collect();
+    let starts = futures::stream::iter(starts).buffer_unordered(PODS_AT_ONCE).collect::<Vec<_>>();
+    let (started, applied) = futures::join!(starts, api.apply(planned.plan.effects));
+    let outcomes: Vec<_> = started.into_iter().chain([applied]).collect::<Result<_, _>>()?;
+    if outcomes.contains(&Applied::Refused) {
+        return Ok(Requeue::soon());
     }
+    // With a pause, a large job counts many nodes in each write.
+    Ok(planned.plan.requeue.with_pause(Duration::milliseconds(status.desired.clamp(0, 200).cast_unsigned() * 5)))
+}
 
-    /// Makes a flight's pod. What is protected is worked out last, so that it is as fresh as it can be.
-    async fn start(
-        &self,
-        job: &ImageJob,
-        status: &ImageJobStatus,
-        node_task: &NodeTask,
-        notes: &PodReports,
-        sizes: &BTreeMap<usize, u64>,
-    ) -> Result<bool, Error> {
-        let (api, settings) = (&self.context.api, self.context.settings());
-        let is_member = |node: &Rc<Node>| status.progress.as_ref().is_some_and(|it| it.members.contains(&node.uid));
-        let Some(node) = self.context.nodes.get(&node_task.node).filter(is_member) else { return Ok(false) };
-        let launch = PodBuilder { job, status, node_task, node: &node, settings: &settings };
-        let mut inputs = Inputs {
-            protection: Protection::Known(Vec::new()),
-            inventory: None,
-            template: notes.template.as_ref(),
-            sizes,
-        };
-        if launch.needs_protection() {
-            let (query, mut needed) =
-                (Query { fields: format!("spec.nodeName={}", node.name), ..Query::default() }, TenantImages::default());
-            let note = |pod: Pod| {
-                if !pod.is_finished() {
-                    needed.add(&pod.metadata.namespace, pod.images());
-                }
-            };
-            let mut protection = match api.for_each(Kind::POD, &query, note).await {
-                Ok(()) => Protection::Known(vec![needed.into_bound_pods_rule()]),
-                Err(error) => Protection::Unknown(format!("cannot list the node's pods: {error}")),
-            };
-            if launch.needs_inventory(&self.context.inventories.all()) {
+/// Reads what the caches do not hold: workers' logs, the Warnings about pods that do not start, and a PodTemplate.
+async fn read_reports(job: &ImageJob, context: &JobContext) -> Result<PodReports, Error> {
+    let (name, api, now) = (&job.metadata.name, &context.shared.api, Timestamp::now());
+    let namespace = context.shared.eraser.settings().namespace.clone();
+    let pods = view::task_pods(&context.shared.state(), job);
+    let mut reports = context.reports.lock().get(name).cloned().unwrap_or_default();
+
+    let has_stalled_pod = pods.iter().any(|(_, pod)| view::is_stalled(pod, now));
+    if has_stalled_pod && now >= Duration::seconds(2).after(reports.warnings_read) {
+        let params = ListParams::default().fields("type=Warning,involvedObject.kind=Pod");
+        let events = with_timeout(api.namespaced::<Event>(&namespace).list(&params)).await;
+        let events = events.map(|list| list.items).unwrap_or_default();
+        (reports.warnings, reports.warnings_read) =
+            (view::warnings_about(pods.iter().map(|(_, pod)| &**pod), events), now);
+        context.reports.lock().insert(name.clone(), reports.clone());
+    }
+    for (log, record) in context.logs.read(name, view::logs_to_read(job, pods, now)).await {
+        reports.add_record(&log, record);
+    }
+    if view::needs_template(job) {
+        let template = with_timeout(api.namespaced::<PodTemplate>(&namespace).get_opt(name)).await?;
+        reports.template = template.map(|object| object.template.unwrap_or_default());
+    }
+    Ok(reports)
+}
+
+/// Creates the pods that one reconcile has decided on.
+struct PodStarter<'a> {
+    context: &'a Context,
+    job: &'a ImageJob,
+    status: &'a ImageJobStatus,
+    reports: &'a PodReports,
+    sizes: &'a BTreeMap<usize, u64>,
+}
+
+impl PodStarter<'_> {
+    #[instrument(skip_all, fields(node = task.node, step = task.step.name()))]
+    async fn start(&self, task: &NodeTask) -> Result<Applied, Error> {
+        let (api, settings) = (&self.context.api, self.context.eraser.settings());
+        let Some(node) = view::node_of(&self.context.nodes.all(), self.status, task) else { return Ok(Applied::Done) };
+        let builder = PodBuilder { job: self.job, status: self.status, task, node: &node, settings: &settings };
+        let (protection, template) = (Protection::Known(Vec::new()), self.reports.template.as_ref());
+        let mut inputs = Inputs { protection, inventory: None, template, sizes: self.sizes };
+        if builder.needs_protection() {
+            // The protection is worked out last, so that it is as fresh as it can be.
+            let mut from_reads = self.pods_bound_to(&node).await;
+            if builder.needs_inventory(&self.context.inventories.all()) {
                 match inventory::read(api, &node).await {
                     Ok(inventory) => inputs.inventory = inventory,
                     Err(error) => {
-                        protection = Protection::Unknown(format!("cannot read the node's inventory: {error}"))
+                        from_reads = Protection::Unknown(format!("cannot read the node's inventory: {error}"))
                     }
                 }
             }
-            let pulled = self.jobs.synced().map(|jobs| protect::concurrent_jobs(&jobs, &job.metadata, &node));
-            inputs.protection = protection.and(pulled.into()).and((self.protection)(&node));
+            let Some(from_caches) = protection::on_node(&self.context.state(), self.job, &node) else {
+                tracing::debug!("waiting for the caches to be listed");
+                return Ok(Applied::Refused);
+            };
+            inputs.protection = from_reads.and(from_caches);
         }
-        let name = order::pod_name(job, node_task);
-        let built = match launch.build(inputs, Timestamp::now()) {
-            Ok(built) => built,
+        match builder.build(inputs, Timestamp::now()) {
+            Ok(pod) => self.create(pod).await,
             Err(cause) => {
+                tracing::debug!(cause, "not creating the pod");
                 let fault = Fault::new(Reason::ProtectionUnknown, format!("nothing was removed: {cause}"));
-                api.refusals.borrow_mut().note(&name, fault, true, Timestamp::now());
-                return Ok(true);
+                api.refusals.write().note_refusal(&names::pod_name(self.job, task), fault, Timestamp::now());
+                Ok(Applied::Refused)
+            }
+        }
+    }
+
+    /// What the node's unfinished pods need, including those that have no container yet.
+    async fn pods_bound_to(&self, node: &Node) -> Protection {
+        let mut needed = TenantImages::default();
+        let note = |pod: Pod| {
+            if !pod.is_finished() {
+                needed.add(&pod.metadata.namespace, pod.images());
             }
         };
-        let mut refused = false;
-        if let Some(map) = built.config_map {
+        match self.context.api.for_each_pod_on(&node.name, note).await {
+            Ok(()) => Protection::Known(vec![needed.into_bound_pods_rule()]),
+            Err(error) => Protection::Unknown(format!("cannot list the node's pods: {error}")),
+        }
+    }
+
+    async fn create(&self, WorkerPod { pod, config_map }: WorkerPod) -> Result<Applied, Error> {
+        let api = &self.context.api;
+        tracing::debug!(pod = pod.metadata.name, "creating the pod");
+        if let Some(map) = config_map {
             // An earlier pod of this name may have left one, whose order knows nothing of the pulls since.
-            let (namespace, unknown) = (settings.namespace.clone(), String::new);
-            let earlier =
-                Target { kind: Kind::CONFIG_MAP, namespace, name, uid: unknown(), resource_version: unknown() };
-            api.perform(vec![Effect::Delete(earlier)]).await?;
-            refused = api.perform(vec![Effect::Create(Kind::CONFIG_MAP, map)]).await?;
+            api.apply(vec![Effect::Delete(Kind::CONFIG_MAP.target(&Meta::from(&map.metadata)))]).await?;
+            if api.apply(vec![Effect::create_config_map(map)]).await? == Applied::Refused {
+                return Ok(Applied::Refused);
+            }
         }
-        Ok(refused || api.perform(vec![Effect::Create(Kind::POD, built.pod)]).await?)
+        api.apply(vec![Effect::create_pod(pod)]).await
     }
-
-    async fn pass(&self, name: &str, notes: &mut PodReports) -> Result<Next, Error> {
-        let (api, settings) = (&self.context.api, self.context.settings());
-        let Some(job) = self.jobs.get(name) else { return Ok(Next::default()) };
-        self.gather(&job, notes).await?;
-
-        let Some(job) = self.jobs.get(name).filter(|now| now.metadata.uid == job.metadata.uid) else {
-            return Ok(Next::at_once());
-        };
-        let outcome = plan::plan(
-            &View {
-                job: &job,
-                nodes: &self.context.nodes.all(),
-                pods: &self.pods_of(&job),
-                notes,
-                refusals: &api.refusals.borrow(),
-                all_pods: &self.context.pods.all(),
-                settings: &settings,
-            },
-            &mut api.slots.borrow_mut(),
-            Timestamp::now(),
-        );
-        if let Some(status) = &outcome.plan.status {
-            api.apply_status(&Kind::IMAGE_JOB.target(&job.metadata), status).await?;
-            (self.on_news)(&outcome.news);
-        }
-
-        let Some(status) = outcome.plan.status.as_ref().or(job.status.as_ref()) else {
-            return Ok(outcome.plan.requeue.into());
-        };
-        let pulls = outcome.starts.iter().any(|node_task| node_task.step == Step::Pull);
-        let sizes = if pulls { order::known_sizes(&job, &self.context.inventories.all()) } else { BTreeMap::new() };
-        let starts = outcome.starts.iter().map(|node_task| self.start(&job, status, node_task, notes, &sizes));
-        let starts = futures::stream::iter(starts).buffer_unordered(STARTS_AT_ONCE).collect::<Vec<_>>();
-        let (started, performed) = futures::join!(starts, api.perform(outcome.plan.effects));
-        if started.into_iter().try_fold(performed?, |refused, start| start.map(|this| refused || this))? {
-            return Ok(Next::at_once());
-        }
-        // A large job counts many nodes in each write.
-        let rest = std::time::Duration::from_millis(status.desired.clamp(0, 200).cast_unsigned() * 5);
-        Ok(Next { wake: outcome.plan.requeue, rest })
-    }
-}
-
-impl Controller for Jobs {
-    const NAME: &'static str = "imagejob";
-
-    fn queue(&self) -> &Queue {
-        &self.queue
-    }
-
-    async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let mut notes = self.notes.borrow_mut().remove(name).unwrap_or_default();
-        let outcome = self.pass(name, &mut notes).await;
-        let is_running = self.jobs.get(name).is_some_and(|job| !job.is_finished());
-        if is_running {
-            self.notes.borrow_mut().insert(name.to_owned(), notes);
-        } else {
-            self.logs.forget(name);
-        }
-        if !is_running || outcome.is_err() {
-            self.context.api.slots.borrow_mut().withdraw(&asker(name));
-        }
-        outcome
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PodEvent {
-    involved_object: Owner,
-    reason: String,
-    message: String,
 }

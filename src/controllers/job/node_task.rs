@@ -1,10 +1,16 @@
-//! One node's way through a job's steps. Pure.
+//! One node's way through a job's steps, from being taken to being counted. Pure.
 
-use super::order::pod_name;
-use super::plan::{Pass, STALL};
-use crate::api::{Duration, ImageIndexes, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds};
+use jiff::Timestamp;
+
+use super::names::pod_name;
+use super::pulls::PullSteps;
+use super::results::{Next, NodeResult, Results};
+use super::scans::ScanSteps;
+use super::view::{STALL, View};
+use crate::api::{Duration, ImageJobSpec, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds};
+use crate::cluster::Requeue;
 use crate::nodes::Node;
-use crate::pods::{Pod, PodOutcome, State, WORKER, template_outcome, worker_outcome};
+use crate::pods::{Pod, PodOutcome, State, WORKER, pull_states, template_outcome, worker_outcome};
 use crate::protocol::{Fault, ORDER_LIFE, Record, Summary};
 
 /// A node is NotReady for a moment whenever its runtime restarts.
@@ -15,304 +21,294 @@ const LOG_POLL: Duration = Duration::seconds(1);
 const FIRST_BACKOFF: Duration = Duration::seconds(4);
 const LONGEST_BACKOFF: Duration = Duration::seconds(300);
 
-pub(super) enum Move {
-    Stay,
-    /// To a new pod, or to a wait for one.
-    To(Step),
-    Retry,
-    Land(Landing),
+const UNDER_PRESSURE: Next = Next::skip(
+    Reason::DiskPressure,
+    "the node is under disk pressure: its kubelet admits no pod, and removes unused images itself",
+);
+
+/// Advances a job's tasks during one reconcile. Each ends up in `results`: among the tasks in hand, or in the counts.
+pub struct TaskPlanner<'a> {
+    pub view: &'a View<'a>,
+    pub spec: &'a ImageJobSpec,
+    pub results: &'a mut Results,
+    pub requeue: &'a mut Requeue,
+    pub now: Timestamp,
+    /// The tasks that are due for a pod and have none.
+    pub due: Vec<NodeTask>,
 }
 
-pub(super) enum Landing {
-    Succeeded,
-    Failed,
-    Skipped(Reason, &'static str),
-}
-
-impl Pass<'_> {
-    pub(super) fn take(&mut self, node: &Node) {
-        let todo: ImageIndexes = (0..self.spec.pulling.pull.len()).collect();
-        let mut node_task =
-            NodeTask { node: node.name.clone(), due: whole_seconds(self.now), todo, ..NodeTask::default() };
-        let first = match node.skip_reason() {
-            _ if !self.spec.nodes.matches(node) => {
-                Move::Land(Landing::Skipped(Reason::NodeGone, "the node no longer matches"))
-            }
-            Some((reason, message)) => Move::Land(Landing::Skipped(reason, message)),
-            None if self.status.mode == Some(Mode::PodTemplate) => Move::To(Step::Template),
-            None if node_task.todo.is_empty() => self.after_pulls(&mut node_task),
-            None => Move::To(Step::Pull),
+impl TaskPlanner<'_> {
+    /// Begins the task of a node whose turn has come.
+    pub fn begin(&mut self, node: &Node) {
+        let todo = (0..self.spec.pulling.pull.len()).collect();
+        let mut task = NodeTask { node: node.name.clone(), due: whole_seconds(self.now), todo, ..NodeTask::default() };
+        let first = if !self.spec.nodes.matches(node) {
+            Next::skip(Reason::NodeGone, "the node no longer matches")
+        } else if let Some((reason, message)) = node.skip_reason() {
+            Next::skip(reason, message)
+        } else if self.results.status.mode == Some(Mode::PodTemplate) {
+            Next::Step(Step::Template)
+        } else if task.todo.is_empty() {
+            self.pulls(&mut task).after_pulls()
+        } else {
+            Next::Step(Step::Pull)
         };
-        self.follow(node_task, first);
+        self.go_on(task, first);
     }
 
-    pub(super) fn fly(&mut self, mut node_task: NodeTask) {
-        let next = self.consider(&mut node_task);
-        self.follow(node_task, next);
+    /// Takes a task as far as it can go now.
+    pub fn advance(&mut self, mut task: NodeTask) {
+        let next = self.next_for(&mut task);
+        self.go_on(task, next);
     }
 
-    fn follow(&mut self, mut node_task: NodeTask, next: Move) {
+    fn go_on(&mut self, mut task: NodeTask, next: Next) {
+        if next != Next::Wait {
+            tracing::debug!(node = task.node, from = task.step.name(), ?next, "the task goes on");
+        }
         let delay = match next {
-            Move::Stay => return self.progress.node_tasks.push(node_task),
-            Move::Land(landing) => return self.land(&node_task, landing),
-            Move::To(step) => {
-                node_task.step = step;
+            Next::Wait => return self.results.progress.tasks.push(task),
+            Next::Finish(result) => {
+                self.scans(&mut task).release_claims();
+                return self.results.count_node(self.spec, &task, result);
+            }
+            Next::Step(step) => {
+                task.step = step;
                 Duration::default()
             }
-            Move::Retry => {
-                node_task.attempt = node_task.attempt.saturating_add(1);
-                FIRST_BACKOFF.doubled(node_task.attempt - 1, LONGEST_BACKOFF)
+            Next::Retry => {
+                task.attempt = task.attempt.saturating_add(1);
+                FIRST_BACKOFF.doubled(task.attempt - 1, LONGEST_BACKOFF)
             }
         };
-        node_task.serial = node_task.serial.wrapping_add(1);
-        node_task.due = whole_seconds(delay.after(self.now));
-        self.fly(node_task);
+        task.serial = task.serial.wrapping_add(1);
+        task.due = whole_seconds(delay.after(self.now));
+        self.advance(task);
     }
 
-    fn consider(&mut self, node_task: &mut NodeTask) -> Move {
-        let name = pod_name(self.view.job, node_task);
-        let pod = self.view.pods.get(&name);
-        if self.view.nodes.get(&node_task.node).is_some_and(|node| !self.progress.members.contains(&node.uid)) {
-            return Move::Land(Landing::Skipped(Reason::NodeGone, "the node was replaced by another of its name"));
+    fn pulls<'t>(&'t mut self, task: &'t mut NodeTask) -> PullSteps<'t> {
+        let has_disk_pressure = self.view.nodes.get(&task.node).is_some_and(|node| node.disk_pressure);
+        PullSteps { spec: self.spec, results: self.results, task, has_disk_pressure, now: self.now }
+    }
+
+    fn scans<'t>(&'t mut self, task: &'t mut NodeTask) -> ScanSteps<'t> {
+        ScanSteps { spec: self.spec, settings: self.view.settings, results: self.results, task }
+    }
+
+    fn next_for(&mut self, task: &mut NodeTask) -> Next {
+        let (node, pod) = (self.view.nodes.get(&task.node), self.view.pod_of(task));
+        if node.is_some_and(|node| !self.results.progress.members.contains(&node.uid)) {
+            return Next::skip(Reason::NodeGone, "the node was replaced by another of its name");
         }
         // A result counts even if its node has gone since.
-        if let Some(next) = pod.and_then(|pod| self.judge(node_task, pod)) {
+        if let Some(next) = pod.and_then(|pod| self.after_pod(task, pod)) {
             return next;
         }
-        let Some(node) = self.view.nodes.get(&node_task.node) else {
-            return Move::Land(Landing::Skipped(Reason::NodeGone, "the node was deleted"));
-        };
-        if !node.ready && self.has_reached(UNREADY_GRACE, node.ready_changed) {
-            return Move::Land(Landing::Skipped(Reason::NodeNotReady, "the node stopped being Ready"));
+        let Some(node) = node else { return Next::skip(Reason::NodeGone, "the node was deleted") };
+        if !node.ready && self.requeue.reached_or_requeue(UNREADY_GRACE.after(node.ready_changed), self.now) {
+            return Next::skip(Reason::NodeNotReady, "the node stopped being Ready");
         }
-        match pod {
-            Some(pod) => match self.overdue(node_task, node, pod) {
-                Some(fault) => self.give_up_pod(node_task, pod, fault),
-                None => Move::Stay,
-            },
-            None => self.launch(node_task, node, &name),
+        let Some(pod) = pod else { return self.without_pod(task, node) };
+        if !pod.has_started() {
+            // No watch reports the Events that say why, so they are read again and again.
+            let first_look = STALL.after(pod.metadata.creation_timestamp);
+            self.requeue.by(if self.now < first_look { first_look } else { STALL.after(self.now) });
         }
+        for (deadline, fault) in self.deadlines(task, node, pod) {
+            if self.requeue.reached_or_requeue(deadline, self.now) {
+                return self.give_up_pod(task, pod, fault);
+            }
+        }
+        Next::Wait
     }
 
-    pub(super) fn has_reached(&mut self, wait: Duration, since: jiff::Timestamp) -> bool {
-        self.out.plan.requeue.reached_or_requeue(wait.after(since), self.now)
-    }
-
-    /// For a flight that has no pod yet.
-    fn launch(&mut self, node_task: &mut NodeTask, node: &Node, name: &str) -> Move {
-        if !is_pulling(node_task.step) {
+    /// Asks for the task's pod, unless something has settled the step without one.
+    fn without_pod(&mut self, task: &mut NodeTask, node: &Node) -> Next {
+        if !task.step.is_pulling() {
             if !self.view.settings.node_filter.allows(node) {
-                return Move::Land(Landing::Skipped(Reason::Filtered, "the node filter keeps removal off this node"));
+                return Next::skip(Reason::Filtered, "the node filter keeps removal off this node");
             }
             if node.disk_pressure {
-                return Move::Land(UNDER_PRESSURE);
+                return UNDER_PRESSURE;
             }
         }
-        if let Some(next) = self.before_scan(node_task) {
+        let settled = match task.step {
+            Step::KubeletPull => self.pulls(task).before_kubelet_pull(),
+            Step::Template if self.view.reports.template.is_none() => {
+                Some(self.after_fault(task, Fault::new(Reason::TemplateGone, "the job's PodTemplate was deleted")))
+            }
+            _ => self.scans(task).before_pod(),
+        };
+        if let Some(next) = settled {
             return next;
         }
-        if node_task.step == Step::KubeletPull
-            && let Some(next) = self.before_kubelet_pull(node_task)
-        {
-            return next;
+        if let Some(refusal) = self.view.refusals.get(&pod_name(self.view.job, task)) {
+            let deadline = self.spec.pace.node_timeout.after(refusal.first);
+            if refusal.definite || self.requeue.reached_or_requeue(deadline, self.now) {
+                return self.after_fault(task, with_advice(&refusal.fault));
+            }
         }
-        if node_task.step == Step::Template && self.view.notes.template.is_none() {
-            return self.setback(node_task, Fault::new(Reason::TemplateGone, "the job's PodTemplate was deleted"));
+        if self.requeue.reached_or_requeue(task.due, self.now) {
+            self.due.push(task.clone());
         }
-        let refusal = self.view.refusals.get(name);
-        if let Some(refusal) =
-            refusal.filter(|it| it.definite || self.has_reached(self.spec.pace.node_timeout, it.first))
-        {
-            return self.setback(node_task, with_advice(&refusal.fault));
-        }
-        if self.out.plan.requeue.reached_or_requeue(node_task.due, self.now) {
-            self.out.starts.push(node_task.clone());
-        }
-        Move::Stay
+        Next::Wait
     }
 
-    /// Why a pod that has not ended is given up, if it is.
-    fn overdue(&mut self, node_task: &NodeTask, node: &Node, pod: &Pod) -> Option<Fault> {
-        let (created, timeout) = (pod.metadata.creation_timestamp, self.spec.pace.node_timeout);
-        let warning = self.view.notes.warnings.get(&pod.metadata.name).filter(|_| !pod.has_started());
-        let removes = node_task.step == Step::Remove && !self.spec.removal.dry_run;
-        if !pod.has_started() && self.has_reached(STALL, created) {
-            self.out.plan.requeue.by(STALL.after(self.now));
+    /// The times at which a pod that has not ended is given up, each with its fault. The most telling comes first.
+    fn deadlines(&self, task: &NodeTask, node: &Node, pod: &Pod) -> Vec<(Timestamp, Fault)> {
+        let (name, created, timeout) =
+            (&pod.metadata.name, pod.metadata.creation_timestamp, self.spec.pace.node_timeout);
+        if pod.has_started() {
+            let fault = Fault::new(Reason::Timeout, format!("pod {name} did not finish within {timeout}"));
+            return vec![(timeout.after(created), fault)];
         }
-        match warning {
+        let mut deadlines = Vec::new();
+        match self.view.reports.warnings.get(name) {
             Some(warning) if warning.contains("hostPath type check failed") => {
                 let socket = self.view.settings.socket_of(node);
                 let message = format!(
                     "there is no socket at {socket}: annotate the node with stowage.dev/runtime-socket, or set runtimeSocket in the chart"
                 );
-                Some(Fault::new(Reason::RuntimeUnreachable, message))
+                deadlines.push((Timestamp::MIN, Fault::new(Reason::RuntimeUnreachable, message)));
             }
-            Some(warning) if self.has_reached(START_GRACE.min(timeout), created) => {
-                Some(Fault::new(Reason::PodCannotStart, warning))
+            Some(warning) => {
+                deadlines.push((START_GRACE.min(timeout).after(created), Fault::new(Reason::PodCannotStart, warning)));
             }
-            // Its worker would refuse the order, and until then it keeps every pull off the node.
-            _ if removes && !pod.has_started() && self.has_reached(ORDER_LIFE, created) => {
-                let message =
-                    format!("nothing was removed: pod {} did not start within {ORDER_LIFE}", pod.metadata.name);
-                Some(Fault::new(Reason::OrderExpired, message))
-            }
-            _ if !self.has_reached(timeout, created) => None,
-            _ => {
-                let stage = if pod.has_started() { "finish" } else { "start" };
-                Some(Fault::new(Reason::Timeout, format!("pod {} did not {stage} within {timeout}", pod.metadata.name)))
-            }
+            None => {}
         }
+        // Its worker would refuse the order by then, and until then it keeps every pull off the node.
+        if task.step == Step::Remove && !self.spec.removal.dry_run {
+            let message = format!("nothing was removed: pod {name} did not start within {ORDER_LIFE}");
+            deadlines.push((ORDER_LIFE.after(created), Fault::new(Reason::OrderExpired, message)));
+        }
+        let message = format!("pod {name} did not start within {timeout}");
+        deadlines.push((timeout.after(created), Fault::new(Reason::Timeout, message)));
+        deadlines
     }
 
-    /// What follows from a pod that has ended.
-    fn judge(&mut self, node_task: &mut NodeTask, pod: &Pod) -> Option<Move> {
-        let ending = match node_task.step {
-            Step::KubeletPull => return self.judge_kubelet(node_task, pod),
+    /// What follows from the task's pod, if that has ended.
+    fn after_pod(&mut self, task: &mut NodeTask, pod: &Pod) -> Option<Next> {
+        let outcome = match task.step {
+            Step::KubeletPull => {
+                return match pull_states(pod) {
+                    Ok(states) => self.pulls(task).after_kubelet_pod(pod, states),
+                    Err(fault) => Some(self.after_fault(task, fault)),
+                };
+            }
             Step::Template => template_outcome(pod),
             _ => worker_outcome(pod, self.now),
         };
-        let summary = match ending {
-            PodOutcome::Open(requeue) => {
-                requeue.inspect(|time| self.out.plan.requeue.by(*time));
+        let summary = match outcome {
+            PodOutcome::Open(look_again) => {
+                if let Some(time) = look_again {
+                    self.requeue.by(time);
+                }
                 return None;
             }
-            PodOutcome::Failed(fault) => return Some(self.give_up_pod(node_task, pod, fault)),
-            PodOutcome::Done(_) if node_task.step == Step::Template => return Some(Move::Land(Landing::Succeeded)),
+            PodOutcome::Failed(fault) => return Some(self.give_up_pod(task, pod, fault)),
+            PodOutcome::Done(_) if task.step == Step::Template => return Some(Next::Finish(NodeResult::Succeeded)),
             PodOutcome::Done(summary) => *summary,
         };
-        let Some(record) = self.view.notes.records.get(&pod.metadata.name) else { return Some(self.await_log()) };
+        let Some(record) = self.view.reports.records.get(&pod.metadata.name) else { return Some(self.await_log()) };
         // A log that lacks the whole record has only partial ones.
-        let record = record.as_ref().filter(|record| !record.is_partial);
-        Some(self.conclude(node_task, pod, summary, record))
+        Some(self.after_worker(task, pod, summary, record.as_ref().filter(|record| !record.is_partial)))
     }
 
-    /// The log wakes the job when it is in. This is for a pod that changed after the logs were asked for.
-    fn await_log(&mut self) -> Move {
-        self.out.plan.requeue.by(LOG_POLL.after(self.now));
-        Move::Stay
+    /// The log triggers a reconcile when it is in. The requeue is for a pod that changed after the logs were asked for.
+    fn await_log(&mut self) -> Next {
+        self.requeue.by(LOG_POLL.after(self.now));
+        Next::Wait
     }
 
-    /// After a pod that has broken or run out of time. A pulling worker's log says how far it got.
-    fn give_up_pod(&mut self, node_task: &mut NodeTask, pod: &Pod, fault: Fault) -> Move {
+    /// After a pod that has failed or run out of time. A pulling worker's log says how far it got.
+    fn give_up_pod(&mut self, task: &mut NodeTask, pod: &Pod, fault: Fault) -> Next {
+        let (reports, has_timed_out) = (self.view.reports, fault.reason == Reason::Timeout);
         let records = match pod.container(WORKER).map(|worker| &worker.state) {
-            Some(State::Exited { .. }) if node_task.step == Step::Pull => &self.view.notes.records,
-            Some(State::Running) if node_task.step == Step::Pull && fault.reason == Reason::Timeout => {
-                &self.view.notes.overdue_records
-            }
-            _ => return self.setback(node_task, fault),
+            Some(State::Exited { .. }) if task.step == Step::Pull => &reports.records,
+            Some(State::Running) if task.step == Step::Pull && has_timed_out => &reports.overdue_records,
+            _ => return self.after_fault(task, fault),
         };
         match records.get(&pod.metadata.name) {
-            Some(Some(so_far)) if !so_far.summary.finished.is_empty() || fault.reason == Reason::Timeout => {
-                self.after_broken_pull(node_task, pod, so_far, &fault)
+            Some(Some(so_far)) if !so_far.summary.finished.is_empty() || has_timed_out => {
+                self.pulls(task).after_interrupted_worker(pod, so_far, &fault)
             }
-            Some(_) => self.setback(node_task, fault),
+            Some(_) => self.after_fault(task, fault),
             None => self.await_log(),
         }
     }
 
-    fn conclude(&mut self, node_task: &mut NodeTask, pod: &Pod, mut summary: Summary, record: Option<&Record>) -> Move {
+    /// After a worker that got to its end. `summary` is from its termination message, and `record` from its log.
+    fn after_worker(&mut self, task: &mut NodeTask, pod: &Pod, mut summary: Summary, record: Option<&Record>) -> Next {
+        // The termination message is small, so the log may list more problems.
         if let Some(record) = record.filter(|record| !record.summary.image_faults.is_empty()) {
             summary.image_faults.clone_from(&record.summary.image_faults);
         }
         if let Some(record) = record.filter(|record| !record.summary.warnings.is_empty()) {
             summary.warnings.clone_from(&record.summary.warnings);
         }
-        let will_repeat =
-            node_task.step == Step::Remove && !summary.is_clean() && node_task.attempt < self.spec.retries;
+        let will_repeat = task.step == Step::Remove && !summary.is_clean() && task.attempt < self.spec.retries;
         // The next attempt will report again whatever is still there.
         let items = record
             .iter()
             .flat_map(|record| &record.items)
             .filter(|item| !will_repeat || item.outcome == Outcome::Removed)
-            .filter(|item| !node_task.timed_out || item.outcome == Outcome::Pulled);
-        self.add_work(node_task, &summary, items);
-        if let Some(fault) = summary.fault {
-            return self.setback(node_task, fault);
+            .filter(|item| !task.timed_out || item.outcome == Outcome::Pulled);
+        self.results.add_work(&task.node, &summary, items);
+        if task.step == Step::Remove && !self.spec.removal.dry_run {
+            self.results.metrics.removed.push((task.node.clone(), summary.removed));
         }
-        match node_task.step {
-            Step::Pull => self.after_pull_pod(node_task, pod, &summary),
-            Step::Measure => self.after_measuring(node_task, &summary, record),
-            Step::Survey | Step::Scan => match record {
-                Some(record) => self.after_scan_step(node_task, record),
-                None => self.setback(
-                    node_task,
-                    Fault::new(Reason::WorkerFailed, "the pod's log, which lists the images, cannot be read"),
-                ),
-            },
-            _ if will_repeat => Move::Retry,
-            _ => {
-                summary
-                    .image_faults
-                    .iter()
-                    .for_each(|each| self.note_failure(&node_task.node, &each.image, &each.fault));
-                if let Some(warning) = &summary.warning {
-                    self.note_warning(&node_task.node, "", warning);
-                }
-                Move::Land(if summary.image_faults.is_empty() { Landing::Succeeded } else { Landing::Failed })
+        if let Some(fault) = summary.fault {
+            return self.after_fault(task, fault);
+        }
+        match (task.step, record) {
+            (Step::Pull, _) => self.pulls(task).after_worker(pod, &summary),
+            (Step::Measure, _) => self.pulls(task).after_measuring(&summary, record),
+            (Step::Survey | Step::Scan, Some(record)) => self.scans(task).after_worker(record),
+            (Step::Survey | Step::Scan, None) => {
+                let fault = Fault::new(Reason::WorkerFailed, "the pod's log, which lists the images, cannot be read");
+                self.after_fault(task, fault)
             }
+            _ if will_repeat => Next::Retry,
+            _ => self.after_removal(task, &summary),
         }
     }
 
-    /// After a fault that stopped a whole pod.
-    pub(super) fn setback(&mut self, node_task: &mut NodeTask, fault: Fault) -> Move {
+    fn after_removal(&mut self, task: &NodeTask, summary: &Summary) -> Next {
+        for each in &summary.image_faults {
+            self.results.note_failure(&task.node, &each.image, &each.fault);
+        }
+        if let Some(warning) = &summary.warning {
+            self.results.note_warning(&task.node, "", warning);
+        }
+        Next::Finish(if summary.image_faults.is_empty() { NodeResult::Succeeded } else { NodeResult::Failed })
+    }
+
+    /// After a fault that stopped a whole pod, as opposed to one image.
+    fn after_fault(&mut self, task: &mut NodeTask, fault: Fault) -> Next {
+        tracing::debug!(node = task.node, step = task.step.name(), %fault, "the task's pod did not do its work");
         let has_no_worker = matches!(fault.reason, Reason::RuntimeUnreachable | Reason::PodRefused);
         let kubelet_only = self.spec.pulling.pull_method == PullMethod::Kubelet && !self.spec.removal.dry_run;
-        let may_retry = fault.reason.is_transient() && node_task.attempt < self.spec.retries;
-        match node_task.step {
-            Step::Measure => self.unmeasured(node_task),
+        let may_retry = fault.reason.is_transient() && task.attempt < self.spec.retries;
+        match task.step {
+            Step::Measure => self.pulls(task).without_measuring(),
             // The kubelet needs no socket.
-            Step::Pull if kubelet_only && has_no_worker => Move::To(Step::KubeletPull),
-            step if fault.reason == Reason::DiskPressure && !is_pulling(step) => Move::Land(UNDER_PRESSURE),
+            Step::Pull if kubelet_only && has_no_worker => Next::Step(Step::KubeletPull),
+            step if fault.reason == Reason::DiskPressure && !step.is_pulling() => UNDER_PRESSURE,
             Step::Scan if matches!(fault.reason, Reason::ScannerFailed | Reason::Timeout) => {
-                self.scanner_failed(node_task, &fault.message)
+                self.scans(task).fail_scanner(&fault.message)
             }
-            _ if may_retry => Move::Retry,
+            _ if may_retry => Next::Retry,
             Step::Scan if matches!(fault.reason, Reason::PodCannotStart | Reason::WorkerFailed) => {
-                self.scanner_failed(node_task, &fault.message)
+                self.scans(task).fail_scanner(&fault.message)
             }
-            // The kubelet reports on no image until it is done with all, so a worker looks which have landed.
-            Step::KubeletPull if fault.reason == Reason::Timeout && node_task.todo.len() > 1 => {
-                node_task.timed_out = true;
-                node_task.kubelet.extend(node_task.todo.clone().iter());
-                self.after_pull_step(node_task)
-            }
-            step => {
-                self.fail_together(node_task, &fault);
-                // After any other fault, the node's next pod would fare no better.
-                let is_of_pulls = matches!(
-                    fault.reason,
-                    Reason::SecretNotFound | Reason::SecretInvalid | Reason::Timeout | Reason::DiskFull
-                );
-                if is_pulling(step) && is_of_pulls {
-                    self.after_pull_step(node_task)
-                } else {
-                    Move::Land(Landing::Failed)
-                }
+            step if step.is_pulling() => self.pulls(task).after_last_fault(&fault),
+            _ => {
+                self.pulls(task).fail_together(&fault);
+                Next::Finish(NodeResult::Failed)
             }
         }
-    }
-
-    fn land(&mut self, node_task: &NodeTask, landing: Landing) {
-        self.release_claims(node_task);
-        if let Landing::Skipped(reason, message) = landing {
-            self.note_skip(&node_task.node, reason, message);
-        }
-        let has_pulled = !self.spec.pulling.pull.is_empty() && !is_pulling(node_task.step);
-        let count = match landing {
-            _ if !node_task.failed.is_empty() => &mut self.status.failed,
-            Landing::Failed => &mut self.status.failed,
-            Landing::Skipped(Reason::Filtered | Reason::DiskPressure, _) if has_pulled => &mut self.status.succeeded,
-            Landing::Skipped(..) => &mut self.status.skipped,
-            Landing::Succeeded => &mut self.status.succeeded,
-        };
-        *count = count.saturating_add(1);
     }
 }
-
-const UNDER_PRESSURE: Landing = Landing::Skipped(
-    Reason::DiskPressure,
-    "the node is under disk pressure: its kubelet admits no pod, and removes unused images itself",
-);
 
 /// Pod Security and GKE Autopilot both refuse a worker for its socket.
 fn with_advice(refusal: &Fault) -> Fault {
@@ -322,8 +318,4 @@ fn with_advice(refusal: &Fault) -> Fault {
     let advice = "workers need the runtime's socket, so allow host paths in Stowage's namespace; where that cannot \
         be done, as on GKE Autopilot, only pullMethod: Kubelet works";
     Fault::new(refusal.reason, format!("{advice}. {}", refusal.message))
-}
-
-fn is_pulling(step: Step) -> bool {
-    matches!(step, Step::Pull | Step::KubeletPull | Step::Measure)
 }

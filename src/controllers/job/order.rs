@@ -1,16 +1,16 @@
-//! Turns a flight into its pod. Pure.
+//! Turns a task into its pod. Pure.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
 
-use super::plan::spec_of;
+use super::names::pod_name;
 use super::rate_limit::Allowance;
 use super::scans;
 use crate::api::{
     Duration, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, InventoryImage, Kind, NodeTask, PullMethod,
-    Scanner, Step, Store, short_id, text,
+    Scanner, Step, Store, short_id,
 };
 use crate::image::{Pattern, StoredImage};
 use crate::limits::{Requester, TaskPod, Work, is_startup_pull};
@@ -27,68 +27,65 @@ use crate::settings::{Settings, TYPE_LABEL};
 const SHORTEST_LEASE: Duration = Duration::seconds(3600);
 const LONGEST_LEASE: Duration = Duration::seconds(24 * 3600);
 
-pub fn pod_name(job: &ImageJob, node_task: &NodeTask) -> String {
-    let step = format!("{:?}", node_task.step);
-    text::child_name(
-        &[&job.metadata.name, &node_task.node, &step],
-        &[&job.metadata.uid, &node_task.node, &node_task.serial.to_string()],
-    )
-}
-
-/// A flight's next pod, as the limits see it.
-pub fn task_pod(job: &ImageJob, node_task: &NodeTask, node: &Node, settings: &Settings) -> TaskPod {
-    let work = match node_task.step {
-        _ if spec_of(job).removal.dry_run => Work::Other,
-        Step::Pull | Step::KubeletPull if node_task.lacked_room => Work::PullAfterDiskFull,
+/// A task's next pod, as the limits see it.
+pub fn task_pod(job: &ImageJob, task: &NodeTask, node: &Node, settings: &Settings) -> TaskPod {
+    let work = match task.step {
+        _ if job.effective_spec().removal.dry_run => Work::Other,
+        Step::Pull | Step::KubeletPull if task.lacked_room => Work::PullAfterDiskFull,
         Step::Pull | Step::KubeletPull => Work::Pull,
         Step::Remove => Work::Remove,
         Step::Measure | Step::Survey | Step::AwaitScans | Step::Scan | Step::Template => Work::Other,
     };
     TaskPod {
-        pod: format!("{}/{}", settings.namespace, pod_name(job, node_task)),
-        node: node_task.node.clone(),
+        pod: format!("{}/{}", settings.namespace, pod_name(job, task)),
+        node: task.node.clone(),
         requester: Requester::Job(job.metadata.uid.clone()),
         work,
         is_urgent: is_startup_pull(&job.metadata, node),
-        since: node_task.due,
+        since: task.due,
         deleted: None,
     }
 }
 
 /// The sizes that other nodes report for the images that a kubelet may have to pull, by position in `spec.pull`.
-pub fn known_sizes(job: &ImageJob, inventories: &Store<InventorySummary>) -> BTreeMap<usize, u64> {
-    let pulling = &spec_of(job).pulling;
+pub fn known_sizes(job: &ImageJob, starts: &[NodeTask], inventories: &Store<InventorySummary>) -> BTreeMap<usize, u64> {
+    if starts.iter().all(|task| task.step != Step::Pull) {
+        return BTreeMap::new();
+    }
+    let pulling = &job.effective_spec().pulling;
     let images = pulling.pull.iter().enumerate().filter(|_| pulling.pull_method != PullMethod::Runtime);
     images
         .filter_map(|(index, image)| Some((index, InventorySummary::size_anywhere(inventories, image.fingerprint())?)))
         .collect()
 }
 
+/// Builds the pod for a task's present step.
 pub struct PodBuilder<'a> {
     pub job: &'a ImageJob,
     pub status: &'a ImageJobStatus,
-    pub node_task: &'a NodeTask,
+    pub task: &'a NodeTask,
     pub node: &'a Node,
     pub settings: &'a Settings,
 }
 
-/// What is read at the last moment.
+/// What goes into a pod besides the job, read just before the pod is created.
 pub struct Inputs<'a> {
     pub protection: Protection,
     pub inventory: Option<ImageInventory>,
-    pub template: Option<&'a Value>,
+    pub template: Option<&'a PodTemplateSpec>,
     /// See [`known_sizes`].
     pub sizes: &'a BTreeMap<usize, u64>,
 }
 
 impl PodBuilder<'_> {
     pub fn needs_protection(&self) -> bool {
-        let is_custom = || spec_of(self.job).removal.scan.as_ref().is_some_and(|scan| scan.scanner == Scanner::Custom);
-        matches!(self.node_task.step, Step::Survey | Step::Remove) || self.node_task.step == Step::Scan && is_custom()
+        let is_custom =
+            || self.job.effective_spec().removal.scan.as_ref().is_some_and(|scan| scan.scanner == Scanner::Custom);
+        matches!(self.task.step, Step::Survey | Step::Remove) || self.task.step == Step::Scan && is_custom()
     }
 
     pub fn needs_inventory(&self, inventories: &Store<InventorySummary>) -> bool {
-        let removal = &spec_of(self.job).removal;
+        let removal = &self.job.effective_spec().removal;
         removal.unused_for.is_some()
             || removal.target_disk_percent.is_some()
             || InventorySummary::of(inventories, self.node).is_some_and(|inventory| inventory.has_unlisted_names)
@@ -96,11 +93,11 @@ impl PodBuilder<'_> {
 
     /// Fails, with the cause, if what is protected is not known.
     pub fn build(&self, inputs: Inputs<'_>, now: Timestamp) -> Result<WorkerPod, String> {
-        let (spec, node_task) = (spec_of(self.job), self.node_task);
+        let (spec, task) = (self.job.effective_spec(), self.task);
         let pod = JobPod { identity: self.identity(), node: self.node, settings: self.settings };
         let limit = self.status.progress.as_ref().and_then(|progress| progress.rate_limit.as_ref());
         let given_up = limit.filter(|limit| limit.allowance(spec.retries, now) == Allowance::GiveUp);
-        let images = node_task.todo.pick(&spec.pulling.pull).map(|(index, image)| ImageToPull {
+        let images = task.todo.pick(&spec.pulling.pull).map(|(index, image)| ImageToPull {
             index,
             image: image.clone(),
             always: spec.pulling.always_asks(image),
@@ -109,7 +106,7 @@ impl PodBuilder<'_> {
         });
         let images = images.collect();
         let secrets = spec.pulling.image_pull_secrets.iter().map(|secret| secret.name.clone()).collect();
-        let task = match (node_task.step, &spec.removal.scan) {
+        let work = match (task.step, &spec.removal.scan) {
             (Step::Template, _) => {
                 let template = inputs.template.ok_or("the PodTemplate is gone")?;
                 return Ok(WorkerPod { pod: pod.templated(template), config_map: None });
@@ -132,12 +129,12 @@ impl PodBuilder<'_> {
                         .max(spec.pace.node_timeout)
                         .max(SHORTEST_LEASE),
                 }),
-                is_last_attempt: node_task.attempt >= spec.retries,
+                is_last_attempt: task.attempt >= spec.retries,
             }),
-            (Step::Measure, _) => Task::Measure { images, known: node_task.known.clone() },
+            (Step::Measure, _) => Task::Measure { images, known: task.known.clone() },
             (Step::Scan, Some(scan)) if scan.scanner == Scanner::Trivy => {
                 let (claim, entries) =
-                    (scans::claim_of(node_task), self.status.progress.iter().flat_map(|progress| &progress.scans));
+                    (scans::claim_of(task), self.status.progress.iter().flat_map(|progress| &progress.scans));
                 let short_ids = entries.filter(|entry| entry.state == claim).map(|entry| entry.id.clone()).collect();
                 Task::Trivy(TrivyTask { short_ids, scan: scan.clone(), options: self.settings.scanning.trivy.clone() })
             }
@@ -145,7 +142,7 @@ impl PodBuilder<'_> {
             (Step::Survey | Step::AwaitScans, _) => Task::Survey(self.selection(&spec, inputs, now)?),
             (Step::Remove, scan) => Task::Remove(RemoveTask {
                 selection: self.selection(&spec, inputs, now)?,
-                verdicts: scan.as_ref().map(|scan| scans::verdicts(self.status, node_task, scan)),
+                verdicts: scan.as_ref().map(|scan| scans::verdicts(self.status, task, scan)),
                 target_disk_percent: spec.removal.target_disk_percent,
                 dry_run: spec.removal.dry_run,
             }),
@@ -154,7 +151,7 @@ impl PodBuilder<'_> {
             version: VERSION,
             issued: now,
             host_socket: self.settings.socket_of(self.node).to_owned(),
-            task,
+            task: work,
         }))
     }
 
@@ -162,10 +159,9 @@ impl PodBuilder<'_> {
         let job = &self.job.metadata;
         let kind = job.labels.get(TYPE_LABEL).and_then(|kind| pods::label(TYPE_LABEL, kind));
         let own = [pods::label(JOB_UID_LABEL, &job.uid), pods::label(JOB_LABEL, &job.name), kind];
-        let own =
-            own.into_iter().flatten().chain(task_pod(self.job, self.node_task, self.node, self.settings).labels());
+        let own = own.into_iter().flatten().chain(task_pod(self.job, self.task, self.node, self.settings).labels());
         Identity {
-            name: pod_name(self.job, self.node_task),
+            name: pod_name(self.job, self.task),
             namespace: self.settings.namespace.clone(),
             role: "worker",
             owners: vec![Kind::IMAGE_JOB.controller(job)],
@@ -173,29 +169,32 @@ impl PodBuilder<'_> {
         }
     }
 
-    fn kubelet_pod(&self, images: Vec<ImageToPull>, mut secrets: Vec<String>) -> Value {
+    fn kubelet_pod(&self, images: Vec<ImageToPull>, mut secrets: Vec<String>) -> Pod {
         secrets.extend(self.settings.pull_secrets.iter().cloned());
         let puller = |wanted: ImageToPull| PullContainer {
             image: wanted.image.as_written().to_owned(),
             always: wanted.always,
             ..PullContainer::default()
         };
-        let mut placement = pods::pinned(&self.node.name);
-        placement["serviceAccountName"] = self.settings.worker_account.clone().into();
-        placement["priorityClassName"] = self.settings.priority_class.clone().into();
+        let placement = PodSpec {
+            service_account_name: self.settings.worker_account.clone(),
+            priority_class_name: self.settings.priority_class.clone(),
+            ..pods::pinned(&self.node.name)
+        };
         let pullers = images.into_iter().map(puller).collect();
         // The worker before this pod has weighed the sizes, and knew which images the node has. The disk may have
         // filled since, or no worker may be able to run there.
-        let limit = self.settings.disk_limit(spec_of(self.job).pulling.max_disk_percent);
-        KubeletPod { identity: self.identity(), pullers, launcher: Launcher::Exit, secrets: &secrets, placement }
-            .build_guarded(limit.map(|limit| DiskGuard { limit, bytes: 0 }), self.settings)
+        let limit = self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent);
+        let (identity, guard) = (self.identity(), limit.map(|limit| DiskGuard { limit, bytes: 0 }));
+        KubeletPod { identity, pullers, launcher: Launcher::Exit, secrets: &secrets, placement, guard }
+            .build(self.settings)
     }
 
     fn selection(&self, spec: &ImageJobSpec, inputs: Inputs<'_>, now: Timestamp) -> Result<Selection, String> {
         let scanning = &self.settings.scanning;
         let tools =
             [&self.settings.image, &scanning.trivy_image].into_iter().chain(scanning.custom.iter().map(|it| &it.image));
-        let unpulled = self.node_task.failed.pick(&spec.pulling.pull).map(|(_, image)| Pattern::repository(image));
+        let unpulled = self.task.failed.pick(&spec.pulling.pull).map(|(_, image)| Pattern::repository(image));
         let own = vec![
             Rule::keep("the job keeps it", spec.keep.iter().cloned()),
             Rule::keep("the job pulls it", spec.pulling.pull.iter().map(Pattern::literal)),

@@ -2,23 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use super::node_task::{Landing, Move};
-use super::plan::Pass;
+use super::results::{Next, NodeResult, Results};
 use crate::api::{
-    Finding, ImageJobStatus, NodeTask, OnUnscannable, Reason, Scan, ScanEntry, ScanState, Scanner, Step, short_id, text,
+    Finding, ImageJobSpec, ImageJobStatus, NodeTask, OnUnscannable, Reason, Scan, ScanEntry, ScanState, Scanner, Step,
+    short_id, text,
 };
 use crate::protocol::{Fault, Record, Scanned, Verdict};
+use crate::settings::Settings;
 
 /// Keeps the status well below the size of an object. Images beyond it stay, as `Unscanned`.
 const MAX_SCANS: usize = 5000;
 const MAX_FINDINGS: usize = 100;
 
-pub fn claim_of(node_task: &NodeTask) -> ScanState {
-    ScanState::Claimed(text::digest(&[&node_task.node], 12))
+/// The state of an image that this task's node is to scan.
+pub fn claim_of(task: &NodeTask) -> ScanState {
+    ScanState::Claimed(text::digest(&[&task.node], 12))
 }
 
 /// What the scanner said of this node's candidates.
-pub fn verdicts(status: &ImageJobStatus, node_task: &NodeTask, scan: &Scan) -> BTreeMap<String, Verdict> {
+pub fn verdicts(status: &ImageJobStatus, task: &NodeTask, scan: &Scan) -> BTreeMap<String, Verdict> {
     let verdict = |entry: &ScanEntry| {
         let finding = status.findings.iter().find(|finding| short_id(&finding.id) == entry.id);
         let why = |otherwise: &str| finding.map_or(otherwise, |finding| &finding.message).to_owned();
@@ -30,108 +32,126 @@ pub fn verdicts(status: &ImageJobStatus, node_task: &NodeTask, scan: &Scan) -> B
             (ScanState::Open | ScanState::Claimed(_), _) => None,
         }
     };
-    let entries = status.progress.iter().flat_map(|progress| node_task.candidates.pick(&progress.scans));
+    let entries = status.progress.iter().flat_map(|progress| task.candidates.pick(&progress.scans));
     entries.filter_map(|(_, entry)| Some((entry.id.clone(), verdict(entry)?))).collect()
 }
 
-impl Pass<'_> {
+/// Decides what follows the `Survey`, `AwaitScans` and `Scan` steps of one task.
+pub struct ScanSteps<'a> {
+    pub spec: &'a ImageJobSpec,
+    pub settings: &'a Settings,
+    pub results: &'a mut Results,
+    pub task: &'a mut NodeTask,
+}
+
+impl ScanSteps<'_> {
     fn scanner(&self) -> Option<Scanner> {
         self.spec.removal.scan.as_ref().map(|scan| scan.scanner)
     }
 
-    /// What a flight with no pod does in place of starting one, if anything.
-    pub(super) fn before_scan(&mut self, node_task: &mut NodeTask) -> Option<Move> {
-        match (node_task.step, self.progress.scanner_fault.clone()) {
-            (Step::Survey | Step::AwaitScans | Step::Scan, Some(fault)) => Some(self.scanner_failed(node_task, &fault)),
-            (Step::Scan, _)
-                if self.scanner() == Some(Scanner::Custom) && self.view.settings.scanning.custom.is_none() =>
-            {
-                Some(self.scanner_failed(
-                    node_task,
+    /// What a task with no pod does in place of starting one, if anything.
+    pub fn before_pod(&mut self) -> Option<Next> {
+        match (self.task.step, self.results.progress.scanner_fault.clone()) {
+            (Step::Survey | Step::AwaitScans | Step::Scan, Some(fault)) => Some(self.fail_scanner(&fault)),
+            (Step::Scan, _) if self.scanner() == Some(Scanner::Custom) && self.settings.scanning.custom.is_none() => {
+                Some(self.fail_scanner(
                     "no custom scanner is set: name its image in components.scanner.image of the Eraser configuration",
                 ))
             }
-            (Step::AwaitScans, _) => Some(self.await_scans(node_task)),
+            (Step::AwaitScans, _) => Some(self.await_scans()),
             _ => None,
         }
     }
 
-    fn await_scans(&mut self, node_task: &mut NodeTask) -> Move {
-        let scans = &mut self.progress.scans;
-        let open: Vec<_> = node_task
+    fn await_scans(&mut self) -> Next {
+        let scans = &mut self.results.progress.scans;
+        let open: Vec<_> = self
+            .task
             .candidates
             .pick(scans)
             .filter(|(_, entry)| entry.state == ScanState::Open)
             .map(|(at, _)| at)
             .collect();
         if !open.is_empty() {
-            open.into_iter().for_each(|at| scans[at].state = claim_of(node_task));
-            return Move::To(Step::Scan);
+            open.into_iter().for_each(|at| scans[at].state = claim_of(self.task));
+            return Next::Step(Step::Scan);
         }
         let is_claimed = |entry: &ScanEntry| matches!(entry.state, ScanState::Claimed(_));
         // One real verdict shows that the scanner works, and so that a failure lies with the image.
-        let is_proven = node_task.candidates.is_empty()
+        let is_proven = self.task.candidates.is_empty()
             || scans.iter().any(|entry| matches!(entry.state, ScanState::Clean | ScanState::Condemned));
-        if node_task.candidates.pick(scans).any(|(_, entry)| is_claimed(entry))
+        if self.task.candidates.pick(scans).any(|(_, entry)| is_claimed(entry))
             || !is_proven && scans.iter().any(is_claimed)
         {
-            Move::Stay
+            Next::Wait
         } else if is_proven {
-            self.begin_removal(node_task)
+            self.begin_removal()
         } else {
             let example = self
+                .results
                 .status
                 .findings
                 .first()
                 .map_or(String::new(), |first| format!("; {}: {}", first.image, first.message));
-            self.scanner_failed(node_task, &format!("every scan failed{example}"))
+            self.fail_scanner(&format!("every scan failed{example}"))
         }
     }
 
-    pub(super) fn after_scan_step(&mut self, node_task: &mut NodeTask, record: &Record) -> Move {
+    pub fn after_worker(&mut self, record: &Record) -> Next {
         for id in &record.candidates {
-            node_task.candidates.extend(self.entry(id, None));
+            let index = self.entry(id, None);
+            self.task.candidates.extend(index);
         }
         for scanned in &record.scanned {
             let state = self.note_finding(scanned);
             let id = short_id(&scanned.id);
             if self.scanner() == Some(Scanner::Custom) {
-                node_task.candidates.extend(self.entry(id, Some(state)));
-            } else if let Some(entry) =
-                self.progress.scans.iter_mut().find(|entry| entry.id == id && entry.state == claim_of(node_task))
+                let index = self.entry(id, Some(state));
+                self.task.candidates.extend(index);
+            } else if let Some(entry) = self
+                .results
+                .progress
+                .scans
+                .iter_mut()
+                .find(|entry| entry.id == id && entry.state == claim_of(self.task))
             {
                 entry.state = state;
             }
         }
         // A custom scanner pushes its own count of what it condemned.
         if self.scanner() == Some(Scanner::Custom) {
-            return Move::To(Step::Remove);
+            return Next::Step(Step::Remove);
         }
         // What the node claimed and did not scan has left it, or cannot be read there. Another node may scan it.
-        let claim = claim_of(node_task);
-        node_task.candidates.retain(|at| self.progress.scans.get(*at).is_some_and(|entry| entry.state != claim));
-        self.release_claims(node_task);
+        let claim = claim_of(self.task);
+        self.task
+            .candidates
+            .retain(|at| self.results.progress.scans.get(*at).is_some_and(|entry| entry.state != claim));
+        self.release_claims();
         if let Some(fault) = record.summary.warning.as_ref().filter(|fault| fault.reason == Reason::CannotScan) {
             // One damaged image must not keep a node from being cleaned, so the node fails only if nothing is left.
-            if node_task.candidates.is_empty() {
-                self.note_failure(&node_task.node, "", fault);
-                return Move::Land(Landing::Failed);
+            if self.task.candidates.is_empty() {
+                self.results.note_failure(&self.task.node, "", fault);
+                return Next::Finish(NodeResult::Failed);
             }
-            self.note_warning(&node_task.node, "", fault);
+            self.results.note_warning(&self.task.node, "", fault);
         }
-        Move::To(Step::AwaitScans)
+        Next::Step(Step::AwaitScans)
     }
 
-    fn begin_removal(&mut self, node_task: &NodeTask) -> Move {
-        let condemned =
-            node_task.candidates.pick(&self.progress.scans).filter(|(_, entry)| entry.state == ScanState::Condemned);
-        self.out.news.condemned.push((node_task.node.clone(), condemned.count() as u64));
-        Move::To(Step::Remove)
+    fn begin_removal(&mut self) -> Next {
+        let condemned = self
+            .task
+            .candidates
+            .pick(&self.results.progress.scans)
+            .filter(|(_, entry)| entry.state == ScanState::Condemned);
+        self.results.metrics.condemned.push((self.task.node.clone(), condemned.count() as u64));
+        Next::Step(Step::Remove)
     }
 
     /// Finds or adds an image. A custom scanner's verdict holds for one node, so each verdict has an entry of its own.
     fn entry(&mut self, id: &str, state: Option<ScanState>) -> Option<usize> {
-        let scans = &mut self.progress.scans;
+        let scans = &mut self.results.progress.scans;
         scans
             .iter()
             .position(|entry| entry.id == id && state.as_ref().is_none_or(|state| *state == entry.state))
@@ -149,7 +169,7 @@ impl Pass<'_> {
             Verdict::Condemned(found) => (ScanState::Condemned, found.clone()),
             Verdict::Unscannable(error) => (ScanState::Unscannable, format!("it cannot be scanned: {error}")),
         };
-        let findings = &mut self.status.findings;
+        let findings = &mut self.results.status.findings;
         if findings.len() < MAX_FINDINGS && findings.iter().all(|finding| finding.id != *id) {
             findings.push(Finding {
                 image: text::clip(image, 600),
@@ -160,10 +180,11 @@ impl Pass<'_> {
         state
     }
 
-    pub(super) fn release_claims(&mut self, node_task: &NodeTask) {
-        if node_task.step == Step::Scan {
-            let claim = claim_of(node_task);
-            self.progress
+    pub fn release_claims(&mut self) {
+        if self.task.step == Step::Scan {
+            let claim = claim_of(self.task);
+            self.results
+                .progress
                 .scans
                 .iter_mut()
                 .filter(|entry| entry.state == claim)
@@ -172,11 +193,11 @@ impl Pass<'_> {
     }
 
     /// No other node tries after this, and the job fails whatever its `successPercent`.
-    pub(super) fn scanner_failed(&mut self, node_task: &NodeTask, message: &str) -> Move {
+    pub fn fail_scanner(&mut self, message: &str) -> Next {
         let fault = Fault::new(Reason::ScannerFailed, message);
-        self.note_failure(&node_task.node, "", &fault);
-        self.progress.scanner_fault.get_or_insert(fault.message);
-        Move::Land(Landing::Failed)
+        self.results.note_failure(&self.task.node, "", &fault);
+        self.results.progress.scanner_fault.get_or_insert(fault.message);
+        Next::Finish(NodeResult::Failed)
     }
 }
 
@@ -185,8 +206,9 @@ mod tests {
     use proptest::prelude::*;
     use serde_json::json;
 
-    use super::super::order::pod_name;
-    use super::super::plan::{PodReports, View, plan};
+    use super::super::names::pod_name;
+    use super::super::plan::plan;
+    use super::super::view::{PodReports, View};
     use super::*;
     use crate::api::{ImageJob, Phase};
     use crate::pods::WORKER;
@@ -222,15 +244,15 @@ mod tests {
         let scan_spec = Scan { on_unscannable: OnUnscannable::Remove, ..Scan::default() };
         let mut job: ImageJob = from_json(json!({"metadata": {}, "spec": {"remove": ["*"], "scan": scan_spec}}));
         let mut all = nodes((0..held.len()).map(|number| node(&number.to_string(), &[])));
-        let (mut pods, mut notes, mut run) = (BTreeMap::new(), PodReports::default(), Run::default());
+        let (mut pods, mut reports, mut run) = (BTreeMap::new(), PodReports::default(), Run::default());
         for turn in turns.iter().cycle().take(200) {
             let (refusals, settings) = (&Default::default(), &Default::default());
             let out = plan(
                 &View {
                     job: &job,
                     nodes: &all,
-                    pods: &pods,
-                    notes: &notes,
+                    pods: pods.iter().map(|(name, pod): (&String, _)| (name.as_str(), pod)).collect(),
+                    reports: &reports,
                     refusals,
                     all_pods: &Default::default(),
                     settings,
@@ -240,34 +262,34 @@ mod tests {
             );
             run.status = out.plan.status.unwrap_or(run.status);
             job.status = Some(run.status.clone());
-            let Some(node_task) = out.starts.get(turn % out.starts.len().max(1)) else { continue };
-            let (number, mut record) = (node_task.node.parse::<usize>().unwrap(), Record::default());
+            let Some(task) = out.starts.get(turn % out.starts.len().max(1)) else { continue };
+            let (number, mut record) = (task.node.parse::<usize>().unwrap(), Record::default());
             let (images, id) = (held[number].iter().copied(), |image: &u8| short_id(&hash(*image)).to_owned());
             let entries = &run.status.progress.as_ref().unwrap().scans;
-            match node_task.step {
+            match task.step {
                 Step::Survey => record.candidates = held[number].iter().map(id).collect(),
                 Step::Scan if mishap == Some(Mishap::LayersDiscarded(number)) => {
                     record.summary.warning = Some(Fault::new(Reason::CannotScan, "no layers"));
                 }
                 Step::Scan if mishap == Some(Mishap::NodeGoes(number)) => {
-                    all.remove(&node_task.node);
+                    all.remove(&task.node);
                     continue;
                 }
                 Step::Scan => {
                     let claimed =
-                        images.filter(|it| entries.contains(&ScanEntry { id: id(it), state: claim_of(node_task) }));
+                        images.filter(|it| entries.contains(&ScanEntry { id: id(it), state: claim_of(task) }));
                     record.scanned = claimed.inspect(|image| run.scanned.push(*image)).map(scan).collect();
                 }
                 _ => {
-                    let verdicts = verdicts(&run.status, node_task, &scan_spec);
+                    let verdicts = verdicts(&run.status, task, &scan_spec);
                     let to_remove =
                         images.filter(|image| matches!(verdicts.get(&id(image)), Some(Verdict::Condemned(_))));
                     run.to_remove.extend(to_remove.map(|image| (number, image)));
                 }
             }
             let mut pod = pod_of([(WORKER, exited(0, &record.summary.to_message()))]);
-            pod.metadata.name = pod_name(&job, node_task);
-            notes.records.insert(pod.metadata.name.clone(), Some(record));
+            pod.metadata.name = pod_name(&job, task);
+            reports.records.insert(pod.metadata.name.clone(), Some(record));
             pods.insert(pod.metadata.name.clone(), pod);
         }
         run.scanned.sort_unstable();

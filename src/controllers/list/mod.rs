@@ -1,52 +1,56 @@
-//! The ImageList controller: runs each generation of the list once, through ImageJobs that the list owns.
+//! The ImageList controller. It runs each generation of the list once, through ImageJobs that the list owns.
 
 pub mod plan;
 #[cfg(test)]
 mod tests;
+pub mod view;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
+use futures::StreamExt;
 use jiff::Timestamp;
+use kube::runtime::controller::{Action, Config, Controller};
+use tracing::instrument;
 
-use crate::api::{ImageJob, ImageList, Kind};
-use crate::cluster::{Cache, Context, Controller, Error, Next, Queue};
-use crate::eraser::Eraser;
+use self::view::View;
+use crate::api::Kind;
+use crate::cluster::{Error, ObjectKey, Requeue, Triggers};
+use crate::context::Context;
 
-pub struct Lists {
-    context: Rc<Context>,
-    eraser: Rc<Eraser>,
-    lists: Rc<Cache<ImageList>>,
-    jobs: Rc<Cache<ImageJob>>,
-    queue: Rc<Queue>,
+pub const NAME: &str = "imagelist";
+const CONCURRENCY: u16 = 16;
+
+struct ListContext {
+    shared: Arc<Context>,
+    triggers: Arc<Triggers>,
 }
 
-impl Lists {
-    pub fn new(
-        context: Rc<Context>,
-        eraser: Rc<Eraser>,
-        lists: Rc<Cache<ImageList>>,
-        jobs: Rc<Cache<ImageJob>>,
-    ) -> Self {
-        let queue = Rc::new(Queue::default());
-        queue.wake_for(&lists, |list| [list.metadata.name.clone()]);
-        queue.wake_for(&jobs, |job| job.metadata.owner_of_kind(Kind::IMAGE_LIST.name).map(|list| list.name.clone()));
-        Self { context, eraser, lists, jobs, queue }
-    }
+/// Runs the controller until the future is dropped.
+pub async fn run(shared: Arc<Context>) {
+    let (triggers, keys, store) = Triggers::new(Kind::IMAGE_LIST, shared.metrics.reconciles(NAME));
+    shared.subscribe(&triggers, |change, state, _| view::triggers(change, state));
+    Controller::for_stream_with(keys, store, Kind::IMAGE_LIST)
+        .with_config(Config::default().concurrency(CONCURRENCY))
+        .run(reconcile, error_policy, Arc::new(ListContext { shared, triggers }))
+        .for_each(async |_| ())
+        .await;
 }
 
-impl Controller for Lists {
-    const NAME: &'static str = "imagelist";
+#[instrument(skip_all, fields(kind = "ImageList", object = list.name()))]
+async fn reconcile(list: Arc<ObjectKey>, context: Arc<ListContext>) -> Result<Action, Error> {
+    context.triggers.paced(&list, observe_plan_apply(&list.key(), &context)).await
+}
 
-    fn queue(&self) -> &Queue {
-        &self.queue
-    }
+fn error_policy(list: Arc<ObjectKey>, error: &Error, context: Arc<ListContext>) -> Action {
+    Action::requeue(context.triggers.back_off(&list, error))
+}
 
-    async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let (api, Some(list)) = (&self.context.api, self.lists.get(name)) else { return Ok(Next::default()) };
-        let plan = {
-            let (jobs, config) = (&self.jobs.all(), &self.eraser.active_config().config);
-            plan::plan(&plan::View { list: &list, jobs, config, refusals: &api.refusals.borrow() }, Timestamp::now())
-        };
-        api.carry_out(&Kind::IMAGE_LIST.target(&list.metadata), plan).await
-    }
+async fn observe_plan_apply(name: &str, context: &ListContext) -> Result<Requeue, Error> {
+    let api = &context.shared.api;
+    let (target, plan) = {
+        let (state, refusals) = (context.shared.state(), api.refusals.read());
+        let Some(view) = View::new(&state, name, &refusals) else { return Ok(Requeue::default()) };
+        (Kind::IMAGE_LIST.target(&view.list.metadata), plan::plan(&view, Timestamp::now()))
+    };
+    api.apply_plan(&target, plan).await
 }

@@ -1,27 +1,18 @@
 //! Which jobs a list needs, and what their results mean for it. Pure.
 
 use jiff::Timestamp;
-use serde_json::json;
+use kube::api::ObjectMeta;
 
-use crate::api::{
-    ImageJob, ImageJobStatus, ImageList, ImageListStatus, Kind, MAX_ENTRIES, Reason, Store, text, whole_seconds,
-};
-use crate::cluster::{Effect, Plan, Refusals};
-use crate::eraser::config::Config;
+use super::view::View;
+use crate::api::{ImageJob, ImageJobStatus, ImageListStatus, Kind, MAX_ENTRIES, Reason, text, whole_seconds};
+use crate::cluster::{Effect, Plan};
 use crate::eraser::runs::{self, LIST_NAME};
 
 const COMPLETE: &str = "Complete";
 const GENERATION: &str = "stowage.dev/list-generation";
 
-pub struct View<'a> {
-    pub list: &'a ImageList,
-    /// Of every owner.
-    pub jobs: &'a Store<ImageJob>,
-    pub config: &'a Config,
-    pub refusals: &'a Refusals,
-}
-
-struct Pass<'a> {
+/// Works out one list's status and effects.
+struct ListPlanner<'a> {
     view: &'a View<'a>,
     now: Timestamp,
     status: ImageListStatus,
@@ -34,16 +25,16 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<ImageListStatus> {
         .status
         .clone()
         .map_or(never_run, |it| ImageListStatus { conditions: it.conditions.only(&[COMPLETE]), ..it });
-    let mut pass = Pass { view, now, status: old.clone(), plan: Plan::default() };
+    let mut planner = ListPlanner { view, now, status: old.clone(), plan: Plan::default() };
     if list.metadata.name != LIST_NAME {
-        pass.hold(
+        planner.report_not_running(
             Reason::Ignored,
             &format!("Only the ImageList named {LIST_NAME} acts; an ImageJob can have any name"),
         );
     } else if !list.metadata.is_deleting() {
-        pass.run();
+        planner.run();
     }
-    Plan { status: Some(pass.status).filter(|status| *status != old), ..pass.plan }
+    Plan { status: Some(planner.status).filter(|status| *status != old), ..planner.plan }
 }
 
 /// Zero for a job that Eraser made.
@@ -51,7 +42,7 @@ fn generation_of(job: &ImageJob) -> i64 {
     job.metadata.annotations.get(GENERATION).and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
-impl Pass<'_> {
+impl ListPlanner<'_> {
     fn run(&mut self) {
         let View { list, jobs, config, .. } = *self.view;
         let current = list.metadata.generation;
@@ -79,13 +70,14 @@ impl Pass<'_> {
             }
             is_whole = false;
             if let Some(fault) = self.view.refusals.backing_off(&name, &mut self.plan.requeue, self.now) {
-                return self.hold(fault.reason, &fault.message);
+                return self.report_not_running(fault.reason, &fault.message);
             }
-            let metadata = json!({
-                "name": name,
-                "annotations": {GENERATION: current.to_string()},
-                "ownerReferences": [Kind::IMAGE_LIST.controller(&list.metadata)],
-            });
+            let metadata = ObjectMeta {
+                name: Some(name.clone()),
+                annotations: Some([(GENERATION.to_owned(), current.to_string())].into()),
+                owner_references: Some(vec![Kind::IMAGE_LIST.controller(&list.metadata).into()]),
+                ..ObjectMeta::default()
+            };
             self.plan.before.push(runs::list_job(metadata, patterns, config));
             let message = format!("Created ImageJob {name} for generation {current}");
             self.plan.effects.push(Effect::notice(
@@ -134,7 +126,7 @@ impl Pass<'_> {
     }
 
     /// Says why the list does not run.
-    fn hold(&mut self, reason: Reason, message: &str) {
+    fn report_not_running(&mut self, reason: Reason, message: &str) {
         if self.status.conditions.set(COMPLETE, (false, reason, message), self.view.list.metadata.generation, self.now)
         {
             self.plan.effects.push(Effect::warning(

@@ -3,7 +3,8 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::plan::{View, plan};
+use super::plan::plan;
+use super::view::View;
 use crate::api::{Condition, ConditionStatus, ImageList, ImageListStatus, Reason};
 use crate::cluster::{Effect, Plan, Refusals};
 use crate::eraser::config::Config;
@@ -42,7 +43,8 @@ impl World {
         let steps = before.into_iter().map(Some).chain([None]).chain(effects.into_iter().map(Some));
         for step in steps.take(writes) {
             match step {
-                Some(Effect::Create(_, job)) => {
+                Some(Effect::Create(job)) => {
+                    let job = json!(job);
                     self.jobs.insert(job["metadata"]["name"].as_str().unwrap().into(), job.clone());
                     self.created.push(job);
                 }
@@ -175,11 +177,11 @@ fn a_list_from_eraser_or_a_backup_runs_once() {
 #[test]
 fn a_refused_job_is_reported_and_tried_again_later() {
     let mut world = World::new(&["a"]);
-    let Effect::Create(_, job) = world.plan().before.remove(0) else { panic!() };
-    let name = job["metadata"]["name"].as_str().unwrap();
-    world.refusals.note(name, Fault::new(Reason::PodRefused, "a webhook said no"), true, at(99));
+    let Effect::Create(job) = world.plan().before.remove(0) else { panic!() };
+    let name = job.metadata().name.as_ref().unwrap();
+    world.refusals.note_refusal(name, Fault::new(Reason::PodRefused, "a webhook said no"), at(99));
     world.settle();
-    assert_eq!((&*world.condition().message, world.plan().requeue.0), ("a webhook said no", Some(at(129))));
+    assert_eq!((&*world.condition().message, world.plan().requeue.at), ("a webhook said no", Some(at(129))));
     world.refusals.forget(name);
     world.settle();
     assert_eq!(world.created.len(), 1);

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::api::*;
 use crate::image::Reference;
@@ -19,6 +20,7 @@ const PURPOSE_LABEL: &str = "stowage.dev/purpose";
 /// of the disk, in percent, so that the most recently used images are the last to go.
 const ROOM_STEP: u32 = 15;
 
+/// What a policy's job is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Purpose {
@@ -40,15 +42,28 @@ impl Purpose {
         matches!(self, Self::Clean | Self::Disk | Self::Room)
     }
 
-    pub fn word(self) -> String {
-        format!("{self:?}").to_lowercase()
+    /// It is the value of a label, and a part of the job's name.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Rollout => "rollout",
+            Self::Pull => "pull",
+            Self::Retry => "retry",
+            Self::Refresh => "refresh",
+            Self::Clean => "clean",
+            Self::Disk => "disk",
+            Self::Room => "room",
+        }
     }
 
     /// A hash of the part of a policy that such a job carries out. When it changes, the job is superseded.
     pub fn work(self, spec: &PolicySpec) -> String {
         let work = match &spec.clean {
             clean if self.cleans() => json!(clean.as_ref().map(|clean| (&clean.remove, &clean.removal))),
-            _ => json!(spec.pulling),
+            // Another spelling of the same image is no change.
+            _ => json!(Pulling {
+                pull: spec.pulling.pull.iter().map(Reference::completed).collect(),
+                ..spec.pulling.clone()
+            }),
         };
         text::digest(&[&json!(spec.nodes).to_string(), &work.to_string()], 16)
     }
@@ -65,6 +80,7 @@ pub struct JobOrigin {
     pub everywhere: bool,
 }
 
+/// One of a policy's jobs.
 pub struct OwnedJob<'a> {
     pub job: &'a ImageJob,
     pub spec: &'a ImageJobSpec,
@@ -76,15 +92,15 @@ pub struct OwnedJob<'a> {
 
 /// Oldest first.
 pub fn children<'a>(policy: &NodeImagePolicy, jobs: &'a Store<ImageJob>) -> Vec<OwnedJob<'a>> {
-    let works = [Purpose::Pull, Purpose::Clean].map(|purpose| purpose.work(&policy.spec));
+    let (pull_work, clean_work) = (Purpose::Pull.work(&policy.spec), Purpose::Clean.work(&policy.spec));
     let child = |job: &'a ImageJob| {
         let origin: JobOrigin = serde_json::from_str(job.metadata.annotations.get(ORIGIN_ANNOTATION)?).ok()?;
-        let node_tasks = progress_of(job).into_iter().flat_map(|progress| &progress.node_tasks);
+        let tasks = progress_of(job).into_iter().flat_map(|progress| &progress.tasks);
         Some(OwnedJob {
             job,
             spec: job.spec.as_ref()?,
-            is_current: origin.work == works[usize::from(origin.purpose.cleans())],
-            active_nodes: node_tasks.map(|node_task| node_task.node.as_str()).collect(),
+            is_current: origin.work == *if origin.purpose.cleans() { &clean_work } else { &pull_work },
+            active_nodes: tasks.map(|task| task.node.as_str()).collect(),
             origin,
         })
     };
@@ -146,11 +162,16 @@ impl<'a> OwnedJob<'a> {
 }
 
 pub fn name(policy: &Meta, purpose: Purpose, number: u64) -> String {
-    text::child_name(&[&policy.name, &purpose.word()], &[&policy.uid, &number.to_string()])
+    text::child_name(&[&policy.name, purpose.word()], &[&policy.uid, &number.to_string()])
 }
 
 /// `disk_percent` is that of the least full of its nodes.
-pub fn manifest(policy: &NodeImagePolicy, origin: &JobOrigin, nodes: NodeChoice, disk_percent: Option<u32>) -> Value {
+pub fn manifest(
+    policy: &NodeImagePolicy,
+    origin: &JobOrigin,
+    nodes: NodeChoice,
+    disk_percent: Option<u32>,
+) -> ImageJobResource {
     let meta = &policy.metadata;
     let mut spec = ImageJobSpec { nodes, ..work_of(&policy.spec, origin.purpose) };
     if let (Purpose::Room, Some(target), Some(now)) =
@@ -160,21 +181,18 @@ pub fn manifest(policy: &NodeImagePolicy, origin: &JobOrigin, nodes: NodeChoice,
     }
     let taint =
         policy.spec.startup_taint.as_ref().filter(|_| !spec.pulling.pull.is_empty() || origin.purpose == Purpose::Room);
-    let written: Vec<_> = spec.pulling.pull.iter().map(Reference::as_written).collect();
-    let mut spec = json!(spec);
-    spec["pull"] = json!((!written.is_empty()).then_some(written));
-    let labels = [label(POLICY_LABEL, &meta.name), label(PURPOSE_LABEL, &origin.purpose.word())];
-    json!({
-        "apiVersion": Kind::IMAGE_JOB.api_version,
-        "kind": Kind::IMAGE_JOB.name,
-        "metadata": {
-            "name": name(meta, origin.purpose, origin.number),
-            "labels": labels.into_iter().flatten().collect::<Value>(),
-            "annotations": {ORIGIN_ANNOTATION: json!(origin).to_string(), STARTUP_TAINT_ANNOTATION: taint},
-            "ownerReferences": [Kind::POLICY.controller(meta)],
-        },
-        "spec": spec,
-    })
+    let labels = [label(POLICY_LABEL, &meta.name), label(PURPOSE_LABEL, origin.purpose.word())];
+    let taint = taint.map(|key| (STARTUP_TAINT_ANNOTATION.to_owned(), key.clone()));
+    let metadata = ObjectMeta {
+        name: Some(name(meta, origin.purpose, origin.number)),
+        labels: Some(labels.into_iter().flatten().collect()),
+        annotations: Some(
+            [(ORIGIN_ANNOTATION.to_owned(), json!(origin).to_string())].into_iter().chain(taint).collect(),
+        ),
+        owner_references: Some(vec![Kind::POLICY.controller(meta).into()]),
+        ..ObjectMeta::default()
+    };
+    ImageJobResource { metadata, spec, status: None }
 }
 
 fn work_of(policy: &PolicySpec, purpose: Purpose) -> ImageJobSpec {

@@ -1,117 +1,116 @@
-//! The NodeImagePolicy controller: this file observes and applies, and [`plan`] decides.
+//! The NodeImagePolicy controller. It keeps images on nodes and cleans the nodes, through ImageJobs that it owns.
+//!
+//! This file does the I/O around [`plan`], which decides.
 
-mod create_next_job;
 mod cron;
 mod jobs;
+mod next_job;
 mod node_state;
 pub mod plan;
+mod progress;
 mod report;
 mod taint;
 #[cfg(test)]
 mod tests;
+pub mod view;
 
-use std::cell::Cell;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use futures::StreamExt;
 use jiff::Timestamp;
+use kube::runtime::controller::{Action, Config, Controller};
+use parking_lot::Mutex;
+use tracing::instrument;
 
-use self::plan::View;
+use self::plan::PolicyPlan;
 use self::taint::TaintLift;
-use crate::api::{Duration, ImageJob, Kind, NodeImagePolicy};
-use crate::cluster::{Cache, Context, Controller, Error, Next, Queue};
+use self::view::View;
+use crate::api::{Duration, Kind, NodeImagePolicy};
+use crate::cluster::{Error, ObjectKey, Requeue, Triggers};
+use crate::context::Context;
 
+pub const NAME: &str = "nodeimagepolicy";
+const CONCURRENCY: u16 = 16;
 /// No watch reports a change in RBAC, so a missing permission is asked about again this often.
 const ASK_AGAIN: Duration = Duration::seconds(10);
 const LIFTS_AT_ONCE: usize = 8;
 
-pub struct Policies {
-    context: Rc<Context>,
-    policies: Rc<Cache<NodeImagePolicy>>,
-    jobs: Rc<Cache<ImageJob>>,
-    queue: Rc<Queue>,
-    /// Whether nodes may be patched, and when the API server said so.
-    permission: Cell<Option<(bool, Timestamp)>>,
+/// What the API server last said when it was asked whether nodes may be patched.
+#[derive(Clone, Copy)]
+enum Permission {
+    Granted,
+    Denied { at: Timestamp },
 }
 
-impl Policies {
-    pub fn new(context: Rc<Context>, policies: Rc<Cache<NodeImagePolicy>>, jobs: Rc<Cache<ImageJob>>) -> Self {
-        let (queue, cache) = (Rc::new(Queue::default()), policies.clone());
-        let all = move || cache.all().keys().cloned().collect();
-        // Policies that share a taint wait for each other, so any change may matter to any of them.
-        queue.wake_on(&policies, all.clone());
-        queue.wake_on(&jobs, all.clone());
-        queue.wake_on(&context.nodes, all.clone());
-        queue.wake_on(&context.inventories, all);
-        Self { context, policies, jobs, queue, permission: Cell::default() }
-    }
+struct PolicyContext {
+    shared: Arc<Context>,
+    triggers: Arc<Triggers>,
+    permission: Mutex<Option<Permission>>,
+}
 
-    /// A yes stands until a patch is refused or a policy is edited, so that nothing is sent at rest.
-    async fn may_untaint(&self, policy: &NodeImagePolicy) -> Result<bool, Error> {
-        let is_edited = policy.metadata.generation != policy.status.observed_generation;
-        match self.permission.get() {
-            Some((allowed, asked)) if !is_edited && (allowed || Timestamp::now() < ASK_AGAIN.after(asked)) => {
-                Ok(allowed)
-            }
-            _ => {
-                let allowed = self.context.api.may("patch", Kind::NODE).await?;
-                self.permission.set(Some((allowed, Timestamp::now())));
-                Ok(allowed)
-            }
-        }
-    }
+/// Runs the controller until the future is dropped.
+pub async fn run(shared: Arc<Context>) {
+    let (triggers, keys, store) = Triggers::new(Kind::POLICY, shared.metrics.reconciles(NAME));
+    shared.subscribe(&triggers, |change, state, _| view::triggers(change, state));
+    Controller::for_stream_with(keys, store, Kind::POLICY)
+        .with_config(Config::default().concurrency(CONCURRENCY))
+        .run(reconcile, error_policy, Arc::new(PolicyContext { shared, triggers, permission: Mutex::default() }))
+        .for_each(async |_| ())
+        .await;
+}
 
-    async fn lift(&self, TaintLift { untaint, events }: TaintLift) -> Result<(), Error> {
-        let outcome = self.context.api.perform(vec![untaint]).await;
-        if outcome.as_ref().is_err_and(|error| error.is(403)) {
-            self.permission.set(None);
+#[instrument(skip_all, fields(kind = "NodeImagePolicy", object = policy.name()))]
+async fn reconcile(policy: Arc<ObjectKey>, context: Arc<PolicyContext>) -> Result<Action, Error> {
+    context.triggers.paced(&policy, observe_plan_apply(&policy.key(), &context)).await
+}
+
+fn error_policy(policy: Arc<ObjectKey>, error: &Error, context: Arc<PolicyContext>) -> Action {
+    Action::requeue(context.triggers.back_off(&policy, error))
+}
+
+async fn observe_plan_apply(name: &str, context: &PolicyContext) -> Result<Requeue, Error> {
+    let (shared, api) = (&context.shared, &context.shared.api);
+    let Some(policy) = shared.policies.get(name) else { return Ok(Requeue::default()) };
+    let may_untaint = policy.spec.startup_taint.is_none() || may_untaint(&policy, context).await?;
+    let (target, PolicyPlan { mut plan, lifts }) = {
+        let (state, refusals) = (shared.state(), api.refusals.read());
+        let Some(view) = View::new(&state, name, &refusals, may_untaint) else { return Ok(Requeue::default()) };
+        (Kind::POLICY.target(&view.policy.metadata), plan::plan(&view, Timestamp::now()))
+    };
+    if !may_untaint {
+        plan.requeue.by(ASK_AGAIN.after(Timestamp::now()));
+    }
+    // Taints are lifted beside the plan, so that a node which cannot be patched holds up nothing else.
+    let lifts = futures::stream::iter(lifts).map(|lift| lift_taint(lift, context)).buffer_unordered(LIFTS_AT_ONCE);
+    let (lifted, requeue) = futures::join!(lifts.collect::<Vec<_>>(), api.apply_plan(&target, plan));
+    lifted.into_iter().collect::<Result<(), _>>()?;
+    // A reconcile reads every node, and in a large cluster some node is always changing.
+    Ok(requeue?.with_pause(Duration::milliseconds(200 + shared.nodes.all().len() as u64 / 4)))
+}
+
+/// A yes stands until a patch is refused or a policy is edited, so that nothing is sent at rest.
+async fn may_untaint(policy: &NodeImagePolicy, context: &PolicyContext) -> Result<bool, Error> {
+    let is_edited = policy.metadata.generation != policy.status.observed_generation;
+    let known = context.permission.lock().filter(|_| !is_edited);
+    match known {
+        Some(Permission::Granted) => Ok(true),
+        Some(Permission::Denied { at }) if Timestamp::now() < ASK_AGAIN.after(at) => Ok(false),
+        _ => {
+            let is_allowed = context.shared.api.may("patch", Kind::NODE).await?;
+            let permission = if is_allowed { Permission::Granted } else { Permission::Denied { at: Timestamp::now() } };
+            *context.permission.lock() = Some(permission);
+            Ok(is_allowed)
         }
-        outcome?;
-        self.context.api.perform(events).await.map(drop)
     }
 }
 
-impl Controller for Policies {
-    const NAME: &'static str = "nodeimagepolicy";
-
-    fn queue(&self) -> &Queue {
-        &self.queue
+async fn lift_taint(TaintLift { untaint, events }: TaintLift, context: &PolicyContext) -> Result<(), Error> {
+    tracing::debug!("decided to {untaint}");
+    let outcome = context.shared.api.apply(vec![untaint]).await;
+    if outcome.as_ref().is_err_and(Error::is_forbidden) {
+        *context.permission.lock() = None;
     }
-
-    async fn reconcile(&self, name: &str) -> Result<Next, Error> {
-        let Context { api, nodes, inventories, .. } = &*self.context;
-        // A stale cache would show work that is done as yet to do. Its recovery wakes every policy.
-        let stale_reason = self
-            .jobs
-            .stale_reason()
-            .or(nodes.stale_reason())
-            .or(inventories.stale_reason())
-            .or(self.policies.stale_reason());
-        let (Some(policy), None) = (self.policies.get(name), stale_reason) else { return Ok(Next::default()) };
-        let may_untaint = policy.spec.startup_taint.is_none() || self.may_untaint(&policy).await?;
-        let (mut plan, lifts) = plan::plan(
-            &View {
-                policy: &policy,
-                policies: &self.policies.all(),
-                jobs: &self.jobs.all(),
-                nodes: &nodes.all(),
-                inventories: &inventories.all(),
-                refusals: &api.refusals.borrow(),
-                settings: &self.context.settings(),
-                may_untaint,
-            },
-            Timestamp::now(),
-        );
-        if !may_untaint {
-            plan.requeue.by(ASK_AGAIN.after(Timestamp::now()));
-        }
-        // Apart from the plan, so that a node that cannot be patched holds up nothing else.
-        let lifts = futures::stream::iter(lifts).map(|lift| self.lift(lift)).buffer_unordered(LIFTS_AT_ONCE);
-        let target = Kind::POLICY.target(&policy.metadata);
-        let (lifted, next) = futures::join!(lifts.collect::<Vec<_>>(), api.carry_out(&target, plan));
-        lifted.into_iter().collect::<Result<(), _>>()?;
-        // A pass reads every node, and in a large cluster some node is always changing.
-        let rest = std::time::Duration::from_millis(200 + nodes.all().len() as u64 / 4);
-        Ok(Next { rest, ..next? })
-    }
+    outcome?;
+    context.shared.api.apply(events).await?;
+    Ok(())
 }

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 
 use super::jobs::{OwnedJob, Purpose, children};
-use super::plan::View;
-use crate::api::{Duration, NodeImagePolicy, Problem, Store};
+use super::view::View;
+use crate::api::{Duration, Kind, NodeImagePolicy, PolicyProgress, PolicySpec, Problem, Store, Target};
 use crate::image::{Fingerprint, Reference};
 use crate::nodes::{InventorySummary, Node};
 
@@ -14,7 +14,7 @@ const CLOCK_SKEW: Duration = Duration::seconds(30);
 const FIRST_HOLD: Duration = Duration::seconds(20);
 const LONGEST_HOLD: Duration = Duration::seconds(3600);
 
-/// A policy, with what is needed to judge many nodes quickly.
+/// A policy, with what is needed to evaluate many nodes quickly.
 pub struct PolicyEvaluator<'a> {
     pub policy: &'a NodeImagePolicy,
     pub children: Vec<OwnedJob<'a>>,
@@ -33,6 +33,7 @@ pub enum Room {
     NothingFreed,
 }
 
+/// Where one node stands with one policy.
 pub struct NodeState<'a> {
     pub node: &'a Node,
     /// The first image in `pull` that it lacks.
@@ -48,8 +49,37 @@ pub struct NodeState<'a> {
 }
 
 impl NodeState<'_> {
+    /// Whether a job has been and gone, and left the node without its images.
+    pub fn is_stuck(&self, progress: &PolicyProgress) -> bool {
+        self.missing_image.is_some() && !self.is_covered && progress.tried.contains(&self.node.uid)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.missing_image.is_none() && !self.is_unconfirmed
+    }
+}
+
+/// A policy with the state of each node that it serves. Every part of a reconcile reads it.
+pub struct Evaluation<'a> {
+    pub view: &'a View<'a>,
+    pub spec: &'a PolicySpec,
+    pub evaluator: &'a PolicyEvaluator<'a>,
+    /// In name order.
+    pub nodes: Vec<NodeState<'a>>,
+    pub awaits_rollout: bool,
+    pub now: Timestamp,
+}
+
+impl<'a> Evaluation<'a> {
+    pub fn new(view: &'a View<'a>, evaluator: &'a PolicyEvaluator<'a>, now: Timestamp) -> Self {
+        let (spec, awaits_rollout) = (&view.policy.spec, evaluator.awaits_rollout());
+        let served = view.nodes.values().filter(|node| spec.nodes.matches(node) && node.skip_reason().is_none());
+        let nodes = served.map(|node| evaluator.node_state(node, awaits_rollout)).collect();
+        Self { view, spec, evaluator, nodes, awaits_rollout, now }
+    }
+
+    pub fn target(&self) -> Target {
+        Kind::POLICY.target(&self.view.policy.metadata)
     }
 }
 
@@ -84,14 +114,10 @@ impl<'a> PolicyEvaluator<'a> {
         let covering = self.pullers().find(|child| child.covers(node));
         let is_first = covering.is_some_and(|child| child.origin.purpose == Purpose::Rollout);
         let evictions = inventory.map_or(Vec::new(), |inventory| self.evictions(inventory));
+        let mut images = spec.pulling.pull.iter().zip(&self.wanted);
         NodeState {
             node,
-            missing_image: self
-                .wanted
-                .iter()
-                .zip(&spec.pulling.pull)
-                .find(|(image, _)| !has(**image))
-                .map(|pair| pair.1),
+            missing_image: images.find_map(|(image, fingerprint)| (!has(*fingerprint)).then_some(image)),
             is_covered: covering.is_some(),
             is_unconfirmed: !self.wanted.is_empty() && (is_first || awaits_rollout && !spec.suspend),
             disk_percent: inventory.and_then(|inventory| inventory.disk_percent),
@@ -123,9 +149,10 @@ impl<'a> PolicyEvaluator<'a> {
 
     /// When the node was found to have lost any of the images, newest first.
     fn evictions(&self, inventory: &InventorySummary) -> Vec<Timestamp> {
-        let since = self.policy.metadata.creation_timestamp.as_second();
-        let ours = inventory.losses.iter().filter(|(image, second)| *second > since && self.wanted.contains(image));
-        let mut times: Vec<_> = ours.filter_map(|(_, second)| Timestamp::from_second(*second).ok()).collect();
+        // An image that was last seen before the policy existed was not the policy's to lose.
+        let created = self.policy.metadata.creation_timestamp.as_second();
+        let ours = inventory.losses.iter().filter(|loss| loss.last_seen >= created && self.wanted.contains(&loss.name));
+        let mut times: Vec<_> = ours.filter_map(|loss| Timestamp::from_second(loss.found_missing).ok()).collect();
         // A wrong clock must not hold a node's pulls back for as long as it was ahead.
         times.retain(|time| *time <= CLOCK_SKEW.after(self.now));
         times.dedup();

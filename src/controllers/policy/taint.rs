@@ -3,11 +3,12 @@
 use jiff::Timestamp;
 
 use super::node_state::PolicyEvaluator;
-use super::plan::View;
+use super::view::View;
 use crate::api::{Kind, Meta, Reason};
 use crate::cluster::{Effect, Requeue};
 use crate::nodes::Node;
 
+/// The lifting of one node's startup taint.
 #[derive(Debug)]
 pub struct TaintLift {
     pub untaint: Effect,

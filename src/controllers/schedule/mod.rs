@@ -1,61 +1,63 @@
-//! Acts on Eraser's configuration: keeps the last good one, starts its scheduled runs, and reports on it.
+//! The controller of Eraser's schedule. It starts the scheduled runs, and stores the last good configuration.
+//!
+//! There is one schedule, so it has one key, which names no object.
 
 pub mod plan;
-mod report;
+pub mod report;
 #[cfg(test)]
 mod tests;
+pub mod view;
 
-pub use report::Reports;
+use std::sync::Arc;
 
-use std::rc::Rc;
-
+use futures::StreamExt;
 use jiff::Timestamp;
+use kube::runtime::controller::{Action, Controller};
+use tracing::instrument;
 
-use crate::api::ImageJob;
-use crate::cluster::{Cache, Context, Controller, Error, Next, Queue};
-use crate::eraser::{Eraser, runs};
+use self::view::View;
+use crate::api::Kind;
+use crate::cluster::{Applied, Error, ObjectKey, Requeue, Triggers};
+use crate::context::Context;
 
-const KEY: &str = "schedule";
+pub const NAME: &str = "schedule";
 
-pub struct Scheduler {
-    context: Rc<Context>,
-    eraser: Rc<Eraser>,
-    jobs: Rc<Cache<ImageJob>>,
-    queue: Rc<Queue>,
+struct ScheduleContext {
+    shared: Arc<Context>,
+    triggers: Arc<Triggers>,
 }
 
-impl Scheduler {
-    pub fn new(context: Rc<Context>, eraser: Rc<Eraser>, jobs: Rc<Cache<ImageJob>>) -> Self {
-        let queue = Rc::new(Queue::default());
-        queue.wake_on(&eraser.configs, || vec![KEY.to_owned()]);
-        queue.wake_on(&eraser.states, || vec![KEY.to_owned()]);
-        queue.wake_for(&jobs, |job| runs::is_scheduled(job).then(|| KEY.to_owned()));
-        Self { context, eraser, jobs, queue }
-    }
+/// Runs the controller until the future is dropped.
+pub async fn run(shared: Arc<Context>) {
+    let (triggers, keys, store) = Triggers::new(Kind::CONFIG_MAP, shared.metrics.reconciles(NAME));
+    shared.subscribe(&triggers, |change, state, _| view::triggers(change, state));
+    Controller::for_stream_with(keys, store, Kind::CONFIG_MAP)
+        .run(reconcile, error_policy, Arc::new(ScheduleContext { shared, triggers }))
+        .for_each(async |_| ())
+        .await;
 }
 
-impl Controller for Scheduler {
-    const NAME: &'static str = "schedule";
+#[instrument(skip_all, fields(kind = "Schedule", object = schedule.name()))]
+async fn reconcile(schedule: Arc<ObjectKey>, context: Arc<ScheduleContext>) -> Result<Action, Error> {
+    context.triggers.paced(&schedule, observe_plan_apply(&context.shared)).await
+}
 
-    fn queue(&self) -> &Queue {
-        &self.queue
-    }
+fn error_policy(schedule: Arc<ObjectKey>, error: &Error, context: Arc<ScheduleContext>) -> Action {
+    Action::requeue(context.triggers.back_off(&schedule, error))
+}
 
-    async fn reconcile(&self, _: &str) -> Result<Next, Error> {
-        // The schedule may have been turned off meanwhile. A cache that recovers wakes this again.
-        if self.eraser.configs.stale_reason().or(self.eraser.states.stale_reason()).is_some() {
-            return Ok(Next::default());
+async fn observe_plan_apply(context: &Context) -> Result<Requeue, Error> {
+    let api = &context.api;
+    let plan = {
+        let (state, refusals) = (context.state(), api.refusals.read());
+        let Some(view) = View::new(&state, &refusals) else { return Ok(Requeue::default()) };
+        plan::plan(&view, Timestamp::now())
+    };
+    plan.log();
+    for effects in [plan.before, plan.effects] {
+        if api.apply(effects).await? == Applied::Refused {
+            return Ok(Requeue::soon());
         }
-        let (api, active_config) = (&self.context.api, self.eraser.active_config());
-        let state = active_config.source.as_ref().and_then(|source| self.eraser.state_of(source));
-        let plan = {
-            let (jobs, refusals) = (&self.jobs.all(), &api.refusals.borrow());
-            plan::plan(
-                &plan::View { active_config: &active_config, state: state.as_deref(), jobs, refusals },
-                Timestamp::now(),
-            )
-        };
-        let refused = api.perform(plan.before).await? || api.perform(plan.effects).await?;
-        Ok(if refused { Next::at_once() } else { plan.requeue.into() })
     }
+    Ok(plan.requeue)
 }

@@ -1,28 +1,24 @@
 //! When a scheduled run is due, and what must be remembered for a restart. Pure.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as corev1;
+use kube::api::ObjectMeta;
 use serde_json::json;
 
-use crate::api::{Duration, ImageJob, Kind, Reason, Store, text, whole_seconds};
-use crate::cluster::{Effect, Plan, Refusals};
+use super::view::View;
+use crate::api::{Duration, ImageJob, Kind, Reason, text, whole_seconds};
+use crate::cluster::{Effect, Plan};
 use crate::eraser::config::FILE;
-use crate::eraser::{ActiveConfig, ConfigMap, STATE_ROLE, runs, state_name};
+use crate::eraser::{ConfigMap, STATE_ROLE, runs, state_name};
 use crate::pods::ROLE_LABEL;
 
 const SLOT_KEY: &str = "lastSlot";
 const SLOT_ANNOTATION: &str = "stowage.dev/slot";
 /// Failed runs are kept for a day by default, and may come every minute.
 const KEPT_RUNS: usize = 10;
-
-pub struct View<'a> {
-    pub active_config: &'a ActiveConfig,
-    pub state: Option<&'a ConfigMap>,
-    /// Of every owner.
-    pub jobs: &'a Store<ImageJob>,
-    pub refusals: &'a Refusals,
-}
 
 fn slot_of(job: &ImageJob) -> Option<Timestamp> {
     job.metadata.annotations.get(SLOT_ANNOTATION)?.parse().ok()
@@ -54,15 +50,15 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
             Some(last) => latest_slot(last, schedule.interval, now),
         };
         if view.state.is_some() && scheduled.iter().all(|job| job.is_finished()) {
-            start(view, source, (last, due), &mut plan, now);
+            start_run(view, source, (last, due), &mut plan, now);
         }
         last
     });
-    remember(view, source, (text, slot), &mut plan, now);
+    store_state(view, source, (text, slot), &mut plan, now);
     plan
 }
 
-/// The Event is on the ConfigMap, which outlasts the job. It is made once, in the pass that gives the job a lifetime.
+/// The Event is on the ConfigMap, which outlasts the job. It is made once, in the reconcile that gives the job a lifetime.
 fn report_missed_nodes(view: &View<'_>, job: &ImageJob) -> Option<Effect> {
     let source = view.active_config.source.as_ref().filter(|_| runs::is_held(job))?;
     let message = format!("ImageJob {} did not clean {}", job.metadata.name, runs::missed_nodes(job)?);
@@ -75,7 +71,7 @@ fn latest_slot(last: Timestamp, interval: Duration, now: Timestamp) -> Timestamp
     Timestamp::from_nanosecond(now.as_nanosecond() - (now.as_nanosecond() - last.as_nanosecond()) % step).unwrap_or(now)
 }
 
-fn start(
+fn start_run(
     view: &View<'_>,
     source: &ConfigMap,
     (last, slot): (Option<Timestamp>, Timestamp),
@@ -89,36 +85,40 @@ fn start(
     if let Some(fault) = view.refusals.backing_off(&name, &mut plan.requeue, now) {
         return plan.effects.push(Effect::warning(&about, fault.reason, &fault.message));
     }
-    let metadata = json!({"name": name, "annotations": {SLOT_ANNOTATION: slot}});
+    let annotations = Some([(SLOT_ANNOTATION.to_owned(), slot.to_string())].into());
+    let metadata = ObjectMeta { name: Some(name.clone()), annotations, ..ObjectMeta::default() };
     plan.before.push(runs::scheduled_job(metadata, &view.active_config.config));
     plan.effects.push(Effect::notice(&about, Reason::JobCreated, format!("Created ImageJob {name} for {slot}")));
 }
 
 /// The state belongs to the user's ConfigMap, and so goes with it.
-fn remember(
+fn store_state(
     view: &View<'_>,
     source: &ConfigMap,
     (text, slot): (&str, Option<Timestamp>),
     plan: &mut Plan<()>,
     now: Timestamp,
 ) {
-    let data = json!({FILE: text, SLOT_KEY: slot.map(|slot| slot.to_string()).unwrap_or_default()});
+    let slot = slot.map(|slot| slot.to_string()).unwrap_or_default();
+    let data = BTreeMap::from([(FILE.to_owned(), text.to_owned()), (SLOT_KEY.to_owned(), slot)]);
     let name = state_name(source);
     match view.state {
-        Some(state) if [FILE, SLOT_KEY].iter().all(|key| json!(state.data.get(*key)) == data[key]) => {}
+        Some(state) if data.iter().all(|(key, value)| state.data.get(key) == Some(value)) => {}
         Some(state) => {
             let patch = json!({"metadata": {"resourceVersion": state.metadata.resource_version}, "data": data});
             plan.effects.push(Effect::Patch(Kind::CONFIG_MAP.target(&state.metadata), patch));
         }
         None if view.refusals.backing_off(&name, &mut plan.requeue, now).is_some() => {}
         None => {
-            let metadata = json!({
-                "name": name,
-                "namespace": source.metadata.namespace,
-                "labels": {ROLE_LABEL: STATE_ROLE},
-                "ownerReferences": [Kind::CONFIG_MAP.foreign_controller(&source.metadata)],
-            });
-            plan.effects.push(Effect::Create(Kind::CONFIG_MAP, json!({"metadata": metadata, "data": data})));
+            let metadata = ObjectMeta {
+                name: Some(name),
+                namespace: Some(source.metadata.namespace.clone()),
+                labels: Some([(ROLE_LABEL.to_owned(), STATE_ROLE.to_owned())].into()),
+                owner_references: Some(vec![Kind::CONFIG_MAP.foreign_controller(&source.metadata).into()]),
+                ..ObjectMeta::default()
+            };
+            let state = corev1::ConfigMap { metadata, data: Some(data), ..Default::default() };
+            plan.effects.push(Effect::create_config_map(state));
         }
     }
 }

@@ -1,50 +1,73 @@
-//! Says in Events, and so in the log, what became of each version of the configuration and of an exclusion list.
+//! The controller that says, in Events, what became of each version of Eraser's configuration and of an exclusion list.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use kube::runtime::controller::{Action, Config, Controller};
+use parking_lot::Mutex;
+use tracing::instrument;
 
 use crate::api::{Kind, Reason};
-use crate::cluster::{Context, Controller, Effect, Error, Next, Queue};
+use crate::cluster::{Effect, Error, ObjectKey, Requeue, Triggers};
+use crate::context::{Change, ClusterState, Context};
+use crate::eraser::ActiveConfig;
 use crate::eraser::exclusions::ExclusionList;
-use crate::eraser::{ActiveConfig, Eraser};
 
-pub struct Reports {
-    context: Rc<Context>,
-    eraser: Rc<Eraser>,
-    queue: Rc<Queue>,
-    /// By ConfigMap. A new manager says it all once more, which also replaces Events that have expired.
-    said: RefCell<BTreeMap<String, Vec<Effect>>>,
+pub const NAME: &str = "configmap";
+const CONCURRENCY: u16 = 16;
+
+struct ReportContext {
+    shared: Arc<Context>,
+    triggers: Arc<Triggers>,
+    /// By the ConfigMap's key. A new leader says it all once more, which also replaces Events that have expired.
+    recorded: Mutex<BTreeMap<String, Vec<Effect>>>,
 }
 
-impl Reports {
-    pub fn new(context: Rc<Context>, eraser: Rc<Eraser>) -> Self {
-        let queue = Rc::new(Queue::default());
-        queue.wake_for(&eraser.configs, |map| [map.metadata.key()]);
-        eraser.exclusions.iter().for_each(|(_, lists)| queue.wake_for(lists, |list| [list.metadata.key()]));
-        Self { context, eraser, queue, said: RefCell::default() }
+/// Runs the controller until the future is dropped.
+pub async fn run(shared: Arc<Context>) {
+    let (triggers, keys, store) = Triggers::new(Kind::CONFIG_MAP, shared.metrics.reconciles(NAME));
+    shared.subscribe(&triggers, |change, state, _| changed_config_maps(change, state));
+    Controller::for_stream_with(keys, store, Kind::CONFIG_MAP)
+        .with_config(Config::default().concurrency(CONCURRENCY))
+        .run(reconcile, error_policy, Arc::new(ReportContext { shared, triggers, recorded: Mutex::default() }))
+        .for_each(async |_| ())
+        .await;
+}
+
+#[instrument(skip_all, fields(kind = "ConfigMap", namespace = config_map.namespace(), object = config_map.name()))]
+async fn reconcile(config_map: Arc<ObjectKey>, context: Arc<ReportContext>) -> Result<Action, Error> {
+    context.triggers.paced(&config_map, observe_plan_apply(&config_map.key(), &context)).await
+}
+
+fn error_policy(config_map: Arc<ObjectKey>, error: &Error, context: Arc<ReportContext>) -> Action {
+    Action::requeue(context.triggers.back_off(&config_map, error))
+}
+
+/// The keys of the ConfigMaps to report on after a change.
+fn changed_config_maps(change: &Change<'_>, ClusterState { eraser, .. }: &ClusterState) -> Vec<String> {
+    match change {
+        Change::Startup => {
+            eraser.configs.keys().chain(eraser.exclusions.iter().flat_map(|it| it.keys())).cloned().collect()
+        }
+        Change::EraserConfig(config) => config.iter().map(|config| config.metadata.key()).collect(),
+        Change::ExclusionList(list) => list.iter().map(|list| list.metadata.key()).collect(),
+        _ => Vec::new(),
     }
 }
 
-impl Controller for Reports {
-    const NAME: &'static str = "configmap";
-
-    fn queue(&self) -> &Queue {
-        &self.queue
+async fn observe_plan_apply(key: &str, context: &ReportContext) -> Result<Requeue, Error> {
+    let eraser = &context.shared.eraser;
+    let mut events = eraser.configs.get(key).map_or(Vec::new(), |_| on_config(&eraser.active_config()));
+    events.extend(eraser.exclusions.values().filter_map(|lists| on_list(&*lists.get(key)?)));
+    let recorded = context.recorded.lock().remove(key);
+    if !events.is_empty() {
+        context.recorded.lock().insert(key.to_owned(), events.clone());
     }
-
-    async fn reconcile(&self, key: &str) -> Result<Next, Error> {
-        let mut events = self.eraser.configs.get(key).map_or(Vec::new(), |_| on_config(&self.eraser.active_config()));
-        events.extend(self.eraser.exclusions.iter().filter_map(|(_, lists)| on_list(&*lists.get(key)?)));
-        let said = self.said.borrow_mut().remove(key);
-        if !events.is_empty() {
-            self.said.borrow_mut().insert(key.to_owned(), events.clone());
-        }
-        if said.as_ref() != Some(&events) {
-            self.context.api.perform(events).await?;
-        }
-        Ok(Next::default())
+    if recorded.as_ref() != Some(&events) {
+        context.shared.api.apply(events).await?;
     }
+    Ok(Requeue::default())
 }
 
 pub(super) fn on_config(active_config: &ActiveConfig) -> Vec<Effect> {

@@ -3,10 +3,11 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::plan::{View, plan};
+use super::plan::plan;
 use super::report::on_config;
+use super::view::View;
 use crate::api::{Kind, Reason};
-use crate::cluster::{Effect, Plan, Refusals};
+use crate::cluster::{Child, Effect, Plan, Refusals};
 use crate::eraser::config::FILE;
 use crate::eraser::{ActiveConfig, ConfigMap};
 use crate::testing::{at, from_json, seeded, store};
@@ -46,7 +47,8 @@ impl World {
         let Plan { before, effects, .. } = self.plan();
         for effect in before.into_iter().chain(effects).take(writes) {
             match effect {
-                Effect::Create(Kind::IMAGE_JOB, job) => {
+                Effect::Create(Child::Job(job)) => {
+                    let job = json!(job);
                     let slot: jiff::Timestamp = from_json(job["metadata"]["annotations"]["stowage.dev/slot"].clone());
                     self.slots.push(slot.as_second());
                     assert_eq!(self.jobs.insert(job["metadata"]["name"].as_str().unwrap().into(), job), None);
@@ -55,15 +57,18 @@ impl World {
                     let ttl = "ttlSecondsAfterFinished";
                     self.jobs.get_mut(&job.name).unwrap()["spec"][ttl] = patch["spec"][ttl].clone();
                 }
-                Effect::Create(_, mut state) | Effect::Patch(_, mut state) => {
-                    state["metadata"]["resourceVersion"] = json!(self.now.to_string());
-                    self.state = Some(from_json(state));
-                }
+                Effect::Create(state) => self.store_state(json!(state)),
+                Effect::Patch(_, state) => self.store_state(state),
                 Effect::Delete(job) => drop(self.jobs.remove(&job.name)),
                 _ => {}
             }
         }
         self.jobs.retain(|_, job| job["spec"]["ttlSecondsAfterFinished"] != 0);
+    }
+
+    fn store_state(&mut self, mut state: Value) {
+        state["metadata"]["resourceVersion"] = json!(self.now.to_string());
+        self.state = Some(from_json(state));
     }
 
     fn settle_at(&mut self, now: i64) {
@@ -88,7 +93,7 @@ fn runs_keep_their_rhythm_and_missed_slots_make_one_run() {
         world.finish("Completed");
         world.settle_at(now);
     }
-    assert_eq!((world.plan().requeue.0, world.slots), (Some(at(607)), vec![7, 107, 507]));
+    assert_eq!((world.plan().requeue.at, world.slots), (Some(at(607)), vec![7, 107, 507]));
 }
 
 #[test]
@@ -125,7 +130,7 @@ fn a_broken_file_keeps_the_schedule_and_turning_it_off_ends_it() {
     world.file = file(false, true);
     world.finish("Completed");
     world.settle_at(300);
-    assert_eq!((world.jobs.len(), world.plan().requeue.0), (0, None));
+    assert_eq!((world.jobs.len(), world.plan().requeue.at), (0, None));
     world.file = file(true, true);
     world.settle_at(333);
     assert_eq!(world.slots, [7, 107, 333]);
@@ -201,7 +206,7 @@ fn its_state_and_its_job_are_pinned() {
     for _ in 0..2 {
         let Plan { before, effects, .. } = world.plan();
         for effect in before.into_iter().chain(effects) {
-            if let Effect::Create(_, object) = effect {
+            if let Effect::Create(object) = effect {
                 let object = json!(object);
                 created.push(json!({"metadata": object["metadata"], "spec": object["spec"], "data": object["data"]}));
             }

@@ -1,4 +1,7 @@
-//! What must outlive an eviction. Kueue erases a check's entry then, so it ends the message of our own condition.
+//! What the check must remember of a workload across evictions. Pure.
+//!
+//! Kueue erases a check's entry at an eviction, and keeps other controllers' conditions. So this is stored as the
+//! message of the condition `stowage.dev/CheckProgress`, in the form `reservation=KEY tries=2`.
 
 use std::fmt;
 
@@ -6,87 +9,85 @@ use jiff::Timestamp;
 
 use crate::kueue::Workload;
 
+/// The check's own state for one workload.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CheckProgress {
-    /// The reservation that our entries answer. Empty until we have written one.
+    /// The key of the reservation that the check's entries answer. It is empty until one has been written.
     pub reservation: String,
-    pub placeholders_phase: PlaceholderPhase,
-    /// Retries for a bad image, and since when it has been bad.
+    pub placeholders: PlaceholderPhase,
+    /// How often the workload has been sent back for a bad image.
     pub tries: u32,
     pub bad_since: Option<Timestamp>,
+    /// How often it has been sent back after `timeout`.
     pub timeouts: u32,
 }
 
-/// How far placeholders have come in that reservation.
+/// How far a workload's placeholders have come in its present reservation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PlaceholderPhase {
     #[default]
     Unplaced,
     Placing,
-    /// It keeps the room that it has, and asks for no more while another gang's real pods take theirs.
+    /// Those that are placed stay, and no more are made while another workload's real pods take their room.
     Aside,
-    /// It gave its room to an older gang.
+    /// They have been deleted, to make room for an older workload's.
     Yielded,
-    /// Placeholders did not work, and helpers do the pulling.
+    /// They did not work, so helpers do the pulling.
     Abandoned,
 }
 
-const PLACEHOLDER_PHASES: [(PlaceholderPhase, &str); 4] = [
-    (PlaceholderPhase::Aside, "aside"),
-    (PlaceholderPhase::Placing, "placing"),
-    (PlaceholderPhase::Yielded, "yielded"),
-    (PlaceholderPhase::Abandoned, "abandoned"),
-];
+impl PlaceholderPhase {
+    const STORED: [Self; 4] = [Self::Placing, Self::Aside, Self::Yielded, Self::Abandoned];
+
+    fn stored_name(self) -> Option<&'static str> {
+        match self {
+            Self::Unplaced => None,
+            Self::Placing => Some("placing"),
+            Self::Aside => Some("aside"),
+            Self::Yielded => Some("yielded"),
+            Self::Abandoned => Some("abandoned"),
+        }
+    }
+}
 
 impl CheckProgress {
     pub fn of(workload: &Workload) -> Self {
-        let mut check_progress = Self::default();
-        let Some(condition) = &workload.ours else { return check_progress };
-        let notes =
-            condition.message.rsplit_once(" [").and_then(|(_, notes)| notes.strip_suffix(']')).unwrap_or_default();
-        for (key, value) in notes.split(' ').filter_map(|note| note.split_once('=')) {
+        let mut progress = Self::default();
+        let stored = workload.ours.as_ref().map_or("", |ours| &ours.check_progress.message);
+        for (key, value) in stored.split(' ').filter_map(|entry| entry.split_once('=')) {
             match key {
-                "reservation" => value.clone_into(&mut check_progress.reservation),
+                "reservation" => value.clone_into(&mut progress.reservation),
                 "gang" => {
-                    check_progress.placeholders_phase = PLACEHOLDER_PHASES
-                        .iter()
-                        .find(|placeholders_phase| placeholders_phase.1 == value)
-                        .map(|placeholders_phase| placeholders_phase.0)
-                        .unwrap_or_default()
+                    let phase = PlaceholderPhase::STORED.into_iter().find(|phase| phase.stored_name() == Some(value));
+                    progress.placeholders = phase.unwrap_or_default();
                 }
-                "tries" => check_progress.tries = value.parse().unwrap_or_default(),
-                "since" => check_progress.bad_since = value.parse().ok(),
-                "timeouts" => check_progress.timeouts = value.parse().unwrap_or_default(),
+                "tries" => progress.tries = value.parse().unwrap_or_default(),
+                "since" => progress.bad_since = value.parse().ok(),
+                "timeouts" => progress.timeouts = value.parse().unwrap_or_default(),
                 _ => {}
             }
         }
-        check_progress
+        progress
     }
 
-    /// After a final answer, a later reservation starts with a clean record.
-    pub fn settle(&mut self) {
+    /// After a final answer, a later reservation starts with no tries behind it.
+    pub fn forget_tries(&mut self) {
         (self.tries, self.bad_since, self.timeouts) = (0, None, 0);
     }
 }
 
-/// Always there, even if empty, so that text which a message quotes cannot pass for it.
 impl fmt::Display for CheckProgress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = |count: u32| (count > 0).then(|| count.to_string());
-        let notes = [
+        let entries = [
             ("reservation", Some(self.reservation.clone()).filter(|key| !key.is_empty())),
-            (
-                "gang",
-                PLACEHOLDER_PHASES
-                    .iter()
-                    .find(|placeholders_phase| placeholders_phase.0 == self.placeholders_phase)
-                    .map(|placeholders_phase| placeholders_phase.1.to_owned()),
-            ),
+            ("gang", self.placeholders.stored_name().map(str::to_owned)),
             ("tries", count(self.tries)),
             ("since", self.bad_since.map(|time| time.to_string())),
             ("timeouts", count(self.timeouts)),
         ];
-        let notes: Vec<_> = notes.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", value?))).collect();
-        write!(f, " [{}]", if notes.is_empty() { "queued".to_owned() } else { notes.join(" ") })
+        let entries: Vec<_> =
+            entries.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", value?))).collect();
+        f.write_str(&if entries.is_empty() { "queued".to_owned() } else { entries.join(" ") })
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::PodSpec;
 
-use super::View;
+use super::names;
+use super::presence::PulledImage;
 use super::targets::NodePull;
+use super::view::View;
 use crate::api::{Duration, Kind, Owner, Reason, text};
 use crate::cluster::{Effect, Requeue, in_namespace};
 use crate::image::{Fingerprint, Reference};
@@ -21,7 +23,7 @@ pub const WARMER: &str = "warmer";
 const WORKLOAD_LABEL: &str = "stowage.dev/workload";
 /// Kueue's webhook refuses a pod whose owner it has not seen yet, so a refusal must last this long to count.
 const REFUSAL_PATIENCE: Duration = Duration::seconds(3);
-/// The JSON of the pods that one pass asks for: about 300 ordinary ones. Their creation wakes the next pass.
+/// The JSON of the pods that one reconcile asks for: about 300 ordinary ones. Their creation triggers the next reconcile.
 const MAX_BYTES_PER_PASS: usize = 512 << 10;
 
 /// Where one pod's pulls stand.
@@ -44,14 +46,17 @@ pub enum PullProgress {
 pub struct DesiredPods<'a> {
     pub view: &'a View<'a>,
     pub workload: &'a Workload,
-    /// Sets this round's pods apart from those of an earlier reservation or spec.
+    /// Sets these pods' names apart from those for an earlier reservation or spec.
     pub attempt_key: &'a str,
     pub now: Timestamp,
+    /// The names of the pods that it should have. Any other is deleted.
     pub wanted: BTreeSet<String>,
     pub creations: Vec<Effect>,
-    pub pulled: Vec<(String, Fingerprint)>,
+    pub pulled: Vec<PulledImage>,
     pub requeue: Requeue,
-    /// The size of the pods that this pass has asked for.
+    /// The nodes that get no new pod now.
+    pub busy_nodes: BTreeSet<String>,
+    /// The size of the pods that this reconcile has asked for.
     created_bytes: usize,
     under_removal: BTreeSet<String>,
     /// The sizes that have been looked up in the inventories.
@@ -65,7 +70,7 @@ pub struct NewPod {
     pub pullers: Vec<PullContainer>,
     pub launcher: Launcher,
     /// More of its spec: where it goes.
-    pub placement: Value,
+    pub placement: PodSpec,
     pub guard: Option<DiskGuard>,
 }
 
@@ -89,6 +94,7 @@ impl<'a> DesiredPods<'a> {
             creations: Vec::new(),
             pulled: Vec::new(),
             requeue: Requeue::default(),
+            busy_nodes: BTreeSet::new(),
             created_bytes: 0,
             under_removal: nodes_under_removal(view.pods, view.settings),
             sizes: BTreeMap::new(),
@@ -102,7 +108,7 @@ impl<'a> DesiredPods<'a> {
         )
     }
 
-    /// Whether this pass may ask for another pod.
+    /// Whether this reconcile may ask for another pod.
     pub fn may_create(&self) -> bool {
         self.created_bytes < MAX_BYTES_PER_PASS
     }
@@ -130,8 +136,8 @@ impl<'a> DesiredPods<'a> {
         }
     }
 
-    /// Looks at an errand's pod, and asks for it if `may_start`.
-    pub fn run(&mut self, role: &'static str, pull: &NodePull<'_>, may_start: bool) -> (PullProgress, Option<&'a Pod>) {
+    /// Returns how far the pod for a pull has come, and the pod. One that is absent is created, unless the node is busy.
+    pub fn want_pull(&mut self, role: &'static str, pull: &NodePull<'_>) -> (PullProgress, Option<&'a Pod>) {
         let (node, namespace) = (pull.node, &self.workload.metadata.namespace);
         if pull.images.iter().all(|image| self.view.has(node, image.fingerprint(), namespace, self.now)) {
             // The removal may have begun before this workload was known.
@@ -141,7 +147,7 @@ impl<'a> DesiredPods<'a> {
             }
             return (PullProgress::Warm, None);
         }
-        let work = format!("{} {:?} {:?}", node.name, pull.access, pull.images);
+        let work = names::pull_identity(&node.name, pull.access, &pull.images);
         let (mut launcher, mut name) = (Launcher::Exit, self.name(role, &[&work]));
         let mut found = self.find(&name);
         let bare = self.name(role, &[&work, "bare"]);
@@ -160,8 +166,8 @@ impl<'a> DesiredPods<'a> {
         match found {
             PodLookup::Pod(pod) => return (self.progress_of(pod, pull.images.iter()), Some(pod)),
             PodLookup::Refused(fault) => return (PullProgress::Cold(fault), None),
-            PodLookup::Absent if may_start && self.may_create() => {
-                let resources = json!(least_resources(self.view, namespace));
+            PodLookup::Absent if !self.busy_nodes.contains(&node.name) && self.may_create() => {
+                let resources = Some((&least_resources(self.view, namespace)).into());
                 let puller = |image: &Reference| PullContainer {
                     image: image.as_written().to_owned(),
                     resources: resources.clone(),
@@ -203,13 +209,13 @@ impl<'a> DesiredPods<'a> {
             Ok(states) => states,
             Err(fault) => return PullProgress::Cold(fault),
         };
-        let mut states = states.into_iter().map(|state| state.1);
+        let mut states = states.into_iter().map(|(_, state)| state);
         let mut progress = PullProgress::Warm;
         for image in images {
             let this = match states.next().unwrap_or(PullState::Pulling) {
                 PullState::Pulled => {
                     let node = self.view.nodes.get(&pod.node).map(|node| node.uid.clone());
-                    self.pulled.push((node.unwrap_or_default(), image.fingerprint()));
+                    self.pulled.push(PulledImage { node_uid: node.unwrap_or_default(), image: image.fingerprint() });
                     continue;
                 }
                 PullState::Pulling => PullProgress::Pulling(None),
@@ -242,11 +248,11 @@ impl<'a> DesiredPods<'a> {
         let label = pods::label(WORKLOAD_LABEL, &meta.name).or(pods::label(WORKLOAD_LABEL, &meta.uid));
         let identity =
             Identity { name, namespace: meta.namespace.clone(), role, owners, labels: label.into_iter().collect() };
-        placement["serviceAccountName"] = json!(access.account);
-        let pod = KubeletPod { identity, pullers, launcher, secrets: &access.secrets, placement }
-            .build_guarded(guard, self.view.settings);
-        self.created_bytes += pod.to_string().len();
-        self.creations.push(Effect::Create(Kind::POD, pod));
+        placement.service_account_name = Some(access.account.to_string());
+        let pod = KubeletPod { identity, pullers, launcher, secrets: &access.secrets, placement, guard }
+            .build(self.view.settings);
+        self.created_bytes += serde_json::to_vec(&pod).map_or(0, |json| json.len());
+        self.creations.push(Effect::create_pod(pod));
     }
 
     /// Deletions of the workload's pods of these roles that are not wanted.
@@ -259,7 +265,7 @@ impl<'a> DesiredPods<'a> {
     }
 }
 
-/// With no grace: nothing in it needs to finish, and its node may be gone.
+/// Deletes a pod with no grace period: nothing in it needs to finish, and its node may be gone.
 pub fn force_delete(pod: &Pod) -> Option<Effect> {
     (!pod.metadata.is_deleting()).then(|| Effect::ForceDelete(Kind::POD.target(&pod.metadata)))
 }

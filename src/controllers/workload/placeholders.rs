@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{Affinity, NodeAffinity, NodeSelector, PodSpec};
 
-use super::View;
 use super::check_progress::{CheckProgress, PlaceholderPhase};
 use super::helpers::{DesiredPods, NewPod, PodLookup, PullProgress, force_delete, least_resources};
-use super::targets::{PodSetScope, Targets};
+use super::names;
+use super::targets::{PodSetScope, Reach, Targets};
 use super::verdict::{CheckFinding, PodReport, by_helpers, combine, has_passed_trial};
+use super::view::View;
 use crate::api::{CheckSettings, Duration, Reason};
 use crate::cluster::Requeue;
 use crate::image::Reference;
@@ -44,7 +45,10 @@ pub fn obstacle(desired: &DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> Option
         (scopes.iter().any(|scope| scope.images.is_empty()), "a pod set has no image to pull"),
         (scopes.is_empty(), "no pod set is to be warmed"),
     ];
-    obstacles.into_iter().find(|it| it.0).map(|it| it.1).or(scopes.iter().find_map(|scope| scope.pod_set.uncopyable))
+    obstacles
+        .into_iter()
+        .find_map(|(applies, obstacle)| applies.then_some(obstacle))
+        .or(scopes.iter().find_map(|scope| scope.pod_set.uncopyable))
 }
 
 /// Fails, with the cause, if placeholders turn out not to work.
@@ -54,7 +58,7 @@ pub fn place(
     settings: &CheckSettings,
     check_progress: &mut CheckProgress,
 ) -> Result<(CheckFinding, Vec<String>), String> {
-    if check_progress.placeholders_phase == PlaceholderPhase::Unplaced
+    if check_progress.placeholders == PlaceholderPhase::Unplaced
         && let Some(finding) = trial(desired, scopes, settings)?
     {
         return Ok((finding, Vec::new()));
@@ -63,7 +67,7 @@ pub fn place(
     // The other workload is not named: it may be another tenant's.
     let waiting =
         || CheckFinding::Waiting(Reason::WaitingForRoom, "Waiting for an earlier workload to take its room".to_owned());
-    if check_progress.placeholders_phase == PlaceholderPhase::Yielded && (rival.is_some() || is_handover) {
+    if check_progress.placeholders == PlaceholderPhase::Yielded && (rival.is_some() || is_handover) {
         return Ok((waiting(), Vec::new()));
     }
     desired.wanted.clear();
@@ -78,20 +82,19 @@ pub fn place(
     }
     let (placed, unplaced): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| !pod.node.is_empty());
     if is_handover
-        && (check_progress.placeholders_phase == PlaceholderPhase::Aside
-            || unplaced.iter().any(|pod| is_unschedulable(pod)))
+        && (check_progress.placeholders == PlaceholderPhase::Aside || unplaced.iter().any(|pod| is_unschedulable(pod)))
     {
-        check_progress.placeholders_phase = PlaceholderPhase::Aside;
+        check_progress.placeholders = PlaceholderPhase::Aside;
         desired.creations.clear();
         desired.wanted = placed.iter().map(|pod| pod.metadata.name.clone()).collect();
         return Ok((waiting(), Vec::new()));
     }
-    check_progress.placeholders_phase = PlaceholderPhase::Placing;
+    check_progress.placeholders = PlaceholderPhase::Placing;
     if let (Some(_), Some(stuck)) = (rival, unplaced.first())
         && !placed.is_empty()
         && desired.requeue.reached_or_requeue(PLACING_GRACE.after(stuck.metadata.creation_timestamp), desired.now)
     {
-        check_progress.placeholders_phase = PlaceholderPhase::Yielded;
+        check_progress.placeholders = PlaceholderPhase::Yielded;
         (desired.wanted, desired.creations) = Default::default();
         return Ok((waiting(), Vec::new()));
     }
@@ -115,7 +118,7 @@ fn trial(
     scopes: &[PodSetScope<'_>],
     settings: &CheckSettings,
 ) -> Result<Option<CheckFinding>, String> {
-    let targets = Targets::of(desired.view, desired.workload, scopes, settings, true, desired.now);
+    let targets = Targets::of(desired.view, desired.workload, scopes, settings, Reach::Trial, desired.now);
     if let (finding @ (CheckFinding::Waiting(..) | CheckFinding::Bad { .. }), _) = by_helpers(desired, &targets) {
         return Ok(Some(finding));
     }
@@ -135,7 +138,8 @@ fn trial(
             reports.push(report);
         }
     }
-    Ok(combine(desired, &mut reports, "trial placeholders").0)
+    let (open, _) = combine(desired, &mut reports, "trial placeholders");
+    Ok(open)
 }
 
 /// The oldest workload with an earlier claim on some of the same nodes, and placeholders that have none yet.
@@ -166,7 +170,7 @@ fn is_unschedulable(pod: &Pod) -> bool {
 /// Until when an admitted workload's pods are taking the room that its placeholders held.
 pub fn handover_end(workload: &Workload) -> Option<Timestamp> {
     let admitted = workload.reservation.as_ref()?.admitted?;
-    (CheckProgress::of(workload).placeholders_phase == PlaceholderPhase::Placing).then(|| HANDOVER.after(admitted))
+    (CheckProgress::of(workload).placeholders == PlaceholderPhase::Placing).then(|| HANDOVER.after(admitted))
 }
 
 fn is_handover_near(desired: &mut DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> bool {
@@ -199,7 +203,8 @@ fn placeholder<'a>(
     settings: &CheckSettings,
 ) -> Result<(PodReport, Option<&'a Pod>), String> {
     // Another check may yet narrow the nodes, and then these pods are in the wrong place.
-    let name = desired.name(ROLE, &[&scope.pod_set.name, &index.to_string(), &format!("{:?}", scope.selector)]);
+    let name =
+        desired.name(ROLE, &[&scope.pod_set.name, &index.to_string(), &names::selector_identity(&scope.selector)]);
     let unstarted = PodReport { node: String::new(), progress: PullProgress::Unstarted, since: None };
     let pod = match desired.find(&name) {
         PodLookup::Pod(pod) if pod.gated => {
@@ -215,7 +220,7 @@ fn placeholder<'a>(
         PodLookup::Absent => {
             let pullers = containers.iter().map(|(image, resources)| PullContainer {
                 image: image.as_written().to_owned(),
-                resources: json!(resources),
+                resources: Some(resources.into()),
                 ..PullContainer::default()
             });
             let (pullers, placement) = (pullers.collect(), placement(scope, settings));
@@ -233,7 +238,7 @@ fn placeholder<'a>(
         }
         return Ok((unstarted, None));
     }
-    let progress = desired.progress_of(pod, containers.iter().map(|container| &container.0));
+    let progress = desired.progress_of(pod, containers.iter().map(|(image, _)| image));
     Ok((PodReport { node: pod.node.clone(), progress, since: Some(pod.metadata.creation_timestamp) }, Some(pod)))
 }
 
@@ -258,27 +263,31 @@ fn containers(desired: &DesiredPods<'_>, scope: &PodSetScope<'_>) -> Vec<(Refere
         });
         first.limits = first.limits.merge(&raised.collect(), u64::max);
     }
-    let others: Vec<_> = scope
-        .images
-        .iter()
-        .filter(|image| containers.iter().all(|container| container.0 != **image))
-        .cloned()
-        .collect();
+    let others: Vec<_> =
+        scope.images.iter().filter(|image| containers.iter().all(|(own, _)| own != *image)).cloned().collect();
     containers.extend(others.into_iter().map(|image| (image, least.clone())));
     containers
 }
 
-fn placement(scope: &PodSetScope<'_>, settings: &CheckSettings) -> Value {
+/// The fields that make the scheduler treat a placeholder as it would the real pod.
+fn placement(scope: &PodSetScope<'_>, settings: &CheckSettings) -> PodSpec {
     let pod_set = scope.pod_set;
-    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": pod_set.terms}});
-    json!({
-        "nodeSelector": scope.selector.iter().copied().collect::<Value>(),
-        "affinity": (!pod_set.terms.is_empty()).then(|| json!({"nodeAffinity": required})),
-        "tolerations": scope.tolerations,
-        "priorityClassName": pod_set.priority_class,
-        "runtimeClassName": pod_set.runtime_class,
-        "resources": pod_set.pod_resources,
-        // Ends a placed one even if the manager is down.
-        "activeDeadlineSeconds": settings.timeout.as_secs() + 60,
-    })
+    let node_affinity = NodeAffinity {
+        required_during_scheduling_ignored_during_execution: Some(NodeSelector {
+            node_selector_terms: pod_set.terms.iter().map(Into::into).collect(),
+        }),
+        ..NodeAffinity::default()
+    };
+    PodSpec {
+        node_selector: Some(scope.selector.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()),
+        affinity: (!pod_set.terms.is_empty())
+            .then(|| Affinity { node_affinity: Some(node_affinity), ..Affinity::default() }),
+        tolerations: Some(scope.tolerations.iter().cloned().map(Into::into).collect()),
+        priority_class_name: pod_set.priority_class.as_deref().map(str::to_owned),
+        runtime_class_name: pod_set.runtime_class.as_deref().map(str::to_owned),
+        resources: pod_set.pod_resources.as_ref().map(Into::into),
+        // This ends a placed one even if the manager is down.
+        active_deadline_seconds: i64::try_from(settings.timeout.as_secs() + 60).ok(),
+        ..PodSpec::default()
+    }
 }

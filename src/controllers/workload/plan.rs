@@ -1,39 +1,33 @@
-//! What one workload needs, by its standing: an answer, the reset of an old one, or its pods deleted. Pure.
+//! What one workload needs, by its phase: an answer, the reset of an old one, or its pods deleted. Pure.
 
 use jiff::Timestamp;
 
-use super::View;
 use super::check_progress::CheckProgress;
 use super::helpers::{DesiredPods, WARMER, force_delete};
 use super::placeholders;
-use super::report::WorkloadStatus;
+use super::report::{WorkloadPlan, WorkloadStatus};
 use super::reservation::ReservationCheck;
+use super::triggers::{WARMING, asker};
+use super::view::{View, key_of_owner};
+use super::warming;
 use crate::api::{ConditionStatus, Meta, Reason, Target};
-use crate::cluster::{Plan, in_namespace};
-use crate::image::Fingerprint;
+use crate::cluster::{Plan, SlotRequest, in_namespace};
 use crate::kueue::{CONTROLLER_NAME, CheckState, WorkloadPhase};
+use crate::limits::Slots;
 
-#[derive(Debug)]
-pub struct WorkloadPlan {
-    pub target: Target,
-    pub plan: Plan<WorkloadStatus>,
-    /// The UIDs of nodes, and images that they have just been seen to have.
-    pub pulled: Vec<(String, Fingerprint)>,
-    /// A final answer, with the seconds that it took.
-    pub answer: Option<(CheckState, Reason, f64)>,
+/// The plans for one key, less the pods that have to wait for a slot.
+pub fn plan_key(view: &View<'_>, key: &str, slots: &mut Slots, now: Timestamp) -> Vec<WorkloadPlan> {
+    let mut plans = if key == WARMING { warming::plan(view, now) } else { vec![plan(view, key, now)] };
+    let waiting_since = |target: &Target| {
+        let workload = view.kueue.workloads.get(&format!("{}/{}", target.namespace, target.name))?;
+        Some(workload.reservation.as_ref().map_or(workload.queued_since, |reservation| reservation.since))
+    };
+    let timed = plans.iter_mut().map(|it| (&mut it.plan, waiting_since(&it.target).unwrap_or(now))).collect();
+    SlotRequest { asker: &asker(key), pods: view.pods, settings: view.settings, now }.hold_back(slots, timed);
+    plans
 }
 
-impl WorkloadPlan {
-    pub(super) fn idle(view: &View<'_>, meta: &Meta) -> Self {
-        Self {
-            target: view.kueue.version.workload().target(meta),
-            plan: Plan::default(),
-            pulled: Vec::new(),
-            answer: None,
-        }
-    }
-}
-
+/// The plan for the workload with this key, which may be gone.
 pub fn plan(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
     let planned = plan_by_phase(view, key, now);
     let Some(stale) = &view.kueue.stale else { return planned };
@@ -52,8 +46,7 @@ fn plan_by_phase(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
     let mut out = WorkloadPlan::idle(view, workload.map_or(&Meta::default(), |workload| &workload.metadata));
     // The garbage collector waits for all of a pod's owners, and the job may outlive its workload.
     let pods = in_namespace(view.pods, key.split('/').next().unwrap_or_default());
-    let orphans =
-        pods.filter(|pod| super::key_of_owner(pod).as_deref() == Some(key) && view.workload_of(pod).is_none());
+    let orphans = pods.filter(|pod| key_of_owner(pod).as_deref() == Some(key) && view.workload_of(pod).is_none());
     out.plan.effects.extend(orphans.filter_map(force_delete));
     let Some(workload) = workload else { return out };
 

@@ -1,10 +1,9 @@
-//! Whether a node has an image. A Node's status lags and is partial, so what Stowage has seen itself comes first.
+//! Whether a node has an image, by its status, its inventory, and what helpers have lately pulled. Pure.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::View;
 use crate::api::Duration;
 use crate::image::Fingerprint;
 use crate::nodes::{InventorySummary, Node};
@@ -16,70 +15,104 @@ const STATUS_LAG: Duration = Duration::seconds(60);
 /// The most pulls that are remembered for one namespace on one node. One workload has at most 100 images.
 const MAX_PULLS: usize = 300;
 
-/// By the node's UID. Losing it costs a helper that finds nothing to pull, or a pull after admission.
+/// What the Nodes' statuses do not show yet. Losing it costs a helper that finds nothing to pull, or a pull after
+/// admission.
 #[derive(Clone, Debug, Default)]
 pub struct RecentImages {
-    /// Each with the namespace whose helper pulled it.
-    pulled: BTreeMap<String, Vec<(Fingerprint, String, Timestamp)>>,
-    removed: BTreeMap<String, Vec<(Fingerprint, Timestamp)>>,
+    /// By the node's UID.
+    pulled: BTreeMap<String, Vec<RecentPull>>,
+    /// By the node's UID.
+    removed: BTreeMap<String, RecentRemoval>,
     next_sweep: Timestamp,
 }
 
+/// An image that one of Stowage's pods has been seen to have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PulledImage {
+    pub node_uid: String,
+    pub image: Fingerprint,
+}
+
+#[derive(Clone, Debug)]
+struct RecentPull {
+    image: Fingerprint,
+    /// The namespace whose helper pulled it.
+    namespace: String,
+    time: Timestamp,
+}
+
+/// The images that a Node's status lists and its latest inventory does not.
+#[derive(Clone, Debug)]
+struct RecentRemoval {
+    images: Vec<Fingerprint>,
+    time: Timestamp,
+}
+
+/// Whether an inventory is so new that the Node's status may not have caught up with it.
 pub fn is_fresh(inventory: &InventorySummary, now: Timestamp) -> bool {
     now < STATUS_LAG.after(inventory.observed)
 }
 
-/// Not one from a node whose clock was wrong, nor one from before the kubelet cleared its disk.
+/// An inventory is not trusted if the node's clock was wrong, or if the kubelet has cleared the disk since.
 fn is_trusted(inventory: &InventorySummary, node: &Node, now: Timestamp) -> bool {
     (TRUST.before(now)..STATUS_LAG.after(now)).contains(&inventory.observed)
         && inventory.observed >= node.pressure_changed
 }
 
 impl RecentImages {
-    pub fn note_pulls(&mut self, namespace: &str, pulls: Vec<(String, Fingerprint)>, now: Timestamp) {
+    /// Whether anything that Stowage has seen shows the image to be on the node, for a workload of this namespace.
+    pub fn shows_present(
+        &self,
+        node: &Node,
+        inventory: Option<&InventorySummary>,
+        image: Fingerprint,
+        namespace: &str,
+        now: Timestamp,
+    ) -> bool {
+        let is_this_pull =
+            |pull: &RecentPull| pull.image == image && pull.namespace == namespace && now < TRUST.after(pull.time);
+        let is_this_removal =
+            |removal: &RecentRemoval| removal.images.contains(&image) && now < STATUS_LAG.after(removal.time);
+        self.pulled.get(&node.uid).is_some_and(|pulls| pulls.iter().any(is_this_pull))
+            || inventory.is_some_and(|inventory| inventory.has(image) && is_trusted(inventory, node, now))
+            || node.images.contains(&image) && !self.removed.get(&node.uid).is_some_and(is_this_removal)
+    }
+
+    pub fn note_pulls(&mut self, namespace: &str, pulls: Vec<PulledImage>, now: Timestamp) {
         self.sweep(now);
-        for (node, image) in pulls {
-            let known = self.pulled.entry(node).or_default();
-            known.retain(|pull| now < TRUST.after(pull.2));
-            if !known.iter().any(|pull| pull.0 == image && pull.1 == namespace) {
-                if known.iter().filter(|(_, owner, _)| owner == namespace).count() >= MAX_PULLS
-                    && let Some(oldest) = known.iter().position(|(_, owner, _)| owner == namespace)
-                {
-                    known.remove(oldest);
-                }
-                known.push((image, namespace.to_owned(), now));
+        let is_own = |pull: &RecentPull| pull.namespace == namespace;
+        for PulledImage { node_uid, image } in pulls {
+            let known = self.pulled.entry(node_uid).or_default();
+            known.retain(|pull| now < TRUST.after(pull.time));
+            if known.iter().any(|pull| pull.image == image && is_own(pull)) {
+                continue;
             }
+            if known.iter().filter(|pull| is_own(pull)).count() >= MAX_PULLS
+                && let Some(oldest) = known.iter().position(is_own)
+            {
+                known.remove(oldest);
+            }
+            known.push(RecentPull { image, namespace: namespace.to_owned(), time: now });
         }
     }
 
-    /// What a new inventory lacks has been removed, whoever says otherwise.
+    /// What a new inventory lacks has been removed, whatever the Node's status or an earlier helper says.
     pub fn note_inventory(&mut self, node: &Node, inventory: &InventorySummary, now: Timestamp) {
-        self.pulled.get_mut(&node.uid).into_iter().for_each(|pulls| pulls.retain(|pull| inventory.has(pull.0)));
+        if let Some(pulls) = self.pulled.get_mut(&node.uid) {
+            pulls.retain(|pull| inventory.has(pull.image));
+        }
         self.sweep(now);
-        let gone: Vec<_> =
-            node.images.iter().filter(|image| !inventory.has(**image)).map(|image| (*image, now)).collect();
-        self.removed.insert(node.uid.clone(), gone);
+        let images = node.images.iter().copied().filter(|image| !inventory.has(*image)).collect();
+        self.removed.insert(node.uid.clone(), RecentRemoval { images, time: now });
     }
 
-    /// Only frees memory. It visits every node, so it must not run for each node's news.
+    /// This only frees memory. It visits every node, so it runs once a minute at most.
     fn sweep(&mut self, now: Timestamp) {
         if now >= self.next_sweep {
             self.next_sweep = STATUS_LAG.after(now);
-            self.pulled.retain(|_, pulls| pulls.iter().any(|pull| now < TRUST.after(pull.2)));
-            self.removed.retain(|_, gone| gone.iter().any(|image| now < STATUS_LAG.after(image.1)));
+            self.pulled.retain(|_, pulls| pulls.iter().any(|pull| now < TRUST.after(pull.time)));
+            self.removed.retain(|_, removal| !removal.images.is_empty() && now < STATUS_LAG.after(removal.time));
         }
-    }
-}
-
-impl View<'_> {
-    /// This shows presence, not access: the kubelet still decides whether a pod may use the image.
-    pub(super) fn has(&self, node: &Node, image: Fingerprint, namespace: &str, now: Timestamp) -> bool {
-        let mut pulled = self.recent.pulled.get(&node.uid).into_iter().flatten();
-        let mut removed = self.recent.removed.get(&node.uid).into_iter().flatten();
-        pulled.any(|pull| pull.0 == image && pull.1 == namespace && now < TRUST.after(pull.2))
-            || InventorySummary::of(self.inventories, node)
-                .is_some_and(|inventory| inventory.has(image) && is_trusted(inventory, node, now))
-            || node.images.contains(&image) && !removed.any(|gone| gone.0 == image && now < STATUS_LAG.after(gone.1))
     }
 }
 
@@ -90,11 +123,11 @@ mod tests {
 
     #[test]
     fn a_namespace_that_pulls_without_end_displaces_only_its_own_pulls() {
-        let pull = |n: usize| ("node".to_owned(), Fingerprint::of(&format!("app:{n}")));
+        let pull = |n: usize| PulledImage { node_uid: "node".to_owned(), image: Fingerprint::of(&format!("app:{n}")) };
         let mut recent = RecentImages::default();
         recent.note_pulls("other", vec![pull(0)], at(0));
         recent.note_pulls("flood", (0..1000).map(pull).collect(), at(1));
-        let count = |namespace| recent.pulled["node"].iter().filter(|(_, owner, _)| owner == namespace).count();
+        let count = |namespace| recent.pulled["node"].iter().filter(|pull| pull.namespace == namespace).count();
         assert_eq!(["other", "flood"].map(count), [1, MAX_PULLS]);
     }
 }

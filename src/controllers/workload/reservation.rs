@@ -5,9 +5,8 @@ use jiff::Timestamp;
 use super::check_progress::{CheckProgress, PlaceholderPhase};
 use super::helpers::{DesiredPods, HELPER, WARMER};
 use super::placeholders;
-use super::plan::WorkloadPlan;
-use super::report::{RequeueState, WorkloadStatus, events};
-use super::targets::{CannotPull, PodSetScope, Targets};
+use super::report::{FinalAnswer, RequeueState, WorkloadPlan, WorkloadStatus, events};
+use super::targets::{CannotPull, PodSetScope, Reach, Targets};
 use super::verdict::{CheckFinding, by_helpers};
 use crate::api::{
     AdmissionCheck, CheckSettings, ConditionStatus, Duration, Meta, OnBadImage, OnTimeout, Placement, Reason,
@@ -32,6 +31,7 @@ pub fn final_answers() -> impl Iterator<Item = (CheckState, Reason)> {
     ready.chain(retry).chain([MalformedImage, Rejected].map(|reason| (CheckState::Rejected, reason)))
 }
 
+/// Works out the answer for a workload that holds quota.
 pub struct ReservationCheck<'a> {
     pub desired: DesiredPods<'a>,
     pub reservation: &'a Reservation,
@@ -40,10 +40,11 @@ pub struct ReservationCheck<'a> {
     pub check_progress: CheckProgress,
 }
 
+/// What the check's entry and the `ImagesReady` condition are to say.
 struct Answer {
     state: CheckState,
     /// Whether the images are on the nodes.
-    truth: ConditionStatus,
+    images_ready: ConditionStatus,
     reason: Reason,
     message: String,
 }
@@ -54,22 +55,22 @@ impl ReservationCheck<'_> {
         let old = WorkloadStatus::of(view, workload, &self.check_progress, now);
         let is_new_reservation = self.check_progress.reservation != self.reservation.key;
         if is_new_reservation {
-            (self.check_progress.reservation, self.check_progress.placeholders_phase) =
+            (self.check_progress.reservation, self.check_progress.placeholders) =
                 (self.reservation.key.clone(), PlaceholderPhase::Unplaced);
         }
         let (finding, cold) = self.investigate();
-        let holds_room = matches!(finding, CheckFinding::Done(..))
-            && self.check_progress.placeholders_phase == PlaceholderPhase::Placing;
-        let Answer { state, truth, reason, message } = self.decide(finding);
+        let holds_room =
+            matches!(finding, CheckFinding::Done(..)) && self.check_progress.placeholders == PlaceholderPhase::Placing;
+        let Answer { state, images_ready, reason, message } = self.decide(finding);
 
         let mut status = old.clone();
         match state {
-            CheckState::Ready | CheckState::Rejected => self.check_progress.settle(),
+            CheckState::Ready | CheckState::Rejected => self.check_progress.forget_tries(),
             CheckState::Retry => status.requeue_state = self.backoff().map(|requeue_at| RequeueState { requeue_at }),
             CheckState::Pending => {}
         }
         status.answer(view, workload, state, &message, now);
-        let is_news = status.set_condition(workload, (truth, reason, &message), &self.check_progress, now);
+        let is_news = status.set_condition(workload, (images_ready, reason, &message), &self.check_progress, now);
         let roles = [HELPER, placeholders::ROLE];
         if state == CheckState::Pending {
             out.plan.effects.extend(self.desired.delete_unwanted(&roles));
@@ -80,29 +81,21 @@ impl ReservationCheck<'_> {
                 holds_room && view.pods_of(workload).any(|pod| pod.metadata.name == *name && pod.role() != HELPER)
             });
             out.plan.before = self.desired.delete_unwanted(&[HELPER, WARMER, placeholders::ROLE]);
-            out.answer = Some((state, reason, now.duration_since(self.reservation.since).as_secs_f64()));
+            out.answer =
+                Some(FinalAnswer { state, reason, seconds: now.duration_since(self.reservation.since).as_secs_f64() });
             out.plan.effects.extend(
-                cold.iter().skip(1).take(5).flat_map(|node| events(view, workload, true, Reason::NodeLeftCold, node)),
+                cold.iter().skip(1).take(5).flat_map(|node| events(view, workload, Reason::NodeLeftCold, node)),
             );
         }
         if is_news || is_new_reservation && reason != Reason::BadImage {
-            let is_warning = matches!(
-                reason,
-                Reason::BadImage
-                    | Reason::MalformedImage
-                    | Reason::Rejected
-                    | Reason::Timeout
-                    | Reason::NodeLeftCold
-                    | Reason::Unreadable
-                    | Reason::CacheStale
-            );
-            out.plan.effects.extend(events(view, workload, is_warning, reason, &message));
+            out.plan.effects.extend(events(view, workload, reason, &message));
         }
         out.plan.status = Some(status).filter(|status| *status != old);
-        self.desired.requeue.0.inspect(|time| out.plan.requeue.by(*time));
+        out.plan.requeue.merge(self.desired.requeue);
         WorkloadPlan { pulled: self.desired.pulled, ..out }
     }
 
+    /// Returns what has been found, and a message for each node that will not get its images.
     fn investigate(&mut self) -> (CheckFinding, Vec<String>) {
         let DesiredPods { view, workload, now, .. } = self.desired;
         let finding = |finding| (finding, Vec::new());
@@ -136,7 +129,7 @@ impl ReservationCheck<'_> {
                 "Waiting for the ProvisioningRequest's nodes".to_owned(),
             ));
         }
-        let obstacle = match (self.settings.placement, self.check_progress.placeholders_phase) {
+        let obstacle = match (self.settings.placement, self.check_progress.placeholders) {
             (Placement::Candidates, _) => None,
             (_, PlaceholderPhase::Abandoned) => Some("they did not work here".to_owned()),
             _ => match placeholders::obstacle(&self.desired, &scopes) {
@@ -145,18 +138,20 @@ impl ReservationCheck<'_> {
                 {
                     Ok(found) => return found,
                     Err(cause) => {
-                        self.check_progress.placeholders_phase = PlaceholderPhase::Abandoned;
+                        self.check_progress.placeholders = PlaceholderPhase::Abandoned;
                         self.desired.wanted.clear();
                         self.desired.creations =
-                            events(view, workload, true, Reason::PodRefused, &format!("No placeholders: {cause}"));
-                        // The next pass has room for helpers.
+                            events(view, workload, Reason::PodRefused, &format!("No placeholders: {cause}"));
+                        // The next reconcile has room for helpers.
                         return finding(CheckFinding::Waiting(Reason::Pulling, format!("No placeholders: {cause}")));
                     }
                 },
             },
         };
-        let (mut finding, cold) =
-            by_helpers(&mut self.desired, &Targets::of(view, workload, &scopes, &self.settings, false, now));
+        let (mut finding, cold) = by_helpers(
+            &mut self.desired,
+            &Targets::of(view, workload, &scopes, &self.settings, Reach::AllCandidates, now),
+        );
         if let (CheckFinding::Waiting(_, message) | CheckFinding::Done(_, message), Some(obstacle)) =
             (&mut finding, obstacle)
         {
@@ -166,7 +161,7 @@ impl ReservationCheck<'_> {
     }
 
     fn decide(&mut self, finding: CheckFinding) -> Answer {
-        let answer = |state, truth, reason, message| Answer { state, truth, reason, message };
+        let answer = |state, images_ready, reason, message| Answer { state, images_ready, reason, message };
         // To evict this would stop the job that it resizes, or give up nodes that were bought for it.
         let provisioned = self
             .desired
@@ -207,14 +202,13 @@ impl ReservationCheck<'_> {
                 let timeout =
                     provisioned.map_or(self.settings.timeout, |_| self.settings.timeout.min(PROVISIONED_TIMEOUT));
                 let deadline = timeout.after(self.reservation.since.max(provisioned.unwrap_or_default()));
-                match &self.desired.workload.ours {
+                match self.desired.workload.images_ready() {
                     _ if self.desired.requeue.reached_or_requeue(deadline, self.desired.now) => {
                         self.timed_out(timeout, &message, must_pass || provisioned.is_some())
                     }
                     // The cause stays on show until a later try knows better.
                     Some(ours) if ours.because(Reason::BadImage) && self.check_progress.bad_since.is_some() => {
-                        let earlier = ours.message.rsplit_once(" [").map_or(&*ours.message, |parts| parts.0);
-                        answer(CheckState::Pending, ConditionStatus::False, Reason::BadImage, earlier.to_owned())
+                        answer(CheckState::Pending, ConditionStatus::False, Reason::BadImage, ours.message.clone())
                     }
                     _ => answer(CheckState::Pending, ConditionStatus::Unknown, reason, message),
                 }
@@ -227,10 +221,10 @@ impl ReservationCheck<'_> {
         let (timeout, reason) = (self.settings.timeout, Reason::CacheStale);
         if self.desired.requeue.reached_or_requeue(timeout.after(self.reservation.since), self.desired.now) {
             let message = format!("Not checked within {timeout}, and admitted all the same: Stowage {cause}");
-            return Answer { state: CheckState::Ready, truth: ConditionStatus::False, reason, message };
+            return Answer { state: CheckState::Ready, images_ready: ConditionStatus::False, reason, message };
         }
         let message = format!("Waiting for at most {timeout}: Stowage {cause}");
-        Answer { state: CheckState::Pending, truth: ConditionStatus::Unknown, reason, message }
+        Answer { state: CheckState::Pending, images_ready: ConditionStatus::Unknown, reason, message }
     }
 
     fn timed_out(&mut self, timeout: Duration, progress: &str, must_pass: bool) -> Answer {
@@ -250,7 +244,7 @@ impl ReservationCheck<'_> {
         };
         Answer {
             state,
-            truth: ConditionStatus::False,
+            images_ready: ConditionStatus::False,
             reason: Reason::Timeout,
             message: format!("Not ready after {timeout}, and {next}: {progress}{problem}"),
         }
@@ -261,7 +255,7 @@ impl ReservationCheck<'_> {
         let deadline =
             self.settings.bad_image_grace.after(*self.check_progress.bad_since.get_or_insert(whole_seconds(now)));
         let rejects = self.settings.on_bad_image == OnBadImage::Reject;
-        let answer = |state, reason, message| Answer { state, truth: ConditionStatus::False, reason, message };
+        let answer = |state, reason, message| Answer { state, images_ready: ConditionStatus::False, reason, message };
         if must_pass || now >= deadline && !rejects {
             return answer(CheckState::Ready, Reason::BadImage, format!("{cause}. Admitted all the same"));
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::View;
+use super::view::View;
 use crate::api::{CheckSettings, text};
 use crate::image::{Malformed, Reference};
 use crate::kueue::{Access, Assignment, Flavor, PodSet, QueueHead, Workload};
@@ -12,9 +12,9 @@ use crate::nodes::{Node, Toleration, has_labels, meets_a_term};
 
 /// A helper has a container for each image, and must remain a pod that the API server stores and a kubelet can run.
 const MAX_IMAGES: usize = 100;
-/// Bounds a pass's memory and time, which grow with nodes times images. It allows about 8 images on 5,000 nodes.
+/// Bounds a reconcile's memory and time, which grow with nodes times images. It allows about 8 images on 5,000 nodes.
 const MAX_PLAN_BYTES: usize = 8 << 20;
-/// What a pass spends on one image or pull secret for one node, besides its name.
+/// What a reconcile spends on one image or pull secret for one node, besides its name.
 const ENTRY_BYTES: usize = 100;
 
 /// Why none of a workload's images can be pulled.
@@ -137,7 +137,7 @@ impl<'a> PodSetScope<'a> {
     }
 }
 
-/// One helper pod's worth of work.
+/// The images that one helper pod pulls to one node.
 pub struct NodePull<'a> {
     pub node: &'a Node,
     pub access: &'a Access,
@@ -146,6 +146,16 @@ pub struct NodePull<'a> {
     pub is_trial: bool,
 }
 
+/// How many of a pod set's candidate nodes are to get its images.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// All, unless they are too many.
+    AllCandidates,
+    /// One, and only for the images that no node has, to find out whether those exist.
+    Trial,
+}
+
+/// The pulls that a workload needs.
 #[derive(Default)]
 pub struct Targets<'a> {
     pub pulls: Vec<NodePull<'a>>,
@@ -157,13 +167,12 @@ pub struct Targets<'a> {
 }
 
 impl<'a> Targets<'a> {
-    /// With `trials_only`, every pod set is treated as if it had too many candidates.
     pub fn of(
         view: &View<'a>,
         workload: &Workload,
         scopes: &[PodSetScope<'a>],
         settings: &CheckSettings,
-        trials_only: bool,
+        reach: Reach,
         now: Timestamp,
     ) -> Self {
         let mut targets = Self::default();
@@ -177,7 +186,7 @@ impl<'a> Targets<'a> {
         for scope in scopes.iter().filter(|scope| !scope.images.is_empty()) {
             let (candidates, access) = (scope.candidates(view), &scope.pod_set.access);
             targets.lacks_candidates |= candidates.is_empty();
-            if !trials_only && !scope.is_too_wide(candidates.len(), settings) {
+            if reach == Reach::AllCandidates && !scope.is_too_wide(candidates.len(), settings) {
                 if let Some(left) = room.checked_sub(candidates.len() * scope.bytes_per_node()) {
                     room = left;
                     candidates.into_iter().for_each(|node| add(node, access, false, &mut scope.images.iter()));
@@ -200,13 +209,5 @@ impl<'a> Targets<'a> {
         }
         targets.pulls = pulls.into_values().collect();
         targets
-    }
-}
-
-impl View<'_> {
-    /// Whether any node has the image, which shows that its name is no typo.
-    pub(super) fn is_known(&self, workload: &Workload, image: &Reference, now: Timestamp) -> bool {
-        let image = image.fingerprint();
-        self.nodes.values().any(|node| self.has(node, image, &workload.metadata.namespace, now))
     }
 }

@@ -17,6 +17,7 @@ const TRIAL: Duration = Duration::seconds(10);
 /// How long one node's word that an image is bad waits for the other nodes.
 const SECOND_OPINION: Duration = Duration::seconds(10);
 
+/// What the pods show, before the check's settings turn that into an answer.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CheckFinding {
     Waiting(Reason, String),
@@ -36,7 +37,7 @@ pub struct PodReport {
 pub fn by_helpers(desired: &mut DesiredPods<'_>, targets: &Targets<'_>) -> (CheckFinding, Vec<String>) {
     let mut reports = Vec::new();
     for pull in &targets.pulls {
-        let (mut progress, pod) = desired.run(HELPER, pull, true);
+        let (mut progress, pod) = desired.want_pull(HELPER, pull);
         if pull.is_trial
             && progress == PullProgress::Pulling(None)
             && pod.is_some_and(|pod| has_passed_trial(desired, pod))
@@ -52,21 +53,34 @@ pub fn by_helpers(desired: &mut DesiredPods<'_>, targets: &Targets<'_>) -> (Chec
     let (open, cold) = combine(desired, &mut reports, "nodes");
     let total = reports.len();
     // Helpers are deleted before the answer is written, and that write may have to be made again.
-    let has_waited = desired.workload.ours.as_ref().is_some_and(|ours| ours.because(Reason::Pulling));
+    let has_waited = desired.workload.images_ready().is_some_and(|ours| ours.because(Reason::Pulling));
     let has_pulled = has_waited && CheckProgress::of(desired.workload).reservation == desired.attempt_key
         || desired.view.pods_of(desired.workload).any(|pod| pod.role() == HELPER);
     let under_removal = reports.iter().find(|report| report.progress == PullProgress::UnderRemoval).map(|report| {
         let reason = if has_pulled { Reason::Pulling } else { Reason::Waiting };
         CheckFinding::Waiting(reason, format!("Waiting for a removal on {} to end", report.node))
     });
-    let finding = open.or(under_removal).unwrap_or_else(|| match targets.too_many {
-        _ if !cold.is_empty() => CheckFinding::Done(Reason::NodeLeftCold, format!("{} of {total} nodes ready; {}", total - cold.len(), cold[0])),
-        Some(count) if targets.is_too_large => CheckFinding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: it has too many images for the {count} nodes that could run it")),
-        Some(count) => CheckFinding::Done(Reason::TooManyCandidates, format!("Not pulled everywhere: {count} nodes could run this, which is more than maxNodes and than twice its pods")),
-        None if targets.lacks_candidates => CheckFinding::Done(Reason::NoCandidates, "Not pulled: no Ready node could run some of its pods yet".to_owned()),
-        None if total == 0 => CheckFinding::Done(Reason::NothingToPull, "There is no image to pull".to_owned()),
-        None if has_pulled => CheckFinding::Done(Reason::ImagesPulled, format!("{total} of {total} nodes ready")),
-        None => CheckFinding::Done(Reason::ImagesPresent, format!("The images are already on {total} of {total} nodes")),
+    let finding = open.or(under_removal).unwrap_or_else(|| {
+        let (reason, message) = match (cold.first(), targets.too_many) {
+            (Some(first), _) => {
+                (Reason::NodeLeftCold, format!("{} of {total} nodes ready; {first}", total - cold.len()))
+            }
+            (_, Some(count)) => {
+                let why = if targets.is_too_large {
+                    format!("it has too many images for the {count} nodes that could run it")
+                } else {
+                    format!("{count} nodes could run this, which is more than maxNodes and than twice its pods")
+                };
+                (Reason::TooManyCandidates, format!("Not pulled everywhere: {why}"))
+            }
+            _ if targets.lacks_candidates => {
+                (Reason::NoCandidates, "Not pulled: no Ready node could run some of its pods yet".to_owned())
+            }
+            _ if total == 0 => (Reason::NothingToPull, "There is no image to pull".to_owned()),
+            _ if has_pulled => (Reason::ImagesPulled, format!("{total} of {total} nodes ready")),
+            _ => (Reason::ImagesPresent, format!("The images are already on {total} of {total} nodes")),
+        };
+        CheckFinding::Done(reason, message)
     });
     (finding, cold)
 }
@@ -81,7 +95,7 @@ pub fn has_passed_trial(desired: &mut DesiredPods<'_>, pod: &Pod) -> bool {
     desired.requeue.reached_or_requeue(TRIAL.after(ended.map_or(latest, |at| at.min(latest))), desired.now)
 }
 
-/// The finding, unless every pod is settled; and the settled ones that are cold.
+/// Returns a finding if any pod has yet to settle, and a message for each node that will not get its images.
 pub fn combine(
     desired: &mut DesiredPods<'_>,
     reports: &mut [PodReport],
@@ -90,7 +104,7 @@ pub fn combine(
     // An image that one of these nodes has is no typo, and the pods may well land there.
     let nodes: Vec<_> = reports.iter().filter_map(|report| desired.view.nodes.get(&report.node)).collect();
     let search = |image| {
-        desired.pulled.iter().any(|pull| pull.1 == image)
+        desired.pulled.iter().any(|pull| pull.image == image)
             || nodes.iter().any(|node| desired.view.has(node, image, &desired.workload.metadata.namespace, desired.now))
     };
     // Thousands of nodes may report the same image, and each search visits them all.

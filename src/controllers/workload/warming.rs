@@ -6,18 +6,17 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::View;
 use super::check_progress::CheckProgress;
 use super::helpers::{DesiredPods, PullProgress, WARMER, force_delete};
-use super::plan::WorkloadPlan;
-use super::report::{WorkloadStatus, events};
-use super::targets::{PodSetScope, Targets};
+use super::report::{WorkloadPlan, WorkloadStatus, events};
+use super::targets::{PodSetScope, Reach, Targets};
+use super::view::View;
 use crate::api::{CheckSettings, ConditionStatus, Reason};
 use crate::kueue::{QueueHead, WorkloadPhase};
 use crate::pods::{Pod, PullState, pull_states};
 
 fn is_pulling(pod: &Pod) -> bool {
-    pull_states(pod).is_ok_and(|states| states.iter().any(|state| state.1 == PullState::Pulling))
+    pull_states(pod).is_ok_and(|states| states.iter().any(|(_, state)| *state == PullState::Pulling))
 }
 
 pub fn plan(view: &View<'_>, now: Timestamp) -> Vec<WorkloadPlan> {
@@ -51,18 +50,20 @@ fn warm(view: &View<'_>, head: &QueueHead<'_>, busy: &mut BTreeSet<String>, now:
     let (attempt_key, mut out) =
         (workload.metadata.generation.to_string(), WorkloadPlan::idle(view, &workload.metadata));
     let mut desired = DesiredPods::new(view, workload, &attempt_key, now);
-    let current = workload.ours.as_ref().filter(|ours| ours.observed_generation == Some(workload.metadata.generation));
+    let current = workload.images_ready().filter(|ours| ours.observed_generation == Some(workload.metadata.generation));
     let has_begun = current.is_some_and(|ours| ours.because(Reason::Warming));
     let is_over = current.is_some_and(|ours| {
         [Reason::Warmed, Reason::WarmingFailed, Reason::Timeout].into_iter().any(|it| ours.because(it))
     });
-    let state = if is_over { None } else { progress(&mut desired, head, busy, has_begun) };
-    if let Some((truth, reason, message)) = state {
+    desired.busy_nodes = std::mem::take(busy);
+    let state = if is_over { None } else { progress(&mut desired, head, has_begun) };
+    *busy = std::mem::take(&mut desired.busy_nodes);
+    if let Some((images_ready, reason, message)) = state {
         let check_progress = CheckProgress::of(workload);
         let old = WorkloadStatus::of(view, workload, &check_progress, now);
         let mut status = old.clone();
-        if status.set_condition(workload, (truth, reason, &message), &check_progress, now) {
-            out.plan.effects = events(view, workload, reason == Reason::WarmingFailed, reason, &message);
+        if status.set_condition(workload, (images_ready, reason, &message), &check_progress, now) {
+            out.plan.effects = events(view, workload, reason, &message);
         }
         out.plan.status = Some(status).filter(|status| *status != old);
         if reason != Reason::Warming {
@@ -75,11 +76,10 @@ fn warm(view: &View<'_>, head: &QueueHead<'_>, busy: &mut BTreeSet<String>, now:
     WorkloadPlan { pulled: desired.pulled, ..out }
 }
 
-/// The condition to show, unless there has been nothing to do.
+/// Returns what the `ImagesReady` condition is to say, unless there has been nothing to pull.
 fn progress(
     desired: &mut DesiredPods<'_>,
     head: &QueueHead<'_>,
-    busy: &mut BTreeSet<String>,
     has_begun: bool,
 ) -> Option<(ConditionStatus, Reason, String)> {
     let failed =
@@ -88,12 +88,15 @@ fn progress(
         Ok(scopes) => scopes,
         Err(error) => return failed(error.to_string()),
     };
-    let targets = Targets::of(desired.view, desired.workload, &scopes, &head.settings, false, desired.now);
+    let targets =
+        Targets::of(desired.view, desired.workload, &scopes, &head.settings, Reach::AllCandidates, desired.now);
     let (mut open, mut problem) = (0, None);
     for pull in targets.pulls.iter().filter(|pull| !pull.node.disk_pressure) {
         let (node, before) = (&pull.node.name, desired.creations.len());
-        let (progress, pod) = desired.run(WARMER, pull, !busy.contains(node));
-        busy.extend((desired.creations.len() > before).then(|| node.clone()));
+        let (progress, pod) = desired.want_pull(WARMER, pull);
+        if desired.creations.len() > before {
+            desired.busy_nodes.insert(node.clone());
+        }
         let is_late = pod.is_some_and(|pod| {
             desired
                 .requeue

@@ -7,8 +7,9 @@ use serde_json::{Map, Value};
 use crate::api::text::clip;
 use crate::eraser::trim;
 
+/// What has been noticed while a configuration was read.
 #[derive(Debug, Default)]
-pub struct PodReports {
+pub struct Remarks {
     pub errors: Vec<String>,
     pub unused: Vec<String>,
     pub incomplete: Vec<String>,
@@ -18,11 +19,11 @@ pub struct PodReports {
 pub struct Fields<'a> {
     path: String,
     members: Map<String, Value>,
-    notes: &'a RefCell<PodReports>,
+    notes: &'a RefCell<Remarks>,
 }
 
 impl<'a> Fields<'a> {
-    pub fn parse(path: &str, yaml: &str, notes: &'a RefCell<PodReports>) -> Self {
+    pub fn parse(path: &str, yaml: &str, notes: &'a RefCell<Remarks>) -> Self {
         let mut fields = Self { path: path.to_owned(), members: Map::new(), notes };
         let problem = match serde_saphyr::from_str(yaml.trim_start_matches('\u{feff}')) {
             _ if trim(yaml).is_empty() => return fields,

@@ -11,7 +11,7 @@ pub use scanner::ScannerConfig;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use self::fields::{Fields, PodReports, expected, one_of, scalar};
+use self::fields::{Fields, Remarks, expected, one_of, scalar};
 use self::origin::{Origin, Version};
 use crate::api::Duration;
 use crate::nodes::LabelSelector;
@@ -23,6 +23,7 @@ pub const FILE: &str = "controller_manager_config.yaml";
 const DAY: Duration = Duration::seconds(24 * 3600);
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
+/// Eraser's configuration, in any of its versions, with the defaults filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub runtime: &'static str,
@@ -46,6 +47,7 @@ pub struct Config {
     pub incomplete: Vec<String>,
 }
 
+/// When scheduled runs happen.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Schedule {
     pub interval: Duration,
@@ -61,9 +63,9 @@ impl Default for Config {
 impl Config {
     /// Fails with every mistake, each by its field.
     pub fn parse(yaml: &str) -> Result<Self, String> {
-        let notes = RefCell::new(PodReports::default());
+        let notes = RefCell::new(Remarks::default());
         let config = read(Fields::parse("", yaml, &notes));
-        let PodReports { errors, mut unused, incomplete } = notes.into_inner();
+        let Remarks { errors, mut unused, incomplete } = notes.into_inner();
         unused.sort();
         if errors.is_empty() { Ok(Self { unused, incomplete, ..config }) } else { Err(errors.join("; ")) }
     }

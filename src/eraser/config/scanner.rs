@@ -2,7 +2,8 @@
 
 use std::cell::RefCell;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::ResourceRequirements;
+use serde_json::Value;
 
 use super::fields::{Fields, one_of, scalar};
 use super::origin::Origin;
@@ -32,6 +33,7 @@ const STATUSES: [&str; 8] = [
     "end_of_life",
 ];
 
+/// The scanner's part of Eraser's configuration.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ScannerConfig {
     /// Whether scheduled runs scan.
@@ -41,7 +43,7 @@ pub struct ScannerConfig {
     pub timeout: Duration,
     custom_image: Option<String>,
     trivy: TrivyOptions,
-    resources: Value,
+    resources: ResourceRequirements,
     host_paths: Vec<String>,
 }
 
@@ -160,7 +162,9 @@ fn trivy(mut config: Fields<'_>, defaults: Defaults) -> ScannerConfig {
         // An empty list sets no filter.
         Some(names) => {
             let all = SEVERITIES.into_iter().zip(SEVERITY_NAMES);
-            all.filter(|(_, name)| names.is_empty() || names.iter().any(|it| it == name)).map(|it| it.0).collect()
+            all.filter(|(_, name)| names.is_empty() || names.iter().any(|it| it == name))
+                .map(|(severity, _)| severity)
+                .collect()
         }
     };
     let repository = |text: &str| text.parse::<Reference>().map(|_| text.to_owned()).map_err(|error| error.to_string());
@@ -198,7 +202,7 @@ fn words(fields: &mut Fields<'_>, key: &str, choices: &[&'static str]) -> Option
 }
 
 /// Nothing is requested unless it is written: the pod is pinned, so a busy node would turn it away.
-fn resources(fields: &mut Fields<'_>) -> Value {
+fn resources(fields: &mut Fields<'_>) -> ResourceRequirements {
     let quantity = |value: Value| {
         let text = scalar(&value).unwrap_or_else(|_| value.to_string());
         Quantity::parse(&text).ok_or_else(|| format!("{text:?} is not a quantity like 500Mi or 100m"))
@@ -210,5 +214,9 @@ fn resources(fields: &mut Fields<'_>) -> Value {
     if limit.is_some_and(|limit| limit < memory) {
         request.refuse("mem", "it is more than limit.mem");
     }
-    json!({"requests": {"memory": memory, "cpu": cpu}, "limits": {"memory": limit}})
+    ResourceRequirements {
+        requests: Some([("memory".to_owned(), memory.into()), ("cpu".to_owned(), cpu.into())].into()),
+        limits: Some(limit.into_iter().map(|limit| ("memory".to_owned(), limit.into())).collect()),
+        claims: None,
+    }
 }

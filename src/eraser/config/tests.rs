@@ -42,7 +42,7 @@ fn every_field_takes_effect() {
     assert_eq!((settings.scanning.trivy, settings.scanning.custom), (trivy, None));
     assert_eq!(settings.scanning.host_paths, ["/etc/pki"]);
     let resources = json!({"requests": {"memory": "100Mi", "cpu": "500m"}, "limits": {"memory": "1024Mi"}});
-    assert_eq!(settings.scanning.resources, Some(resources));
+    assert_eq!(json!(settings.scanning.resources), resources);
 }
 
 #[test]

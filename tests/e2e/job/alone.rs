@@ -169,3 +169,20 @@ fn odd_nodes_are_served_or_skipped() {
     let status = complete("odd-filtered", json!({"remove": [image], "nodeNames": [long]}));
     assert_eq!((status["skips"][0]["reason"].text(), has("node6", &image)), ("Filtered", true));
 }
+
+#[test]
+fn the_debug_log_says_what_triggered_a_reconcile_and_what_it_decided_on_which_node() {
+    let _values = helm_values(json!({"logLevel": "debug", "logFormat": "json"}));
+    complete("logged", json!({"pull": [sample("logged/app:1")], "nodeNames": [node(2)]}));
+    let lines: Vec<Value> = manager_log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let of_job: Vec<_> = lines.iter().filter(|line| line["spans"][0]["object"] == "logged").collect();
+    let find = |message: &str| *of_job.iter().find(|line| line["message"] == message).expect(message);
+    assert_eq!(find("reconciling")["cause"], "ImageJob logged was added");
+    assert_eq!(find("reconciling")["spans"][0]["kind"], "ImageJob");
+    assert_eq!(find("creating the pod")["spans"][1]["node"], node(2));
+    assert!(find("decided to write the status")["conditions"].text().contains("0 of 1 nodes done"));
+
+    let metrics = manager_page("metrics");
+    assert!(metrics.contains(r#"stowage_watch_up{cache="nodes"} 1"#), "{metrics}");
+    assert!(!metrics.contains(r#"stowage_reconcile_duration_seconds_count{controller="imagejob"} 0"#), "{metrics}");
+}

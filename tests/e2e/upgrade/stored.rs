@@ -48,7 +48,8 @@ fn stored_statuses_are_accepted_unchanged() {
         let objects = fixture(name);
         let mut manifest =
             manifest_of(objects[0]["apiVersion"].text(), objects[0]["kind"].text(), "", "previous-status", spec);
-        stowage::api::tidy(&mut manifest);
+        // An inventory has no spec.
+        manifest.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         let holder = create(manifest);
         let path = format!("{}/status?dryRun=All&fieldValidation=Strict", holder.path);
         for object in objects {

@@ -62,6 +62,7 @@ spec:
             {{- range $flag, $value := dict
               "image" (include "stowage.image" .)
               "image-pull-policy" .Values.image.pullPolicy
+              "log-format" .Values.logFormat
               "log-level" .Values.logLevel
               "max-nodes" .Values.maxNodes
               "max-tasks-per-node" .Values.maxTasksPerNode

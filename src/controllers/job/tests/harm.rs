@@ -31,7 +31,7 @@ fn nodes_that_hold_the_startup_taint_are_taken_first_and_only_once() {
     bench.nodes.extend(nodes([Node { taints, ..node("n2", &[]) }]));
     let mut served = vec![bench.start().node];
     while bench.status().phase == Phase::Running {
-        served.extend(bench.end_all(&Summary::default(), None).starts.into_iter().map(|node_task| node_task.node));
+        served.extend(bench.end_all(&Summary::default(), None).starts.into_iter().map(|task| task.node));
     }
     assert_eq!((served.join(" "), bench.counts()), ("n2 n0 n1 n3".into(), (Phase::Completed, 4, 0, 0)));
 }
@@ -50,11 +50,9 @@ fn a_pull_that_lacks_room_gets_one_more_try() {
     let mut bench = Bench::new(json!({"pull": ["a.io/app:0"], "retries": 9, "maxDiskPercent": 70}), 1);
     for now in [0, 4] {
         bench.now = now;
-        let node_task = bench.start();
-        assert!(
-            matches!(bench.order(&node_task, None), Task::Pull(task) if task.max_disk_percent == DiskLimit::new(70))
-        );
-        bench.end(&node_task, failed_pulls(&[(0, Reason::DiskFull, "no room")]));
+        let task = bench.start();
+        assert!(matches!(bench.order(&task, None), Task::Pull(task) if task.max_disk_percent == DiskLimit::new(70)));
+        bench.end(&task, failed_pulls(&[(0, Reason::DiskFull, "no room")]));
         bench.pass();
     }
     assert_eq!((bench.counts(), bench.failures()), ((Phase::Failed, 0, 1, 0), vec![("a.io/app:0", Reason::DiskFull)]));
@@ -63,8 +61,8 @@ fn a_pull_that_lacks_room_gets_one_more_try() {
 #[test]
 fn a_removal_that_cannot_start_does_not_keep_pulls_off_its_node_for_long() {
     let mut bench = Bench::new(json!({"remove": ["*"], "retries": 0}), 1);
-    let node_task = bench.start();
-    bench.set_pod(&node_task, waiting("ContainerCreating", ""));
+    let task = bench.start();
+    bench.set_pod(&task, waiting("ContainerCreating", ""));
     bench.now = 60;
     bench.pass();
     assert_eq!((bench.failures(), bench.pods.len()), (vec![("", Reason::OrderExpired)], 0));
@@ -81,12 +79,12 @@ fn after_a_429_all_nodes_wait_and_one_asks_for_all() {
             if starts.is_empty() {
                 break;
             }
-            for node_task in starts {
-                let Task::Pull(task) = bench.order(&node_task, None) else { panic!("{node_task:?}") };
-                asked.extend((!task.images[0].is_rate_limited).then_some(now));
+            for task in starts {
+                let Task::Pull(order) = bench.order(&task, None) else { panic!("{task:?}") };
+                asked.extend((!order.images[0].is_rate_limited).then_some(now));
                 let mut record = failed_pulls(&[(0, Reason::PullFailed, TOO_MANY)]);
-                record.summary.rate_limited.retain(|_| !task.images[0].is_rate_limited);
-                bench.end(&node_task, record);
+                record.summary.rate_limited.retain(|_| !order.images[0].is_rate_limited);
+                bench.end(&task, record);
             }
         }
     }

@@ -1,12 +1,14 @@
 //! The planner, driven pass by pass with hand-made pods.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::order::{Inputs, PodBuilder, pod_name, task_pod};
-use super::plan::{JobPlan, PodReports, View, plan};
+use super::names::pod_name;
+use super::order::{Inputs, PodBuilder, task_pod};
+use super::plan::{JobPlan, plan};
+use super::view::{PodReports, View};
 use crate::api::*;
 use crate::cluster::{Effect, Refusals};
 use crate::limits::{STARTUP_TAINT_ANNOTATION, Slots};
@@ -25,7 +27,7 @@ struct Bench {
     job: ImageJob,
     nodes: Store<Node>,
     pods: BTreeMap<String, Pod>,
-    notes: PodReports,
+    reports: PodReports,
     refusals: Refusals,
     settings: Settings,
     slots: Slots,
@@ -40,7 +42,7 @@ impl Bench {
             job,
             nodes,
             pods: BTreeMap::new(),
-            notes: PodReports::default(),
+            reports: PodReports::default(),
             refusals: Refusals::default(),
             settings: Settings::default(),
             slots: Slots::default(),
@@ -49,10 +51,15 @@ impl Bench {
     }
 
     fn pass(&mut self) -> JobPlan {
-        let Self { job, nodes, pods, notes, refusals, settings, slots, now } = self;
-        let all_pods = &pods.iter().map(|(name, pod)| (format!("/{name}"), Rc::new(pod.clone()))).collect();
-        let out = plan(&View { job, nodes, pods, notes, refusals, all_pods, settings }, slots, at(*now));
-        assert!(out.news.failures.iter().all(|reason| reason.fails_a_node()), "{:?} has no series", out.news.failures);
+        let Self { job, nodes, pods, reports, refusals, settings, slots, now } = self;
+        let all_pods = &pods.iter().map(|(name, pod)| (format!("/{name}"), Arc::new(pod.clone()))).collect();
+        let owned = pods.iter().map(|(name, pod)| (name.as_str(), pod)).collect();
+        let out = plan(&View { job, nodes, pods: owned, reports, refusals, all_pods, settings }, slots, at(*now));
+        assert!(
+            out.metrics.failures.iter().all(|reason| reason.fails_a_node()),
+            "{:?} has no series",
+            out.metrics.failures
+        );
         job.status = out.plan.status.clone().or(job.status.take());
         for effect in &out.plan.effects {
             if let Effect::Delete(target) = effect {
@@ -66,12 +73,12 @@ impl Bench {
         self.job.status.as_ref().unwrap()
     }
 
-    fn node_tasks(&self) -> Vec<NodeTask> {
-        self.status().progress.iter().flat_map(|progress| progress.node_tasks.clone()).collect()
+    fn tasks(&self) -> Vec<NodeTask> {
+        self.status().progress.iter().flat_map(|progress| progress.tasks.clone()).collect()
     }
 
-    fn set_pod(&mut self, node_task: &NodeTask, state: State) -> String {
-        let name = pod_name(&self.job, node_task);
+    fn set_pod(&mut self, task: &NodeTask, state: State) -> String {
+        let name = pod_name(&self.job, task);
         let metadata = Meta { name: name.clone(), creation_timestamp: at(self.now), ..Meta::default() };
         self.pods.insert(name.clone(), Pod { metadata, ..pod_of([(WORKER, state)]) });
         name
@@ -79,9 +86,9 @@ impl Bench {
 
     /// Ends the pod of every flight, and plans again.
     fn end_all(&mut self, summary: &Summary, items: Option<Vec<Item>>) -> JobPlan {
-        for node_task in self.node_tasks() {
-            let name = self.set_pod(&node_task, exited(i32::from(!summary.is_clean()), &summary.to_message()));
-            self.notes.records.insert(name, items.clone().map(|items| Record { items, ..Record::default() }));
+        for task in self.tasks() {
+            let name = self.set_pod(&task, exited(i32::from(!summary.is_clean()), &summary.to_message()));
+            self.reports.records.insert(name, items.clone().map(|items| Record { items, ..Record::default() }));
         }
         self.pass()
     }
@@ -93,18 +100,18 @@ impl Bench {
         starts.remove(0)
     }
 
-    fn end(&mut self, node_task: &NodeTask, record: Record) {
-        let name = self.set_pod(node_task, exited(i32::from(!record.summary.is_clean()), &record.summary.to_message()));
-        self.notes.records.insert(name, Some(record));
+    fn end(&mut self, task: &NodeTask, record: Record) {
+        let name = self.set_pod(task, exited(i32::from(!record.summary.is_clean()), &record.summary.to_message()));
+        self.reports.records.insert(name, Some(record));
     }
 
-    fn order(&self, node_task: &NodeTask, inventory: Option<ImageInventory>) -> Task {
+    fn order(&self, task: &NodeTask, inventory: Option<ImageInventory>) -> Task {
         let Self { job, settings, .. } = self;
-        let launch = PodBuilder { job, status: self.status(), node_task, node: &self.nodes[&node_task.node], settings };
+        let launch = PodBuilder { job, status: self.status(), task, node: &self.nodes[&task.node], settings };
         let inputs =
             Inputs { protection: Protection::Known(Vec::new()), inventory, template: None, sizes: &BTreeMap::new() };
         let pod = launch.build(inputs, at(self.now)).unwrap().pod;
-        Order::parse(pod["metadata"]["annotations"]["stowage.dev/order"].as_str().unwrap()).unwrap().task
+        Order::parse(&pod.metadata.annotations.unwrap()["stowage.dev/order"]).unwrap().task
     }
 
     fn failures(&self) -> Vec<(&str, Reason)> {
@@ -139,7 +146,7 @@ fn status_stays_small_at_5000_nodes_and_50_pods_are_kept_failed_first() {
     let mut bench = Bench::new(json!({"remove": ["*"], "retries": 0, "successPercent": 97}), 5000);
     bench.pass();
     for round in 0..50 {
-        assert_eq!(bench.node_tasks().len(), 100);
+        assert_eq!(bench.tasks().len(), 100);
         assert!(serde_json::to_string(bench.status()).unwrap().len() < 64 << 10);
         let items = (0..10).map(|n| item(&format!("a.io/app:{round}-{n}"), Outcome::Removed, round * 10 + n)).collect();
         let summary = if round == 7 {
@@ -184,7 +191,7 @@ fn serves_the_nodes_that_matched_at_the_start_within_the_managers_limit() {
     assert!(bench.status().conditions.get("Progressing").unwrap().because(Reason::Waiting));
     bench.nodes.extend(nodes([node("a-newcomer", &[])]));
     bench.nodes.remove("n1");
-    bench.slots.withdraw(&super::turns::asker("other"));
+    bench.slots.withdraw(&super::view::asker("other"));
     assert_eq!(bench.pass().starts[0].node, "n0");
     assert_eq!(bench.end_all(&Summary::default(), None).starts[0].node, "n2");
     bench.end_all(&Summary::default(), None);
@@ -218,7 +225,7 @@ fn a_retry_waits_and_covers_only_what_failed() {
         ..Summary::default()
     };
     let out = bench.end_all(&first, None);
-    assert_eq!((out.starts.len(), out.plan.requeue.0), (0, Some(at(4))));
+    assert_eq!((out.starts.len(), out.plan.requeue.at), (0, Some(at(4))));
     bench.now = 4;
     assert_eq!(bench.pass().starts[0].todo, ImageIndexes::from_iter([1]));
     bench.end_all(&Summary::default(), None);
@@ -229,11 +236,11 @@ fn a_retry_waits_and_covers_only_what_failed() {
 #[test]
 fn a_node_that_is_not_ready_for_a_moment_is_not_skipped() {
     let mut bench = Bench::new(json!({"pull": ["app"]}), 1);
-    let node_task = bench.pass().starts.remove(0);
-    bench.set_pod(&node_task, State::Running);
+    let task = bench.pass().starts.remove(0);
+    bench.set_pod(&task, State::Running);
     bench.nodes = nodes([Node { ready: false, ready_changed: at(10), ..node("n0", &[]) }]);
     bench.now = 69;
-    assert_eq!(bench.pass().plan.requeue.0, Some(at(70)));
+    assert_eq!(bench.pass().plan.requeue.at, Some(at(70)));
     bench.now = 70;
     bench.pass();
     assert_eq!((bench.counts(), bench.pods.len()), ((Phase::Failed, 0, 0, 1), 0));
@@ -257,8 +264,8 @@ fn disk_pressure_skips_a_removal_but_a_pull_still_counts() {
 #[test]
 fn a_pod_that_can_never_be_created_fails_its_node_at_the_timeout() {
     let mut bench = Bench::new(json!({"pull": ["app"], "retries": 0, "nodeTimeout": "1m"}), 1);
-    let node_task = bench.pass().starts.remove(0);
-    bench.refusals.note(&pod_name(&bench.job, &node_task), Fault::new(Reason::PodRefused, "500"), false, at(0));
+    let task = bench.pass().starts.remove(0);
+    bench.refusals.note_failure(&pod_name(&bench.job, &task), Fault::new(Reason::PodRefused, "500"), at(0));
     bench.now = 59;
     assert_eq!(bench.pass().starts.len(), 1);
     bench.now = 60;

@@ -57,14 +57,13 @@ fn build(step: Step, scanner: &str, protect: Vec<Rule>) -> WorkerPod {
     });
     let bench = Bench::new(spec, 1);
     let status: ImageJobStatus = from_json(json!({"progress": stored_progress()}));
-    let node_task = &NodeTask { step, ..status.progress.as_ref().unwrap().node_tasks[0].clone() };
+    let task = &NodeTask { step, ..status.progress.as_ref().unwrap().tasks[0].clone() };
     let container = json!({"name": "mine", "image": "a.io/mine:1", "env": [{"name": "A", "value": "b"}]});
     let template = from_json(json!({
         "metadata": {"labels": {"mine": "yes", "stowage.dev/role": "forged"}, "annotations": {"note": "kept"}},
         "spec": {"containers": [container], "restartPolicy": "Always", "imagePullSecrets": [{"name": "theirs"}]},
     }));
-    let launch =
-        PodBuilder { job: &bench.job, status: &status, node_task, node: &bench.nodes["n0"], settings: &settings() };
+    let launch = PodBuilder { job: &bench.job, status: &status, task, node: &bench.nodes["n0"], settings: &settings() };
     let (protection, sizes) = (Protection::Known(protect), &[(0, 1 << 20)].into());
     launch.build(Inputs { protection, inventory: None, template: Some(&template), sizes }, at(10)).unwrap()
 }

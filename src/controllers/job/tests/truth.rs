@@ -23,11 +23,11 @@ fn a_timeout_names_the_image_that_stalled_and_none_if_the_log_is_lost() {
         (None, "", vec![]),
     ] {
         let mut bench = two_images("Runtime");
-        let node_task = bench.start();
-        let pod = bench.set_pod(&node_task, State::Running);
+        let task = bench.start();
+        let pod = bench.set_pod(&task, State::Running);
         bench.now = 9;
         assert!(bench.pass().plan.effects.is_empty(), "the pod stays until its log has been read");
-        bench.notes.overdue_records.insert(pod, log.as_deref().map(Record::from_partial_lines));
+        bench.reports.overdue_records.insert(pod, log.as_deref().map(Record::from_partial_lines));
         bench.pass();
         assert_eq!((bench.failures(), rows(&bench)), (vec![(failure, Reason::Timeout)], expected));
     }
@@ -56,9 +56,9 @@ fn after_the_kubelet_times_out_a_worker_looks_which_images_landed() {
 fn a_replaced_node_inherits_no_result_and_gets_no_pod() {
     for has_ended in [true, false] {
         let mut bench = Bench::new(json!({"pull": ["app"]}), 1);
-        let node_task = bench.start();
+        let task = bench.start();
         if has_ended {
-            bench.end(&node_task, Record::default());
+            bench.end(&task, Record::default());
         }
         bench.nodes = nodes([Node { uid: "another".into(), ..node("n0", &[]) }]);
         assert!(bench.pass().starts.is_empty());
@@ -94,7 +94,7 @@ fn no_count_overflows() {
         (status.desired, status.succeeded, status.failed, status.bytes_pulled) = (desired, succeeded, failed, u64::MAX);
         status.images =
             vec![from_json(json!({"image": "a", "outcome": "Pulled", "nodes": u64::MAX, "bytes": u64::MAX}))];
-        status.progress.as_mut().unwrap().node_tasks[0].serial = u32::MAX;
+        status.progress.as_mut().unwrap().tasks[0].serial = u32::MAX;
         bench.end_all(&Summary { bytes_pulled: 1, ..Summary::default() }, Some(vec![item("a", Outcome::Pulled, 1)]));
         assert_eq!((bench.status().phase == Phase::Running, bench.status().active), (false, 0), "{:?}", bench.status());
     }
@@ -106,7 +106,7 @@ fn pods_that_succeeded_go_within_the_hour_and_those_that_failed_stay() {
     let starts = bench.pass().starts;
     bench.end(&starts[0], Record::default());
     bench.end(&starts[1], Record::stopped_by(Fault::new(Reason::WorkerFailed, "why")));
-    assert_eq!((bench.pass().plan.requeue.0, bench.pods.len()), (Some(at(1800)), 2));
+    assert_eq!((bench.pass().plan.requeue.at, bench.pods.len()), (Some(at(1800)), 2));
     bench.now = 1800;
     bench.pass();
     assert!(bench.pods.len() == 1 && bench.pods.values().all(Pod::has_failed));
@@ -115,11 +115,11 @@ fn pods_that_succeeded_go_within_the_hour_and_those_that_failed_stay() {
 #[test]
 fn keep_protects_an_image_that_was_pulled_by_that_tag_and_a_digest() {
     let mut bench = Bench::new(json!({"remove": ["*"], "keep": ["a.io/app:1"]}), 1);
-    let node_task = bench.start();
+    let task = bench.start();
     let entry = |id, tag| json!({"id": hash(id), "pulledAs": [format!("a.io/app:{tag}@{}", hash(9))]});
     let metadata = json!({"ownerReferences": [{"uid": "uid-n0", "controller": true}]});
     let inventory = from_json(json!({"metadata": metadata, "status": {"images": [entry(1, 1), entry(2, 2)]}}));
-    let Task::Remove(task) = bench.order(&node_task, Some(inventory)) else { panic!("{node_task:?}") };
+    let Task::Remove(task) = bench.order(&task, Some(inventory)) else { panic!("{task:?}") };
     let is_protected = |id| task.selection.protect.iter().any(|rule| rule.covers(&stored(id, &[])));
     assert_eq!([1, 2].map(is_protected), [true, false]);
 }
@@ -129,10 +129,10 @@ fn a_denied_pull_names_the_missing_secret_only_if_there_is_no_other() {
     for (secrets, expected) in [(&["gone"][..], Reason::SecretNotFound), (&["gone", "wrong"], Reason::PullDenied)] {
         let secrets: Value = secrets.iter().map(|name| json!({"name": name})).collect();
         let mut bench = Bench::new(json!({"pull": ["a.io/app:0"], "imagePullSecrets": secrets}), 1);
-        let (node_task, mut record) = (bench.start(), failed_pulls(&[(0, Reason::PullDenied, "401")]));
+        let (task, mut record) = (bench.start(), failed_pulls(&[(0, Reason::PullDenied, "401")]));
         let fault = Fault::new(Reason::SecretNotFound, "Secret gone is missing");
         record.summary.warnings.push(ImageFault { index: None, image: String::new(), fault });
-        bench.end(&node_task, record);
+        bench.end(&task, record);
         bench.pass();
         assert_eq!(bench.failures(), [("a.io/app:0", expected)]);
         assert_eq!(bench.status().warnings[0].reason, Reason::SecretNotFound);
@@ -144,7 +144,7 @@ fn a_cluster_that_forbids_host_paths_is_told_what_works_there() {
     let mut bench = Bench::new(json!({"pull": ["app"], "retries": 0}), 1);
     let name = pod_name(&bench.job.clone(), &bench.start());
     let denial = "GKE Warden rejected the request: hostPath volume stowage-runtime is accessed in write mode";
-    bench.refusals.note(&name, Fault::new(Reason::PodRefused, denial), true, at(0));
+    bench.refusals.note_refusal(&name, Fault::new(Reason::PodRefused, denial), at(0));
     bench.pass();
     let Problem { reason, message, .. } = &bench.status().failures[0];
     assert!(*reason == Reason::PodRefused && message.contains("pullMethod: Kubelet") && message.ends_with(denial));
@@ -154,7 +154,7 @@ fn a_cluster_that_forbids_host_paths_is_told_what_works_there() {
 fn a_node_that_was_missed_is_named_however_many_are_never_served() {
     let mut bench = Bench::new(json!({"remove": ["*"], "parallelism": 100}), 30);
     let last = bench.nodes.keys().last().unwrap().clone();
-    for node in bench.nodes.values_mut().map(Rc::make_mut) {
+    for node in bench.nodes.values_mut().map(Arc::make_mut) {
         (node.linux, node.ready) = (node.name == last, node.name != last);
     }
     bench.pass();

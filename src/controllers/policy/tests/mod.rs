@@ -6,16 +6,17 @@ mod pulling;
 mod taints;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::jobs::{Purpose, children};
-use super::plan::{View, plan};
+use super::plan::{PolicyPlan, plan};
+use super::view::View;
 use crate::api::*;
 use crate::cluster::{Effect, Refusals};
 use crate::image::Fingerprint;
-use crate::nodes::{InventorySummary, Node};
+use crate::nodes::{InventorySummary, LostImage, Node};
 use crate::settings::Settings;
 use crate::testing::{at, from_json, node};
 
@@ -63,35 +64,35 @@ impl World {
     }
 
     fn add_node(&mut self, name: &str) {
-        self.nodes.insert(name.to_owned(), Rc::new(Node { ready_changed: at(self.now), ..node(name, &[]) }));
+        self.nodes.insert(name.to_owned(), Arc::new(Node { ready_changed: at(self.now), ..node(name, &[]) }));
     }
 
     fn node(&mut self, name: &str) -> &mut Node {
-        Rc::make_mut(self.nodes.get_mut(name).unwrap())
+        Arc::make_mut(self.nodes.get_mut(name).unwrap())
     }
 
     fn inventory(&mut self, name: &str) -> &mut InventorySummary {
         let empty = || {
-            Rc::new(InventorySummary {
+            Arc::new(InventorySummary {
                 node_uid: format!("uid-{name}").into(),
                 observed: at(1),
                 ..InventorySummary::default()
             })
         };
-        Rc::make_mut(self.inventories.entry(name.to_owned()).or_insert_with(empty))
+        Arc::make_mut(self.inventories.entry(name.to_owned()).or_insert_with(empty))
     }
 
     /// As another job would find it.
     fn evict(&mut self, name: &str) {
-        let loss = (Fingerprint::of(APP), self.now);
+        let loss = LostImage { name: Fingerprint::of(APP), last_seen: self.now - 1, found_missing: self.now };
         let inventory = self.inventory(name);
         (inventory.images, inventory.losses) = (Box::default(), [&[loss], &*inventory.losses].concat().into());
     }
 
     fn apply(&mut self, name: &str, spec: Value) {
         let metadata = json!({"name": name, "uid": format!("uid-{name}"), "creationTimestamp": at(self.now)});
-        let new = || Rc::new(from_json(json!({"metadata": metadata, "spec": {}})));
-        let policy = Rc::make_mut(self.policies.entry(name.to_owned()).or_insert_with(new));
+        let new = || Arc::new(from_json(json!({"metadata": metadata, "spec": {}})));
+        let policy = Arc::make_mut(self.policies.entry(name.to_owned()).or_insert_with(new));
         (policy.spec, policy.metadata.generation) = (from_json(spec), policy.metadata.generation + 1);
     }
 
@@ -146,14 +147,14 @@ impl World {
             settings: &Settings::default(),
             may_untaint: !self.may_not_untaint,
         };
-        let (plan, lifts) = plan(&view, at(self.now));
-        self.requeue = self.requeue.into_iter().chain(plan.requeue.0.map(|time| time.as_second())).min();
+        let PolicyPlan { plan, lifts } = plan(&view, at(self.now));
+        self.requeue = self.requeue.into_iter().chain(plan.requeue.at.map(|time| time.as_second())).min();
         let is_busy = !plan.writes_nothing() || !lifts.is_empty();
         if let Some(status) = plan.status {
             if !self.survives() {
                 return true;
             }
-            Rc::make_mut(self.policies.get_mut(name).unwrap()).status = from_json(json!(status));
+            Arc::make_mut(self.policies.get_mut(name).unwrap()).status = from_json(json!(status));
         }
         let lifts = lifts.into_iter().flat_map(|lift| [lift.untaint].into_iter().chain(lift.events));
         for effect in plan.effects.into_iter().chain(lifts) {
@@ -172,18 +173,17 @@ impl World {
 
     fn act(&mut self, policy: &str, effect: Effect) {
         match effect {
-            Effect::Create(_, mut manifest) => {
-                strip_nulls(&mut manifest);
-                let job: ImageJob = from_json(manifest);
+            Effect::Create(job) => {
+                let job: ImageJob = from_json(json!(job));
                 let name = job.metadata.name.clone();
-                assert!(self.jobs.insert(name.clone(), Rc::new(job)).is_none(), "{name} was made twice");
+                assert!(self.jobs.insert(name.clone(), Arc::new(job)).is_none(), "{name} was made twice");
                 let child = children(&self.policies[policy], &self.jobs).pop().unwrap();
                 let nodes = self.chosen(child.spec).map(|node| node.name.clone()).collect();
                 self.made.push(Made { time: self.now, purpose: child.origin.purpose, nodes, spec: child.spec.clone() });
             }
             Effect::Delete(target) => drop(self.jobs.remove(&target.name)),
             Effect::Patch(target, patch) => {
-                let job = Rc::make_mut(self.jobs.get_mut(&target.name).unwrap());
+                let job = Arc::make_mut(self.jobs.get_mut(&target.name).unwrap());
                 job.spec.as_mut().unwrap().pace = from_json(patch["spec"].clone());
             }
             Effect::Untaint { node, key } => self.node(&node).taints.retain(|taint| taint.key != key),
@@ -201,12 +201,12 @@ impl World {
         let new: Vec<_> = self.jobs.values().filter(|job| job.status.is_none()).cloned().collect();
         for job in &new {
             let (spec, mut status) = (job.spec.as_ref().unwrap(), ImageJobStatus::default());
-            let mut node_tasks = Vec::new();
+            let mut tasks = Vec::new();
             for node in self.chosen(spec).map(|node| node.name.clone()).collect::<Vec<_>>() {
                 status.desired += 1;
                 if self.slow.contains(&node) {
                     status.active += 1;
-                    node_tasks.push(NodeTask { node, ..NodeTask::default() });
+                    tasks.push(NodeTask { node, ..NodeTask::default() });
                 } else if let Some(clutter) = self.clutter.get_mut(&node).filter(|_| !spec.remove.is_empty()) {
                     (status.succeeded, status.bytes_freed) = (status.succeeded + 1, u64::from(*clutter > 0));
                     if *clutter == 1 {
@@ -225,13 +225,13 @@ impl World {
                         pulled.chain(inventory.images.clone()).collect::<BTreeSet<_>>().into_iter().collect();
                 }
             }
-            if node_tasks.is_empty() {
+            if tasks.is_empty() {
                 status.phase = if status.failed > 0 { Phase::Failed } else { Phase::Completed };
             } else {
                 let members = Members::of(self.chosen(spec).map(|node| node.uid.as_str()));
-                status.progress = Some(Progress { members, cursor: "~".into(), node_tasks, ..Progress::default() });
+                status.progress = Some(Progress { members, cursor: "~".into(), tasks, ..Progress::default() });
             }
-            Rc::make_mut(self.jobs.get_mut(&job.metadata.name).unwrap()).status = Some(status);
+            Arc::make_mut(self.jobs.get_mut(&job.metadata.name).unwrap()).status = Some(status);
         }
         !new.is_empty()
     }

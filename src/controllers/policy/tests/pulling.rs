@@ -123,7 +123,7 @@ fn nothing_is_pulled_under_disk_pressure_or_while_suspended() {
 fn a_refused_job_is_reported_and_asked_for_again_later() {
     let mut world = World::new(&["a"], json!({"pull": [APP]}));
     let name = super::super::jobs::name(&world.policies["p"].metadata, Purpose::Rollout, 1);
-    world.refusals.note(&name, Fault::new(Reason::PodRefused, "a webhook said no"), true, at(1000));
+    world.refusals.note_refusal(&name, Fault::new(Reason::PodRefused, "a webhook said no"), at(1000));
     world.run(29);
     assert!(world.status().conditions.get("Stalled").unwrap().message.contains("a webhook said no"));
     world.run(2);
@@ -199,10 +199,19 @@ fn a_policy_whose_progress_cannot_be_read_carries_on() {
     world.run(10);
     let mut status = json!(world.status());
     status["progress"]["issued"] = json!("one");
-    Rc::make_mut(world.policies.get_mut("p").unwrap()).status = from_json(status);
+    Arc::make_mut(world.policies.get_mut("p").unwrap()).status = from_json(status);
     world.run(10);
     assert_eq!((world.condition("Ready"), world.status().progress.issued), ("True/NodesReady".into(), 1));
     let job = world.jobs.values().next().unwrap();
     assert_eq!(job.metadata.annotations.get(crate::limits::STARTUP_TAINT_ANNOTATION), Some("warming"));
     assert_eq!(world.made[0].spec.pulling.pull[0].as_written(), "short:1");
+}
+
+#[test]
+fn an_image_that_went_before_the_policy_was_created_is_no_eviction() {
+    let mut world = World::new(&["a"], json!({"pull": [APP]}));
+    let loss = LostImage { name: Fingerprint::of(APP), last_seen: 900, found_missing: 1001 };
+    world.inventory("a").losses = [loss].into();
+    world.run(60);
+    assert_eq!((world.status().ready, world.status().evictions), (1, 0));
 }

@@ -40,7 +40,7 @@ fn is_lifted_with_the_images_or_when_they_cannot_come_or_at_the_timeout() {
         (|it| _ = it.faults.insert("new".into(), Reason::PullDenied), Some((3, true, Reason::PullDenied))),
         (|it| it.node("new").linux = false, Some((0, true, Reason::NotLinux))),
         (
-            |it| Rc::make_mut(it.policies.get_mut("p").unwrap()).spec.suspend = true,
+            |it| Arc::make_mut(it.policies.get_mut("p").unwrap()).spec.suspend = true,
             Some((60, true, Reason::StartupTimeout)),
         ),
         (|it| it.node("new").ready = false, None),

@@ -1,6 +1,9 @@
 //! Helpers, and the answers that follow from them.
 
 use super::*;
+use crate::cluster::Versions;
+use crate::context::Change;
+use crate::controllers::workload::triggers::Memory;
 
 #[test]
 fn helps_exactly_the_nodes_that_the_pods_may_land_on() {
@@ -149,7 +152,7 @@ fn some_workloads_always_end_in_ready() {
 #[test]
 fn a_removal_overrides_the_nodes_status() {
     let mut bench = Bench::new();
-    bench.nodes.values_mut().for_each(|node| Rc::make_mut(node).images = [Fingerprint::of("app:1")].into());
+    bench.nodes.values_mut().for_each(|node| Arc::make_mut(node).images = [Fingerprint::of("app:1")].into());
     bench.recent.note_inventory(&bench.nodes["gpu-2"], &InventorySummary::default(), at(0));
     assert_eq!(bench.helped_nodes(), ["gpu-2"]);
 }
@@ -166,7 +169,7 @@ fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
     bench
         .pods
         .values_mut()
-        .for_each(|pod| Rc::make_mut(pod).containers[0].state = waiting("ErrImagePull", "unauthorized"));
+        .for_each(|pod| Arc::make_mut(pod).containers[0].state = waiting("ErrImagePull", "unauthorized"));
     assert!(bench.pass().iter().all(|pod| pod["spec"]["initContainers"].is_null()));
     assert_eq!((bench.pass().len(), bench.pods.len()), (0, 2));
     bench.report("", &exited(128, ""));
@@ -199,7 +202,11 @@ fn the_largest_workload_gets_one_helper_a_node_and_with_one_image_more_gets_none
 #[test]
 fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_warmers() {
     let (old, mut namesake): (Workload, Workload) = (from_json(queued("app", 0)), from_json(queued("app", 0)));
-    let is_woken = |new: Option<&Workload>| keys_for(Some(&old), new).any(|key| key == "team/app");
+    let is_woken = |new: Option<&Workload>| {
+        let change = Change::Workload(&Versions { old: Some(&old), new });
+        let keys = Memory::default().triggers(&change, &Default::default(), &Default::default(), at(0));
+        keys.contains(&"team/app".to_owned())
+    };
     assert!(!is_woken(Some(&namesake)));
     namesake.metadata.uid = "another".to_owned();
     assert!(is_woken(Some(&namesake)) && is_woken(None));
@@ -208,4 +215,20 @@ fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_warmers() {
 #[test]
 fn helpers_name_an_image_as_the_workload_does() {
     assert_eq!(Bench::new().pass()[0]["spec"]["containers"][0]["image"], "app:1");
+}
+
+#[test]
+fn progress_is_kept_apart_from_the_message_and_is_still_read_from_the_end_of_one() {
+    let mut bench = Bench::new();
+    bench.fail_with(MISSING);
+    let stored = bench.world().workloads["team/app"].ours.clone().unwrap();
+    assert!(
+        stored.check_progress.message.contains(" tries=1 since=") && !stored.images_ready.message.contains("tries")
+    );
+
+    let conditions = bench.workloads[0]["status"]["conditions"].as_array_mut().unwrap();
+    conditions.retain(|condition| condition["type"] != CHECK_PROGRESS);
+    let old_form = conditions.iter_mut().find(|condition| condition["type"] == IMAGES_READY).unwrap();
+    old_form["message"] = json!(format!("{} [{}]", stored.images_ready.message, stored.check_progress.message));
+    assert_eq!(bench.world().workloads["team/app"].ours, Some(stored));
 }

@@ -23,7 +23,7 @@ fn placeholders_ask_for_what_the_pods_will_and_one_that_is_preempted_returns() {
     bench.pods.pop_first();
     assert_eq!(bench.pass().len(), 1);
 
-    bench.pods.values_mut().for_each(|pod| Rc::make_mut(pod).gated = true);
+    bench.pods.values_mut().for_each(|pod| Arc::make_mut(pod).gated = true);
     assert_eq!((bench.pass().len(), bench.pods.len()), (0, 0));
     assert_eq!(bench.helped_nodes().len(), 1, "helpers take over for the node that the trial left cold");
 }
@@ -31,9 +31,9 @@ fn placeholders_ask_for_what_the_pods_will_and_one_that_is_preempted_returns() {
 #[test]
 fn a_gang_withdraws_its_unplaced_placeholders_while_anothers_pods_take_over() {
     let mut bench = Bench { config: json!({"placement": "Placeholders"}), ..Bench::new() };
-    bench.nodes.values_mut().for_each(|node| Rc::make_mut(node).images = [Fingerprint::of("app:1")].into());
+    bench.nodes.values_mut().for_each(|node| Arc::make_mut(node).images = [Fingerprint::of("app:1")].into());
     assert_eq!(bench.pass().len(), 2);
-    let mut pods = bench.pods.values_mut().map(Rc::make_mut);
+    let mut pods = bench.pods.values_mut().map(Arc::make_mut);
     (pods.next().unwrap().node, pods.next().unwrap().message) = ("gpu-1".into(), "Insufficient gpu".into());
 
     let mut other = queued("other", 0);

@@ -1,7 +1,7 @@
 //! Helpers and the limits that every pod of Stowage's passes through.
 
 use super::*;
-use crate::controllers::workload::plan_pass;
+use crate::controllers::workload::plan::plan_key;
 use crate::limits::Slots;
 
 impl Bench {
@@ -16,7 +16,7 @@ impl Bench {
     /// The nodes that get a helper.
     fn pass_with_slots(&mut self) -> Vec<String> {
         let now = at(self.now);
-        let pods = self.run(|view| plan_pass(view, "team/app", &mut Slots::default(), now));
+        let pods = self.run(|view| plan_key(view, "team/app", &mut Slots::default(), now));
         pods.iter().map(|pod| pod["spec"]["nodeName"].as_str().unwrap().to_owned()).collect()
     }
 }
@@ -39,7 +39,7 @@ fn a_helper_has_one_slot_beyond_the_limit_and_waits_for_a_removal() {
 #[test]
 fn an_image_does_not_count_as_present_while_a_removal_runs_on_its_node() {
     let mut bench = Bench::new();
-    for node in bench.nodes.values_mut().map(Rc::make_mut) {
+    for node in bench.nodes.values_mut().map(Arc::make_mut) {
         node.images = [Fingerprint::of("docker.io/library/app:1")].into_iter().collect();
     }
     bench.add_worker("prune", "gpu-1", "remove");
@@ -56,7 +56,7 @@ fn what_a_helper_pulled_does_not_count_for_a_new_node_of_the_same_name() {
     bench.report("gpu-1", &exited(0, ""));
     bench.pass();
     bench.now = 10;
-    let node = Rc::make_mut(bench.nodes.get_mut("gpu-1").unwrap());
+    let node = Arc::make_mut(bench.nodes.get_mut("gpu-1").unwrap());
     (node.uid, node.created) = ("another".to_owned(), at(10));
     bench.report("gpu-2", &exited(0, ""));
     let helped = [bench.helped_nodes(), bench.helped_nodes()].concat();

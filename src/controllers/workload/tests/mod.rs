@@ -7,18 +7,21 @@ mod pinned;
 mod queues;
 mod stale;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::plan::{WorkloadPlan, plan};
+use super::plan::plan;
 use super::presence::RecentImages;
-use super::{View, keys_for, warming};
+use super::report::{FinalAnswer, WorkloadPlan};
+use super::view::View;
+use super::warming;
 use crate::api::Store;
 use crate::cluster::{Effect, Refusals};
 use crate::image::Fingerprint;
 use crate::kueue::{
-    CONTROLLER_NAME, CheckState, IMAGES_READY, KueueState, MULTI_KUEUE, PROVISIONING, Staleness, Version, Workload,
+    CHECK_PROGRESS, CONTROLLER_NAME, CheckState, IMAGES_READY, KueueState, MULTI_KUEUE, PROVISIONING, Staleness,
+    Version, Workload,
 };
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::{Pod, State};
@@ -83,8 +86,12 @@ impl Bench {
     /// As Kueue does after an eviction: the entries are reset, and our condition stays.
     fn reserve(&mut self, flavor: &str) {
         let (now, status) = (self.now, &mut self.workloads[0]["status"]);
-        let ours =
-            status["conditions"].as_array().into_iter().flatten().filter(|it| it["type"] == IMAGES_READY).cloned();
+        let ours = status["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|it| it["type"] == IMAGES_READY || it["type"] == CHECK_PROGRESS)
+            .cloned();
         status["conditions"] = [condition("QuotaReserved", now)].into_iter().chain(ours).collect();
         status["admission"] = json!({"podSetAssignments": [{"name": "main", "flavors": {"pods": flavor}}]});
         status["admissionChecks"] = json!([{"name": "images", "state": "Pending"}]);
@@ -113,16 +120,17 @@ impl Bench {
         KueueState {
             version: self.version,
             stale: self.stale.clone(),
-            checks: Rc::new(store(
+            known_protection: Arc::default(),
+            checks: Arc::new(store(
                 [named("images", ours.clone()), named("more-images", ours)].into_iter().chain(others),
             )),
-            configs: Rc::new(store([named("config", self.config.clone())])),
-            workloads: Rc::new(store(self.workloads.clone())),
-            cluster_queues: Rc::new(store([named("main", self.queue.clone())])),
-            local_queues: Rc::new(store([in_team("local", json!({"clusterQueue": "main"}))])),
-            flavors: Rc::new(store([named("gpu", gpu), named("cpu", json!({"nodeLabels": {"pool": "cpu"}}))])),
-            namespaces: Rc::new(store([named("team", json!({}))])),
-            limits: Rc::new(store([in_team("limits", json!({"limits": self.limits}))])),
+            configs: Arc::new(store([named("config", self.config.clone())])),
+            workloads: Arc::new(store(self.workloads.clone())),
+            cluster_queues: Arc::new(store([named("main", self.queue.clone())])),
+            local_queues: Arc::new(store([in_team("local", json!({"clusterQueue": "main"}))])),
+            flavors: Arc::new(store([named("gpu", gpu), named("cpu", json!({"nodeLabels": {"pool": "cpu"}}))])),
+            namespaces: Arc::new(store([named("team", json!({}))])),
+            limits: Arc::new(store([in_team("limits", json!({"limits": self.limits}))])),
         }
     }
 
@@ -141,7 +149,7 @@ impl Bench {
         });
         let mut created = Vec::new();
         for WorkloadPlan { target, plan, pulled, answer } in plans {
-            let has_series = |(state, reason, _)| super::reservation::final_answers().any(|it| it == (state, reason));
+            let has_series = |answer: FinalAnswer| super::final_answers().any(|it| it == (answer.state, answer.reason));
             assert!(answer.is_none_or(has_series), "{answer:?} has no series");
             self.recent.note_pulls("team", pulled, at(self.now));
             if let Some(new) = plan.status {
@@ -163,8 +171,8 @@ impl Bench {
             }
             for effect in plan.before.into_iter().chain(plan.effects) {
                 match effect {
-                    Effect::Create(_, mut pod) => {
-                        crate::api::strip_nulls(&mut pod);
+                    Effect::Create(pod) => {
+                        let mut pod = json!(pod);
                         pod["metadata"]["creationTimestamp"] = json!(at(self.now));
                         self.pods.extend(store([pod.clone()]));
                         created.push(pod);
@@ -198,7 +206,7 @@ impl Bench {
     /// The kubelet's report on every pod of a node, or with `""`, of all nodes.
     fn report(&mut self, node: &str, state: &State) {
         for pod in self.pods.values_mut().filter(|pod| node.is_empty() || pod.node == node) {
-            for container in Rc::make_mut(pod).containers.iter_mut().filter(|it| it.name.contains("pull")) {
+            for container in Arc::make_mut(pod).containers.iter_mut().filter(|it| it.name.contains("pull")) {
                 (container.state, container.has_image) = (state.clone(), matches!(state, State::Exited { .. }));
             }
         }
@@ -215,7 +223,7 @@ impl Bench {
         let workload = self.world().workloads["team/app"].clone();
         (
             workload.checks.iter().find(|entry| entry.name == "images").unwrap().state,
-            workload.ours.as_ref().unwrap().reason.clone(),
+            workload.images_ready().unwrap().reason.clone(),
         )
     }
 }

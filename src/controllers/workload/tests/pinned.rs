@@ -28,7 +28,7 @@ fn bench() -> Bench {
 fn a_helper_and_then_one_without_stowages_image() {
     let mut bench = bench();
     assert_pinned("workload-helper", &bench.pass());
-    for pod in bench.pods.values_mut().map(Rc::make_mut) {
+    for pod in bench.pods.values_mut().map(Arc::make_mut) {
         pod.containers[0].state = waiting("ErrImagePull", "denied");
     }
     assert_pinned("workload-bare-helper", &bench.pass());
@@ -47,6 +47,6 @@ fn a_placeholder() {
     bench.config = json!({"placement": "Placeholders"});
     let mut images = ["docker.io/library/app:1", "a.io/init:latest"].map(Fingerprint::of);
     images.sort();
-    Rc::make_mut(bench.nodes.get_mut("cpu-1").unwrap()).images = images.into();
+    Arc::make_mut(bench.nodes.get_mut("cpu-1").unwrap()).images = images.into();
     assert_pinned("workload-placeholder", &bench.pass());
 }

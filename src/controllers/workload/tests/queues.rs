@@ -16,7 +16,7 @@ fn warms_the_front_of_an_open_queue_on_the_flavors_that_use_the_check() {
         let mut lost = queued("lost", 9);
         lost["spec"]["queueName"] = json!("missing");
         let mut bench = Bench { workloads: vec![queued("app", 0), queued("high", 5), lost], ..Bench::new() };
-        crate::pods::overlay(&mut bench.queue, change.clone());
+        bench.queue.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
         assert_eq!(bench.warm(), expected, "{change}");
     }
 }
@@ -33,7 +33,7 @@ fn warming_takes_idle_nodes_one_pull_at_a_time_and_only_once() {
     assert_eq!(bench.warm(), ["second cpu-1", "second gpu-1", "second gpu-2"]);
     bench.report("", &waiting("ErrImagePull", MISSING));
     bench.warm();
-    assert!(bench.world().workloads["team/second"].ours.as_ref().unwrap().reason == "WarmingFailed");
+    assert!(bench.world().workloads["team/second"].images_ready().unwrap().reason == "WarmingFailed");
     assert!(bench.workloads[2]["status"]["admissionChecks"].as_array().unwrap().is_empty());
     assert!(bench.warm().iter().all(|pod| pod.starts_with("first")));
 

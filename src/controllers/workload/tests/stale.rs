@@ -3,14 +3,19 @@
 use super::*;
 
 fn stale_since(second: i64, includes_workloads: bool) -> Option<Staleness> {
-    Some(Staleness { cause: "cannot read limitranges: forbidden".to_owned(), since: at(second), includes_workloads })
+    Some(Staleness {
+        cause: "cannot read limitranges: forbidden".to_owned(),
+        since: at(second),
+        includes_workloads,
+        ..Staleness::default()
+    })
 }
 
 fn next_wake(bench: &mut Bench) -> i64 {
     let (now, requeue) = (at(bench.now), std::cell::Cell::new(None));
     bench.run(|view| {
         let planned = plan(view, "team/app", now);
-        requeue.set(planned.plan.requeue.0);
+        requeue.set(planned.plan.requeue.at);
         vec![planned]
     });
     requeue.get().unwrap().as_second()

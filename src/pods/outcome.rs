@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{Container, INSTALLER, Pod, PodPhase, SCANNER, State, WORKER};
+use super::observed::{Container, Pod, PodPhase, State};
+use super::spec::{INSTALLER, SCANNER, WORKER};
 use crate::api::{Duration, Reason};
 use crate::image::PullFailure;
 use crate::protocol::{Fault, PULL_CONTAINER, Summary};
@@ -12,9 +13,10 @@ use crate::protocol::{Fault, PULL_CONTAINER, Summary};
 /// How long a scanner and its worker may outlive each other.
 const PARTNER_GRACE: Duration = Duration::seconds(15);
 
+/// Whether a pod has ended, and how.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PodOutcome {
-    /// Not yet; look again at that time, if nothing happens sooner.
+    /// It has not ended. With a time, it must be looked at again by then.
     Open(Option<Timestamp>),
     Done(Box<Summary>),
     Failed(Fault),
@@ -144,6 +146,7 @@ pub fn template_outcome(pod: &Pod) -> PodOutcome {
     }
 }
 
+/// How far the kubelet has come with one container's image.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PullState {
     Pulling,

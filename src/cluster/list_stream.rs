@@ -6,34 +6,28 @@
 use std::time::Duration;
 
 use futures::AsyncBufReadExt;
+use k8s_openapi::api::core::v1 as corev1;
+use kube::Resource;
+use kube::api::ListParams;
 use serde::de::DeserializeOwned;
 
-use crate::api::Kind;
-use crate::cluster::{Api, Error, Query};
+use super::client::ApiClient;
+use super::error::Error;
+use crate::pods::Pod;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A list is an object, whose only array holds the items.
 const ITEM_DEPTH: usize = 2;
 
-impl Api {
-    /// Calls `visit` with each object of a list. On an error, some may have been visited and others not.
-    pub async fn for_each<T: DeserializeOwned>(
-        &self,
-        kind: Kind,
-        query: &Query,
-        mut visit: impl FnMut(T),
-    ) -> Result<(), Error> {
+impl ApiClient {
+    /// Calls `visit` with each pod that is bound to a node. On an error, some may have been visited and others not.
+    pub async fn for_each_pod_on(&self, node: &str, mut visit: impl FnMut(Pod)) -> Result<(), Error> {
         let unanswered = |error: &dyn std::fmt::Display| Error::Unanswered(error.to_string());
-        let params = kube::api::ListParams::default().labels(&query.labels).fields(&query.fields);
-        let request = kube::core::Request::new(kind.path(&query.namespace)).list(&params);
+        let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        let request = kube::core::Request::new(corev1::Pod::url_path(&(), None)).list(&params);
+        let request = request.map_err(|error| unanswered(&error))?;
         let read = async {
-            let body = match self.client.request_stream(request.map_err(|error| unanswered(&error))?).await {
-                Ok(body) => body,
-                Err(kube::Error::Api(status)) => {
-                    return Err(Error::Refused { code: status.code, message: status.message });
-                }
-                Err(error) => return Err(unanswered(&error)),
-            };
+            let body = self.client().request_stream(request).await?;
             let mut body = std::pin::pin!(body);
             let mut splitter = Splitter::default();
             while !splitter.is_complete {

@@ -1,0 +1,144 @@
+//! Which changes trigger a job's reconcile, and what that reads. Pure.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, PodTemplateSpec};
+
+use super::names::pod_name;
+use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Mode, NodeTask, Step, Store, in_namespace};
+use crate::cluster::Refusals;
+use crate::context::{Change, ClusterState};
+use crate::limits::Slots;
+use crate::nodes::Node;
+use crate::pods::{Pod, State, WORKER};
+use crate::protocol::Record;
+use crate::settings::Settings;
+
+/// A pod that has not started by now may have an Event that says why.
+pub const STALL: Duration = Duration::seconds(4);
+const ASKER_PREFIX: &str = "imagejob:";
+
+/// The key under which a job asks for slots.
+pub fn asker(job: &str) -> String {
+    format!("{ASKER_PREFIX}{job}")
+}
+
+/// The names of the jobs to reconcile after a change.
+pub fn triggers(change: &Change<'_>, state: &ClusterState, slots: &Slots) -> Vec<String> {
+    let unfinished = || state.jobs.iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name.clone());
+    match change {
+        Change::Startup => state.jobs.keys().cloned().chain(slots.askers(ASKER_PREFIX)).collect(),
+        // A job that ends or goes may free slots for the others.
+        Change::Job(job) => job.iter().map(|job| job.metadata.name.clone()).chain(unfinished()).collect(),
+        Change::Node(_) => unfinished().collect(),
+        Change::Pod(pod) => {
+            let owners = pod.iter().filter_map(|pod| pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name));
+            owners.map(|job| job.name.clone()).chain(slots.askers(ASKER_PREFIX)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// All that a job's planner reads.
+pub struct View<'a> {
+    pub job: &'a ImageJob,
+    pub nodes: &'a Store<Node>,
+    /// The pods that the job owns, by name.
+    pub pods: BTreeMap<&'a str, &'a Pod>,
+    pub reports: &'a PodReports,
+    pub refusals: &'a Refusals,
+    /// All of Stowage's pods, which show who holds a slot.
+    pub all_pods: &'a Store<Pod>,
+    pub settings: &'a Settings,
+}
+
+impl<'a> View<'a> {
+    pub fn new(state: &'a ClusterState, job: &'a ImageJob, reports: &'a PodReports, refusals: &'a Refusals) -> Self {
+        let owned =
+            in_namespace(&state.pods, &state.settings.namespace).filter(|pod| pod.metadata.is_owned_by(&job.metadata));
+        let pods = owned.map(|pod| (pod.metadata.name.as_str(), pod)).collect();
+        Self { job, nodes: &state.nodes, pods, reports, refusals, all_pods: &state.pods, settings: &state.settings }
+    }
+
+    pub fn pod_of(&self, task: &NodeTask) -> Option<&'a Pod> {
+        self.pods.get(pod_name(self.job, task).as_str()).copied()
+    }
+}
+
+/// What is known of a job's pods besides what the cache holds.
+#[derive(Clone, Debug, Default)]
+pub struct PodReports {
+    /// By the name of a pod whose worker has exited. The record is `None` if its log could not be read.
+    pub records: BTreeMap<String, Option<Record>>,
+    /// The same for a pulling worker that is past its `nodeTimeout`, with the pulls that it has finished.
+    pub overdue_records: BTreeMap<String, Option<Record>>,
+    /// The latest Warning about each pod that has not started.
+    pub warnings: BTreeMap<String, String>,
+    pub warnings_read: Timestamp,
+    /// The PodTemplate of a job that has no spec.
+    pub template: Option<PodTemplateSpec>,
+}
+
+impl PodReports {
+    pub fn add_record(&mut self, log: &WorkerLog, record: Option<Record>) {
+        let records = if log.exited.is_some() { &mut self.records } else { &mut self.overdue_records };
+        records.insert(log.pod.metadata.name.clone(), record);
+    }
+}
+
+/// A worker whose log is to be read.
+#[derive(Clone, Debug)]
+pub struct WorkerLog {
+    pub pod: Arc<Pod>,
+    /// When the worker exited. If it is still running, the log has only the pulls that have ended so far.
+    pub exited: Option<Timestamp>,
+}
+
+/// The step and the pod of each of the job's tasks that has a pod.
+pub fn task_pods(state: &ClusterState, job: &ImageJob) -> Vec<(Step, Arc<Pod>)> {
+    let with_pod = |task: &NodeTask| {
+        let pod = state.pods.get(&format!("{}/{}", state.settings.namespace, pod_name(job, task)))?;
+        pod.metadata.is_owned_by(&job.metadata).then(|| (task.step, pod.clone()))
+    };
+    let progress = job.status.as_ref().and_then(|status| status.progress.as_ref());
+    progress.iter().flat_map(|progress| &progress.tasks).filter_map(with_pod).collect()
+}
+
+/// The logs of the workers that have exited, and of those that are still pulling at their `nodeTimeout`.
+pub fn logs_to_read(job: &ImageJob, task_pods: Vec<(Step, Arc<Pod>)>, now: Timestamp) -> Vec<WorkerLog> {
+    let timeout = job.effective_spec().pace.node_timeout;
+    let log_of = |(step, pod): (Step, Arc<Pod>)| match pod.container(WORKER)?.state {
+        State::Exited { at, .. } => Some(WorkerLog { pod, exited: Some(at) }),
+        State::Running if step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
+            Some(WorkerLog { pod, exited: None })
+        }
+        _ => None,
+    };
+    task_pods.into_iter().filter_map(log_of).collect()
+}
+
+pub fn is_stalled(pod: &Pod, now: Timestamp) -> bool {
+    !pod.has_started() && now >= STALL.after(pod.metadata.creation_timestamp)
+}
+
+/// By the pod's name, the last of `events` that may keep it from starting.
+pub fn warnings_about<'a>(pods: impl Iterator<Item = &'a Pod>, events: Vec<Event>) -> BTreeMap<String, String> {
+    let names: BTreeMap<_, _> = pods.map(|pod| (&pod.metadata.uid, &pod.metadata.name)).collect();
+    // The kubelet warns of a missing pull secret, and starts the pod all the same.
+    let obstacles =
+        events.into_iter().filter(|event| event.reason.as_deref() != Some("FailedToRetrieveImagePullSecret"));
+    obstacles.filter_map(|event| Some(((*names.get(&event.involved_object.uid?)?).clone(), event.message?))).collect()
+}
+
+pub fn needs_template(job: &ImageJob) -> bool {
+    let mode = job.status.as_ref().and_then(|status| status.mode);
+    job.spec.is_none() && !job.is_finished() && mode != Some(Mode::DryRun)
+}
+
+/// A task's node, unless that is gone or has been replaced by another of its name.
+pub fn node_of(nodes: &Store<Node>, status: &ImageJobStatus, task: &NodeTask) -> Option<Arc<Node>> {
+    let members = &status.progress.as_ref()?.members;
+    nodes.get(&task.node).filter(|node| members.contains(&node.uid)).cloned()
+}

@@ -1,0 +1,56 @@
+//! What a workload's reconcile reads. Pure.
+
+use jiff::Timestamp;
+
+use super::presence::RecentImages;
+use crate::api::{Store, in_namespace};
+use crate::cluster::Refusals;
+use crate::context::ClusterState;
+use crate::image::{Fingerprint, Reference};
+use crate::kueue::{KueueState, Workload};
+use crate::nodes::{InventorySummary, Node};
+use crate::pods::Pod;
+use crate::settings::Settings;
+
+/// All that the planners read, for any workload.
+pub struct View<'a> {
+    pub kueue: &'a KueueState,
+    pub nodes: &'a Store<Node>,
+    pub inventories: &'a Store<InventorySummary>,
+    pub pods: &'a Store<Pod>,
+    pub recent: &'a RecentImages,
+    pub refusals: &'a Refusals,
+    pub settings: &'a Settings,
+}
+
+impl<'a> View<'a> {
+    pub fn new(state: &'a ClusterState, recent: &'a RecentImages, refusals: &'a Refusals) -> Self {
+        let ClusterState { kueue, nodes, inventories, pods, settings, .. } = state;
+        Self { kueue, nodes, inventories, pods, recent, refusals, settings }
+    }
+
+    pub(super) fn pods_of(&self, workload: &'a Workload) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        in_namespace(self.pods, &workload.metadata.namespace).filter(|pod| pod.metadata.is_owned_by(&workload.metadata))
+    }
+
+    pub(super) fn workload_of(&self, pod: &Pod) -> Option<&'a Workload> {
+        let workload = self.kueue.workloads.get(&key_of_owner(pod)?)?;
+        pod.metadata.is_owned_by(&workload.metadata).then_some(workload)
+    }
+
+    /// Whether the node has the image. The kubelet still decides whether a pod of this namespace may use it.
+    pub(super) fn has(&self, node: &Node, image: Fingerprint, namespace: &str, now: Timestamp) -> bool {
+        self.recent.shows_present(node, InventorySummary::of(self.inventories, node), image, namespace, now)
+    }
+
+    /// Whether any node has the image, which shows that its name is no typo.
+    pub(super) fn is_known(&self, workload: &Workload, image: &Reference, now: Timestamp) -> bool {
+        let image = image.fingerprint();
+        self.nodes.values().any(|node| self.has(node, image, &workload.metadata.namespace, now))
+    }
+}
+
+/// The key of the workload that a pod says it belongs to.
+pub(super) fn key_of_owner(pod: &Pod) -> Option<String> {
+    pod.metadata.owner_of_kind("Workload").map(|owner| format!("{}/{}", pod.metadata.namespace, owner.name))
+}
