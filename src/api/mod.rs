@@ -1,5 +1,7 @@
 //! The resource types, and the CRDs that are generated from them. Pure.
 
+#![expect(clippy::duplicated_attributes, reason = "Clippy takes two printer columns of one type for a repetition.")]
+
 mod check;
 mod condition;
 pub mod crd;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use stowage::api::{AdmissionCheck, Condition, ImageCheckConfig, Store};
+use stowage::api::{AdmissionCheck, ImageCheckConfig, Store};
 use stowage::controllers::workload::report::WorkloadStatus;
 use stowage::kueue::{
     CHECK_PROGRESS, CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, KueueState, OurConditions, Version, Workload,
@@ -194,7 +194,7 @@ impl Sim {
         }
     }
 
-    pub fn apply_answer(&mut self, key: &str, status: Status) {
+    pub fn apply_answer(&mut self, key: &str, status: WorkloadStatus) {
         let mut tenant = self.tenants[key].clone();
         let before = tenant.entry.state;
         let ours = [IMAGES_READY, CHECK_PROGRESS].map(|kind| status.conditions.get(kind).cloned());
