@@ -111,7 +111,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
     removals.truncate(MAX_REMOVALS);
     let losses = losses(old, visit);
     if visit.time < old.observed_time {
-        return InventoryStatus { removals, losses, ..old.clone() };
+        return InventoryStatus { removals, losses, images: with_late_names(&old.images, visit), ..old.clone() };
     }
     let Snapshot { in_use, unused, disk, .. } = visit.snapshot;
     InventoryStatus {
@@ -123,6 +123,22 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
         removals,
         losses,
     }
+}
+
+/// A later visit has the better list of images, but only this one knows the names that it pulled them by.
+fn with_late_names(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
+    let seen: BTreeMap<_, _> =
+        visit.snapshot.in_use.iter().chain(&visit.snapshot.unused).map(|it| (&it.id, it)).collect();
+    let mut images = images.to_vec();
+    for image in &mut images {
+        if let Some(stored) = seen.get(&image.id) {
+            image.pulled_as.extend(visit.unlisted_names(stored, None));
+            image.pulled_as.sort();
+            image.pulled_as.dedup();
+            image.pulled_as.truncate(MAX_PULLED_AS);
+        }
+    }
+    images
 }
 
 /// A time that a wrong clock left would outrank every later visit, and make an image new for ever.
@@ -345,8 +361,11 @@ mod tests {
         let items = [Item { id: hash(1), ..Item::new(&by_job, Outcome::Pulled) }, item(&tagged, Outcome::Pulled, "")];
         let with_pod = Snapshot { pinned_tags: vec![by_pod.parse().unwrap()], ..snapshot.clone() };
         let later = visit(&visit(&InventoryStatus::default(), 1, &with_pod, &items), 2, &snapshot, &[]);
-        let names: Vec<_> = later.images.iter().map(|image| image.pulled_as.clone()).collect();
-        assert_eq!(names, [vec![by_job], vec![by_pod], vec![]]);
+        let told_late = visit(&visit(&InventoryStatus::default(), 2, &snapshot, &[]), 1, &with_pod, &items);
+        for status in [later, told_late] {
+            let names: Vec<_> = status.images.iter().map(|image| image.pulled_as.clone()).collect();
+            assert_eq!(names, [vec![by_job.clone()], vec![by_pod.clone()], vec![]]);
+        }
     }
 
     #[test]

@@ -88,6 +88,8 @@ impl PodBuilder<'_> {
         let removal = &self.job.effective_spec().removal;
         removal.unused_for.is_some()
             || removal.target_disk_percent.is_some()
+            // The cache may not have seen the names that a job has only just pulled.
+            || !self.job.effective_spec().keep.is_empty()
             || InventorySummary::of(inventories, self.node).is_some_and(|inventory| inventory.has_unlisted_names)
     }
 
