@@ -31,6 +31,8 @@ struct Reservation {
     asker: String,
     /// When the request to create the pod was last sent. Without an answer, the pod may appear at any moment.
     sent: Option<Timestamp>,
+    /// A reconcile is yet to send that request, or to send it again. However slow it is, the slot stays its own.
+    is_about_to_be_sent: bool,
 }
 
 /// The answer to [`Slots::request`].
@@ -57,7 +59,13 @@ impl Slots {
         self.withdraw(asker);
         // A removal that starts later than this refuses its order, so it can no longer take what a pull has found.
         let may_appear = |sent: Timestamp| now <= ORDER_LIFE.after(sent);
-        self.reserved.retain(|pod, reservation| !pods.contains_key(pod) && reservation.sent.is_none_or(may_appear));
+        self.reserved
+            .retain(|pod, it| !pods.contains_key(pod) && (it.is_about_to_be_sent || it.sent.is_some_and(may_appear)));
+        for task in &tasks {
+            if let Some(reservation) = self.reserved.get_mut(&task.pod) {
+                reservation.is_about_to_be_sent = true;
+            }
+        }
         tasks.retain(|task| !self.reserved.contains_key(&task.pod));
         if tasks.is_empty() {
             return Decision::default();
@@ -83,7 +91,8 @@ impl Slots {
             self.waiting.insert(asker.to_owned(), waiting);
         }
         for task in granted {
-            self.reserved.insert(task.pod.clone(), Reservation { task, asker: asker.to_owned(), sent: None });
+            let reservation = Reservation { task, asker: asker.to_owned(), sent: None, is_about_to_be_sent: true };
+            self.reserved.insert(reservation.task.pod.clone(), reservation);
         }
         decision
     }
@@ -92,7 +101,10 @@ impl Slots {
     /// whose reconcile has failed.
     pub fn withdraw(&mut self, asker: &str) {
         self.waiting.remove(asker);
-        self.reserved.retain(|_, reservation| reservation.asker != asker || reservation.sent.is_some());
+        for reservation in self.reserved.values_mut().filter(|it| it.asker == asker) {
+            reservation.is_about_to_be_sent = false;
+        }
+        self.reserved.retain(|_, reservation| reservation.is_about_to_be_sent || reservation.sent.is_some());
     }
 
     /// The node on which a slot is held for a pod that may yet appear.
@@ -104,6 +116,7 @@ impl Slots {
     pub fn note_creation(&mut self, pod: &str, now: Timestamp) {
         if let Some(reservation) = self.reserved.get_mut(pod) {
             reservation.sent = Some(now);
+            reservation.is_about_to_be_sent = false;
         }
     }
 
@@ -182,6 +195,18 @@ mod tests {
         node.now = 60;
         assert_eq!(node.ask("next", 1), Some(Wait::MaxTasksPerNode));
         node.now = 61;
+        assert_eq!(node.ask("next", 1), None);
+    }
+
+    #[test]
+    fn a_slot_does_not_expire_while_a_slow_reconcile_is_about_to_send_its_pod_again() {
+        let mut node = OneNode::default();
+        node.ask("slow", 1);
+        node.slots.note_creation("own/slow", at(0));
+        assert_eq!(node.ask("slow", 1), None);
+        node.now = 600;
+        assert_eq!(node.ask("next", 1), Some(Wait::MaxTasksPerNode));
+        node.slots.withdraw("slow");
         assert_eq!(node.ask("next", 1), None);
     }
 

@@ -52,7 +52,7 @@ pub struct Manager {
 
 pub enum Work {
     /// For the job with this UID, whose logs have been read.
-    PlanJob(String, job::view::PodReports),
+    PlanJob(String, Box<job::view::PodReports>),
     StartPod(Arc<ImageJob>, Arc<ImageJobStatus>, NodeTask),
     Send(Write),
 }

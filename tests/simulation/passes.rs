@@ -46,7 +46,7 @@ impl Sim {
             }
             reports.add_record(&log, record);
         }
-        pass.chains.push(Chain::new([vec![Work::PlanJob(job.metadata.uid.clone(), reports)]]));
+        pass.chains.push(Chain::new([vec![Work::PlanJob(job.metadata.uid.clone(), Box::new(reports))]]));
         Some(pass)
     }
 
