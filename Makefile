@@ -48,7 +48,10 @@ simulation:
 e2e: image
 	tests/cluster/run-tests $(TESTS)
 
-test: unit simulation e2e
+# The cluster tests mostly wait, so the other tests use the idle time.
+test: image
+	nice -n 19 $(MAKE) --keep-going unit simulation >dist/unit.log 2>&1 & \
+	status=0; tests/cluster/run-tests $(TESTS) || status=1; wait $$! || status=1; cat dist/unit.log; exit $$status
 
 # KUEUE_BINARY and KUEUE_COMPONENTS, or a named context that has Kueue: see docs/testing.md.
 test-kueue: image
