@@ -84,10 +84,15 @@ fn a_new_node_gets_its_images_and_only_then_loses_its_taint() {
 fn a_missed_clean_runs_once_and_stops_at_the_target_and_a_filling_disk_does_not_wait() {
     local_only!();
     let (_node, here) = (add_node(9, &["CLUSTER_NODE_DISK=700M"]), "node9");
-    // Packed and unpacked, each takes some 7% of the disk.
-    let images = [1, 2, 3, 4].map(|n| sample_at(&reference(&format!("disk/app:{n}")), 20));
+    // Each takes some 7% of the disk, whether or not the node keeps its packed layers too.
+    let mebibytes = if std::env::var("CLUSTER_DISCARD_LAYERS").is_ok_and(|it| it == "true") { 40 } else { 20 };
+    let images = [1, 2, 3, 4].map(|n| sample_at(&reference(&format!("disk/app:{n}")), mebibytes));
     let held = || images.each_ref().map(|image| has(here, image));
     complete("disk-pull", json!({"pull": images, "nodeNames": [here]}));
+    // containerd discards packed layers in its own time, which may be after the worker has measured the disk.
+    ctr(here, &["leases", "create", "--id", "collect"]);
+    ctr(here, &["leases", "delete", "--sync", "collect"]);
+    complete("disk-settled", json!({"remove": ["none"], "nodeNames": [here]}));
     age(here, &images.iter().map(String::as_str).zip([5, 9, 3, 7]).collect::<Vec<_>>());
     let full = disk_percent(here);
     assert!(inventory(here).get()["status"]["disk"]["usedPercent"].as_u64().unwrap().abs_diff(full) <= 1);
