@@ -140,7 +140,11 @@ impl History {
         list.until("the list to run", |list| list["status"]["success"] == 3);
 
         let finished = [pulled, failed, list].map(|object| {
-            let status = object.get()["status"].take();
+            let mut status = object.get()["status"].take();
+            // The previous release counted a failed node in this column, and the new one corrects that.
+            if status["phase"] == "Failed" {
+                status["summary"]["nodes"] = json!("0/1");
+            }
             (object, status)
         });
         Self { finished: finished.into(), kept }
