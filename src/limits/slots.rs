@@ -29,10 +29,18 @@ struct Reservation {
     task: TaskPod,
     /// The key of the object that asked.
     asker: String,
-    /// When the request to create the pod was last sent. Without an answer, the pod may appear at any moment.
-    sent: Option<Timestamp>,
-    /// A reconcile is yet to send that request, or to send it again. However slow it is, the slot stays its own.
-    is_about_to_be_sent: bool,
+    request: CreateRequest,
+}
+
+/// Where the request to create a reserved slot's pod stands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum CreateRequest {
+    /// A reconcile is yet to send it. However slow that is, the slot stays its own.
+    Unsent,
+    /// Without an answer, the pod may appear at any moment.
+    Sent(Timestamp),
+    /// It was sent at this time, and a reconcile is about to send it again.
+    Repeating(Timestamp),
 }
 
 /// The answer to [`Slots::request`].
@@ -58,12 +66,13 @@ impl Slots {
     ) -> Decision {
         self.withdraw(asker);
         // A removal that starts later than this refuses its order, so it can no longer take what a pull has found.
-        let may_appear = |sent: Timestamp| now <= ORDER_LIFE.after(sent);
-        self.reserved
-            .retain(|pod, it| !pods.contains_key(pod) && (it.is_about_to_be_sent || it.sent.is_some_and(may_appear)));
+        let has_expired = |request| matches!(request, CreateRequest::Sent(time) if now > ORDER_LIFE.after(time));
+        self.reserved.retain(|pod, reservation| !pods.contains_key(pod) && !has_expired(reservation.request));
         for task in &tasks {
-            if let Some(reservation) = self.reserved.get_mut(&task.pod) {
-                reservation.is_about_to_be_sent = true;
+            if let Some(reservation) = self.reserved.get_mut(&task.pod)
+                && let CreateRequest::Sent(time) = reservation.request
+            {
+                reservation.request = CreateRequest::Repeating(time);
             }
         }
         tasks.retain(|task| !self.reserved.contains_key(&task.pod));
@@ -91,7 +100,7 @@ impl Slots {
             self.waiting.insert(asker.to_owned(), waiting);
         }
         for task in granted {
-            let reservation = Reservation { task, asker: asker.to_owned(), sent: None, is_about_to_be_sent: true };
+            let reservation = Reservation { task, asker: asker.to_owned(), request: CreateRequest::Unsent };
             self.reserved.insert(reservation.task.pod.clone(), reservation);
         }
         decision
@@ -101,10 +110,12 @@ impl Slots {
     /// whose reconcile has failed.
     pub fn withdraw(&mut self, asker: &str) {
         self.waiting.remove(asker);
+        self.reserved.retain(|_, it| it.asker != asker || it.request != CreateRequest::Unsent);
         for reservation in self.reserved.values_mut().filter(|it| it.asker == asker) {
-            reservation.is_about_to_be_sent = false;
+            if let CreateRequest::Repeating(time) = reservation.request {
+                reservation.request = CreateRequest::Sent(time);
+            }
         }
-        self.reserved.retain(|_, reservation| reservation.is_about_to_be_sent || reservation.sent.is_some());
     }
 
     /// The node on which a slot is held for a pod that may yet appear.
@@ -115,8 +126,7 @@ impl Slots {
     /// To be called before the request to create a pod is sent.
     pub fn note_creation(&mut self, pod: &str, now: Timestamp) {
         if let Some(reservation) = self.reserved.get_mut(pod) {
-            reservation.sent = Some(now);
-            reservation.is_about_to_be_sent = false;
+            reservation.request = CreateRequest::Sent(now);
         }
     }
 

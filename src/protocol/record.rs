@@ -234,6 +234,13 @@ pub struct Snapshot {
     pub pinned_tags: Vec<Reference>,
 }
 
+impl Snapshot {
+    /// Every image of the node, in use or not.
+    pub fn images(&self) -> impl Iterator<Item = &StoredImage> {
+        self.in_use.iter().chain(&self.unused)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

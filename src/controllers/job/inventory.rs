@@ -113,12 +113,11 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
     if visit.time < old.observed_time {
         return InventoryStatus { removals, losses, images: with_late_names(&old.images, visit), ..old.clone() };
     }
-    let Snapshot { in_use, unused, disk, .. } = visit.snapshot;
     InventoryStatus {
         observed_time: visit.time,
         job: visit.job.to_owned(),
-        image_count: (in_use.len() + unused.len()) as u64,
-        disk: *disk,
+        image_count: visit.snapshot.images().count() as u64,
+        disk: visit.snapshot.disk,
         images: images(old, visit),
         removals,
         losses,
@@ -127,8 +126,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
 
 /// A later visit has the better list of images, but only this one knows the names that it pulled them by.
 fn with_late_names(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
-    let seen: BTreeMap<_, _> =
-        visit.snapshot.in_use.iter().chain(&visit.snapshot.unused).map(|it| (&it.id, it)).collect();
+    let seen: BTreeMap<_, _> = visit.snapshot.images().map(|image| (&image.id, image)).collect();
     let mut images = images.to_vec();
     for image in &mut images {
         if let Some(stored) = seen.get(&image.id) {
@@ -188,8 +186,7 @@ impl Visit<'_> {
 /// An image is lost if it is gone and no job removed it, or if it had to be pulled again under a name that it had.
 fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
     let removed = visit.ids(Outcome::Removed);
-    let all_held = || visit.snapshot.in_use.iter().chain(&visit.snapshot.unused);
-    let held: BTreeSet<_> = all_held().map(|it| &it.id).collect();
+    let held: BTreeSet<_> = visit.snapshot.images().map(|image| &image.id).collect();
     let pulls = visit.items.iter().filter(|item| item.outcome == Outcome::Pulled);
     let pulls: BTreeSet<_> = pulls.map(|item| (&item.id, Fingerprint::of(&item.image))).collect();
     let is_back = |image: &InventoryImage| {
@@ -202,7 +199,7 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
     let mut lost: Vec<_> = old.images.iter().filter(|_| visit.time > old.observed_time).filter(is_lost).collect();
     // The kubelet may take hundreds at once; those that someone wants come first.
     lost.sort_by_cached_key(|image| !is_back(image));
-    let held_names: BTreeSet<_> = all_held().flat_map(StoredImage::names).collect();
+    let held_names: BTreeSet<_> = visit.snapshot.images().flat_map(StoredImage::names).collect();
     let loss = |image: &InventoryImage| {
         // A tag that has moved on to another of the node's images is not lost.
         let names = image.names.iter().filter(|name| is_back(image) || !held_names.contains(name.as_str()));
