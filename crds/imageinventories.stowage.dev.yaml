@@ -42,6 +42,9 @@ spec:
           status:
             description: The node's images as the last job on it found them.
             properties:
+              cannotPin:
+                description: Set if the node's runtime cannot pin images.
+                type: boolean
               disk:
                 description: The filesystem that holds the images, as the kernel reports it.
                 properties:
@@ -93,6 +96,14 @@ spec:
                       type: string
                     names:
                       description: Its tags and digests.
+                      items:
+                        type: string
+                      type: array
+                    pinned:
+                      description: Whether it is pinned, so that the kubelet does not collect it.
+                      type: boolean
+                    pinnedBy:
+                      description: The NodeImagePolicies that pin it.
                       items:
                         type: string
                       type: array

@@ -37,6 +37,14 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.summary.pulling
+      name: Pulling
+      priority: 1
+      type: string
+    - jsonPath: .status.summary.fromPeers
+      name: From peers
+      priority: 1
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Progressing")].message
       name: Message
       priority: 1
@@ -239,6 +247,12 @@ spec:
                 maximum: 100000
                 minimum: 0
                 type: integer
+              pinnedBy:
+                description: "Set by Stowage: the NodeImagePolicy that pins the images in `pull` on these nodes, and no others. With no `pull`, the job takes that policy's pins away."
+                maxLength: 253
+                minLength: 1
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
               pull:
                 description: Images to have on each node.
                 items:
@@ -336,6 +350,11 @@ spec:
                     minItems: 1
                     type: array
                 type: object
+              share:
+                description: >-
+                  Whether the nodes take large layers from each other, so that the registry
+                  serves each about once. The default is the chart's `share.enabled`.
+                type: boolean
               successPercent:
                 default: 100
                 description: >-
@@ -375,7 +394,7 @@ spec:
             - message: a spec needs at least one entry in pull or remove
               rule: >-
                 has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove)
-                > 0
+                > 0 || has(self.pinnedBy)
             - message: "dryRun cannot be changed: create a new ImageJob"
               rule: "has(self.dryRun) ? has(oldSelf.dryRun) && self.dryRun == oldSelf.dryRun : !has(oldSelf.dryRun)"
             - message: "imagePullPolicy cannot be changed: create a new ImageJob"
@@ -394,6 +413,8 @@ spec:
               rule: "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)"
             - message: "nodeSelectorTerms cannot be changed: create a new ImageJob"
               rule: "has(self.nodeSelectorTerms) ? has(oldSelf.nodeSelectorTerms) && self.nodeSelectorTerms == oldSelf.nodeSelectorTerms : !has(oldSelf.nodeSelectorTerms)"
+            - message: "pinnedBy cannot be changed: create a new ImageJob"
+              rule: "has(self.pinnedBy) ? has(oldSelf.pinnedBy) && self.pinnedBy == oldSelf.pinnedBy : !has(oldSelf.pinnedBy)"
             - message: "pull cannot be changed: create a new ImageJob"
               rule: "has(self.pull) ? has(oldSelf.pull) && self.pull == oldSelf.pull : !has(oldSelf.pull)"
             - message: "pullMethod cannot be changed: create a new ImageJob"
@@ -402,6 +423,8 @@ spec:
               rule: "has(self.remove) ? has(oldSelf.remove) && self.remove == oldSelf.remove : !has(oldSelf.remove)"
             - message: "scan cannot be changed: create a new ImageJob"
               rule: "has(self.scan) ? has(oldSelf.scan) && self.scan == oldSelf.scan : !has(oldSelf.scan)"
+            - message: "share cannot be changed: create a new ImageJob"
+              rule: "has(self.share) ? has(oldSelf.share) && self.share == oldSelf.share : !has(oldSelf.share)"
             - message: "targetDiskPercent cannot be changed: create a new ImageJob"
               rule: "has(self.targetDiskPercent) ? has(oldSelf.targetDiskPercent) && self.targetDiskPercent == oldSelf.targetDiskPercent : !has(oldSelf.targetDiskPercent)"
             - message: "unusedFor cannot be changed: create a new ImageJob"
@@ -415,6 +438,13 @@ spec:
                 type: integer
               bytesFreed:
                 description: "The sizes of the images that were removed, over all nodes. This is not disk space: shared layers may stay."
+                format: int64
+                minimum: 0
+                type: integer
+              bytesFromPeers:
+                description: >-
+                  The compressed layers that nodes took from each other, and that the registry
+                  was spared.
                 format: int64
                 minimum: 0
                 type: integer
@@ -583,6 +613,32 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
                 x-kubernetes-preserve-unknown-fields: true
+              pulling:
+                description: >-
+                  The 20 oldest pulls that have been running for over 5 seconds. It is written
+                  every 5 seconds at most.
+                items:
+                  properties:
+                    bytesDone:
+                      description: How many of `bytesTotal` have arrived. Unpacking goes on after the last of them.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    bytesTotal:
+                      description: >-
+                        The compressed layers that the node lacked. It is 0 until the runtime has the
+                        manifest, and on CRI-O.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    image:
+                      description: The image's full name.
+                      type: string
+                    node:
+                      description: The node that pulls.
+                      type: string
+                  type: object
+                type: array
               skipped:
                 description: Nodes that were left alone; see `skips`.
                 format: int64
@@ -622,11 +678,17 @@ spec:
                   freed:
                     description: "`bytesFreed`, with a unit."
                     type: string
+                  fromPeers:
+                    description: "`bytesFromPeers`, with a unit."
+                    type: string
                   nodes:
                     description: Nodes that succeeded, of `desired`.
                     type: string
                   pulled:
                     description: "`bytesPulled`, with a unit."
+                    type: string
+                  pulling:
+                    description: "The bytes of `pulling`, added up: done, of the total."
                     type: string
                 required:
                 - nodes
@@ -693,6 +755,14 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.summary.pulling
+      name: Pulling
+      priority: 1
+      type: string
+    - jsonPath: .status.summary.fromPeers
+      name: From peers
+      priority: 1
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Progressing")].message
       name: Message
       priority: 1
@@ -897,6 +967,12 @@ spec:
                 maximum: 100000
                 minimum: 0
                 type: integer
+              pinnedBy:
+                description: "Set by Stowage: the NodeImagePolicy that pins the images in `pull` on these nodes, and no others. With no `pull`, the job takes that policy's pins away."
+                maxLength: 253
+                minLength: 1
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
               pull:
                 description: Images to have on each node.
                 items:
@@ -994,6 +1070,11 @@ spec:
                     minItems: 1
                     type: array
                 type: object
+              share:
+                description: >-
+                  Whether the nodes take large layers from each other, so that the registry
+                  serves each about once. The default is the chart's `share.enabled`.
+                type: boolean
               successPercent:
                 default: 100
                 description: >-
@@ -1033,7 +1114,7 @@ spec:
             - message: a spec needs at least one entry in pull or remove
               rule: >-
                 has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove)
-                > 0
+                > 0 || has(self.pinnedBy)
             - message: "dryRun cannot be changed: create a new ImageJob"
               rule: "has(self.dryRun) ? has(oldSelf.dryRun) && self.dryRun == oldSelf.dryRun : !has(oldSelf.dryRun)"
             - message: "imagePullPolicy cannot be changed: create a new ImageJob"
@@ -1052,6 +1133,8 @@ spec:
               rule: "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)"
             - message: "nodeSelectorTerms cannot be changed: create a new ImageJob"
               rule: "has(self.nodeSelectorTerms) ? has(oldSelf.nodeSelectorTerms) && self.nodeSelectorTerms == oldSelf.nodeSelectorTerms : !has(oldSelf.nodeSelectorTerms)"
+            - message: "pinnedBy cannot be changed: create a new ImageJob"
+              rule: "has(self.pinnedBy) ? has(oldSelf.pinnedBy) && self.pinnedBy == oldSelf.pinnedBy : !has(oldSelf.pinnedBy)"
             - message: "pull cannot be changed: create a new ImageJob"
               rule: "has(self.pull) ? has(oldSelf.pull) && self.pull == oldSelf.pull : !has(oldSelf.pull)"
             - message: "pullMethod cannot be changed: create a new ImageJob"
@@ -1060,6 +1143,8 @@ spec:
               rule: "has(self.remove) ? has(oldSelf.remove) && self.remove == oldSelf.remove : !has(oldSelf.remove)"
             - message: "scan cannot be changed: create a new ImageJob"
               rule: "has(self.scan) ? has(oldSelf.scan) && self.scan == oldSelf.scan : !has(oldSelf.scan)"
+            - message: "share cannot be changed: create a new ImageJob"
+              rule: "has(self.share) ? has(oldSelf.share) && self.share == oldSelf.share : !has(oldSelf.share)"
             - message: "targetDiskPercent cannot be changed: create a new ImageJob"
               rule: "has(self.targetDiskPercent) ? has(oldSelf.targetDiskPercent) && self.targetDiskPercent == oldSelf.targetDiskPercent : !has(oldSelf.targetDiskPercent)"
             - message: "unusedFor cannot be changed: create a new ImageJob"
@@ -1073,6 +1158,13 @@ spec:
                 type: integer
               bytesFreed:
                 description: "The sizes of the images that were removed, over all nodes. This is not disk space: shared layers may stay."
+                format: int64
+                minimum: 0
+                type: integer
+              bytesFromPeers:
+                description: >-
+                  The compressed layers that nodes took from each other, and that the registry
+                  was spared.
                 format: int64
                 minimum: 0
                 type: integer
@@ -1241,6 +1333,32 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
                 x-kubernetes-preserve-unknown-fields: true
+              pulling:
+                description: >-
+                  The 20 oldest pulls that have been running for over 5 seconds. It is written
+                  every 5 seconds at most.
+                items:
+                  properties:
+                    bytesDone:
+                      description: How many of `bytesTotal` have arrived. Unpacking goes on after the last of them.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    bytesTotal:
+                      description: >-
+                        The compressed layers that the node lacked. It is 0 until the runtime has the
+                        manifest, and on CRI-O.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    image:
+                      description: The image's full name.
+                      type: string
+                    node:
+                      description: The node that pulls.
+                      type: string
+                  type: object
+                type: array
               skipped:
                 description: Nodes that were left alone; see `skips`.
                 format: int64
@@ -1280,11 +1398,17 @@ spec:
                   freed:
                     description: "`bytesFreed`, with a unit."
                     type: string
+                  fromPeers:
+                    description: "`bytesFromPeers`, with a unit."
+                    type: string
                   nodes:
                     description: Nodes that succeeded, of `desired`.
                     type: string
                   pulled:
                     description: "`bytesPulled`, with a unit."
+                    type: string
+                  pulling:
+                    description: "The bytes of `pulling`, added up: done, of the total."
                     type: string
                 required:
                 - nodes

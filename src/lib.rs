@@ -8,6 +8,7 @@ pub mod cluster;
 pub mod context;
 pub mod controllers;
 pub mod eraser;
+pub mod https;
 pub mod image;
 pub mod kueue;
 pub mod limits;
@@ -17,6 +18,7 @@ pub mod pods;
 pub mod protect;
 pub mod protocol;
 pub mod settings;
+pub mod share;
 pub mod worker;
 
 #[cfg(test)]

@@ -36,6 +36,11 @@ pub struct Settings {
     pub max_tasks_per_node: usize,
     /// For pulls that name no level of their own.
     pub max_disk_percent: u32,
+    /// For jobs that do not say whether to share layers.
+    pub share: bool,
+    pub min_shared_bytes: u64,
+    /// This replica's [`ManagerEndpoint`](crate::protocol::ManagerEndpoint) as JSON, if workers can reach it.
+    pub endpoint: Option<String>,
     /// Whether the cluster's admission picks the user of pods in tenants' namespaces, as OpenShift's does.
     pub assigns_users: bool,
     pub node_filter: NodeFilter,
@@ -57,6 +62,9 @@ impl Default for Settings {
             max_nodes: DEFAULT_MAX_NODES.into(),
             max_tasks_per_node: DEFAULT_MAX_TASKS_PER_NODE.into(),
             max_disk_percent: DEFAULT_MAX_DISK_PERCENT,
+            share: true,
+            min_shared_bytes: 64 << 20,
+            endpoint: None,
             assigns_users: false,
             node_filter: NodeFilter::default(),
             scanning: Scanning::default(),

@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 use stowage::api::Reason;
 
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 17] = [
     "image",
     "api",
     "nodes",
     "protocol",
+    "https",
+    "share",
     "settings",
     "protect",
     "pods",
@@ -39,7 +41,7 @@ fn a_module_imports_only_from_those_above_it() {
         let text = std::fs::read_to_string(&path).unwrap();
         for found in import.captures_iter(text.split("#[cfg(test)]\nmod tests {").next().unwrap()) {
             let is_allowed = match (parts[1], &found[1]) {
-                ("worker", other) => matches!(other, "image" | "protocol" | "limits" | "worker"),
+                ("worker", other) => matches!(other, "image" | "protocol" | "https" | "limits" | "worker"),
                 ("controllers", "controllers") => found[2] == *parts[2],
                 (_, other) => LAYERS[..=own].contains(&other),
             };

@@ -32,6 +32,9 @@ pub struct InventoryStatus {
     pub image_count: u64,
     /// The filesystem that holds the images, as the kernel reports it.
     pub disk: Option<Disk>,
+    /// Set if the node's runtime cannot pin images.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cannot_pin: bool,
     /// Up to 1,000 images, largest first.
     pub images: Vec<InventoryImage>,
     /// The latest 100 removals by Stowage, newest first.
@@ -79,6 +82,12 @@ pub struct InventoryImage {
     pub bytes: u64,
     /// Whether a container, running or exited, or a sandbox used it.
     pub in_use: bool,
+    /// Whether it is pinned, so that the kubelet does not collect it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pinned: bool,
+    /// The NodeImagePolicies that pin it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pinned_by: Vec<String>,
     /// When Stowage first saw it on this node, or last had to pull it.
     pub first_seen: Timestamp,
     /// When Stowage last saw it in use.

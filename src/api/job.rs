@@ -40,6 +40,8 @@ impl ImageJob {
 #[kube(printcolumn(name = "Pulled", type_ = "string", json_path = ".status.summary.pulled"))]
 #[kube(printcolumn(name = "Freed", type_ = "string", json_path = ".status.summary.freed"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Pulling", type_ = "string", json_path = ".status.summary.pulling", priority = 1))]
+#[kube(printcolumn(name = "From peers", type_ = "string", json_path = ".status.summary.fromPeers", priority = 1))]
 #[kube(printcolumn(
     name = "Message",
     type_ = "string",
@@ -53,6 +55,11 @@ pub struct ImageJobSpec {
     pub nodes: NodeChoice,
     #[serde(flatten)]
     pub pulling: Pulling,
+    /// Set by Stowage: the NodeImagePolicy that pins the images in `pull` on these nodes, and no others. With no
+    /// `pull`, the job takes that policy's pins away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
+    pub pinned_by: Option<String>,
     /// Patterns of images to remove; `*` alone is every unused image. Images that are in use or protected stay.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(transform = bounded_list)]
@@ -84,6 +91,7 @@ impl Default for ImageJobSpec {
         Self {
             nodes: NodeChoice::default(),
             pulling: Pulling::default(),
+            pinned_by: None,
             remove: Vec::new(),
             keep: Vec::new(),
             removal: RemovalOptions::default(),
@@ -101,7 +109,7 @@ const MUTABLE: [&str; 5] = ["parallelism", "nodeTimeout", "retries", "successPer
 fn job_rules(schema: &mut Schema) {
     with_rule(
         schema,
-        "has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove) > 0",
+        "has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove) > 0 || has(self.pinnedBy)",
         "a spec needs at least one entry in pull or remove",
     );
     let properties = schema.get("properties").and_then(|properties| properties.as_object());
@@ -140,6 +148,10 @@ pub struct Pulling {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 100))]
     pub max_disk_percent: Option<u32>,
+    /// Whether the nodes take large layers from each other, so that the registry serves each about once. The default
+    /// is the chart's `share.enabled`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<bool>,
 }
 
 /// `maxDiskPercent`: a level of the image filesystem that a pull does not cross.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, Progress, Reason, is_default, lenient};
+use super::{Conditions, Progress, Reason, is_default, lenient, text};
 
 /// How far the job has come, and what it did.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +42,12 @@ pub struct ImageJobStatus {
     pub mode: Option<Mode>,
     /// The sizes of the images that were pulled, over all nodes. Shared layers count once for each image.
     pub bytes_pulled: u64,
+    /// The compressed layers that nodes took from each other, and that the registry was spared.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bytes_from_peers: u64,
+    /// The 20 oldest pulls that have been running for over 5 seconds. It is written every 5 seconds at most.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pulling: Vec<PullRow>,
     /// The sizes of the images that were removed, over all nodes. This is not disk space: shared layers may stay.
     pub bytes_freed: u64,
     /// What happened to which image: up to 200 rows, largest first.
@@ -116,6 +122,36 @@ pub struct ImageRow {
     pub bytes: u64,
 }
 
+/// One pull that is under way.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(description = "")]
+pub struct PullRow {
+    /// The node that pulls.
+    pub node: String,
+    /// The image's full name.
+    pub image: String,
+    /// How many of `bytesTotal` have arrived. Unpacking goes on after the last of them.
+    pub bytes_done: u64,
+    /// The compressed layers that the node lacked. It is 0 until the runtime has the manifest, and on CRI-O.
+    pub bytes_total: u64,
+}
+
+impl PullRow {
+    /// The most rows in a status.
+    pub const MAX: usize = 20;
+
+    /// The rows added up for a printer column, such as `1.5Gi/6.0Gi`. It is empty if there are none.
+    pub fn column(rows: &[Self]) -> String {
+        let sum = |bytes: fn(&Self) -> u64| text::size(rows.iter().map(bytes).fold(0, u64::saturating_add));
+        if rows.is_empty() {
+            String::new()
+        } else {
+            format!("{}/{}", sum(|it| it.bytes_done), sum(|it| it.bytes_total))
+        }
+    }
+}
+
 /// What became of an image on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
@@ -170,6 +206,7 @@ pub struct Finding {
 
 /// The text that `kubectl get` shows, since a printer column cannot format a number.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Columns {
     /// Nodes that succeeded, of `desired`.
     pub nodes: String,
@@ -177,4 +214,10 @@ pub struct Columns {
     pub pulled: String,
     /// `bytesFreed`, with a unit.
     pub freed: String,
+    /// The bytes of `pulling`, added up: done, of the total.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pulling: String,
+    /// `bytesFromPeers`, with a unit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub from_peers: String,
 }

@@ -1,6 +1,6 @@
 //! Names for kinds of object, and for single objects.
 
-use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Namespace, Node, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Namespace, Node, Pod, Secret};
 
 use super::{Meta, Owner};
 
@@ -19,6 +19,7 @@ impl Kind {
     pub const NAMESPACE: Self = Self::of::<Namespace>();
     pub const NODE: Self = Self::of::<Node>();
     pub const POD: Self = Self::of::<Pod>();
+    pub const SECRET: Self = Self::of::<Secret>();
     pub const IMAGE_JOB: Self = Self::new("eraser.sh/v1", "ImageJob", "imagejobs");
     pub const IMAGE_LIST: Self = Self::new("eraser.sh/v1", "ImageList", "imagelists");
     pub const CHECK_CONFIG: Self = Self::new("stowage.dev/v1alpha1", "ImageCheckConfig", "imagecheckconfigs");

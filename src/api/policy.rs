@@ -6,7 +6,9 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
-use super::{Conditions, Duration, NodeChoice, NodeSet, Object, Pace, Pulling, RemovalOptions, is_default, lenient};
+use super::{
+    Conditions, Duration, NodeChoice, NodeSet, Object, Pace, PullRow, Pulling, RemovalOptions, is_default, lenient,
+};
 use crate::image::Pattern;
 
 /// A NodeImagePolicy as the caches hold it. [`NodeImagePolicyResource`] is the full type.
@@ -27,6 +29,7 @@ pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
 #[kube(printcolumn(name = "Last clean", type_ = "date", json_path = ".status.lastCleanTime"))]
 #[kube(printcolumn(name = "Next clean", type_ = "string", json_path = ".status.nextCleanTime"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Pulling", type_ = "string", json_path = ".status.pullingSummary", priority = 1))]
 #[kube(printcolumn(
     name = "Message",
     type_ = "string",
@@ -45,6 +48,9 @@ pub struct PolicySpec {
     pub pulling: Pulling,
     #[serde(flatten)]
     pub pace: Pace,
+    /// Pin the images in `pull` in the node's runtime, so that the kubelet does not collect them when the disk fills.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pin: bool,
     /// Patterns of images that no ImageJob may remove from these nodes.
     #[serde(default)]
     #[schemars(transform = bounded_list)]
@@ -73,6 +79,12 @@ pub struct PolicySpec {
     /// Start no further jobs. Protection stays, and startup taints are still lifted at their timeout.
     #[serde(default)]
     pub suspend: bool,
+}
+
+impl PolicySpec {
+    pub fn pins(&self) -> bool {
+        self.pin && !self.pulling.pull.is_empty()
+    }
 }
 
 /// When a policy removes images, and which.
@@ -114,6 +126,12 @@ pub struct PolicyStatus {
     pub ready: u64,
     /// How often these nodes were found to have lost images in `pull`, as far as their inventories go back.
     pub evictions: u64,
+    /// Up to 20 of the pulls that its jobs list as under way.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pulling: Vec<PullRow>,
+    /// The bytes of `pulling` as `kubectl get` shows them: done, of the total.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pulling_summary: String,
     /// When the last look at every node started.
     #[serde(deserialize_with = "lenient::or_default")]
     pub last_refresh_time: Option<Timestamp>,
@@ -125,7 +143,7 @@ pub struct PolicyStatus {
     pub next_clean_time: Option<Timestamp>,
     /// The `metadata.generation` that this status answers.
     pub observed_generation: i64,
-    /// `Ready`, and, where they apply, `Stalled`, `Refreshed`, `CleanScheduled`, `Cleaned` and `StartupTaint`.
+    /// `Ready`, and, where they apply, `Stalled`, `Refreshed`, `CleanScheduled`, `Cleaned`, `StartupTaint` and `Pinned`.
     #[serde(deserialize_with = "lenient::or_default")]
     pub conditions: Conditions,
     /// The controller's own notes. Their form may change.

@@ -32,6 +32,15 @@ pub struct Progress {
     /// Set while none of the job's pull secrets can be used.
     #[serde(skip_serializing_if = "is_default")]
     pub secret_problem: Option<Problem>,
+    /// What a worker's token is checked against. Without it, the job has no key, and its workers do not report.
+    #[serde(skip_serializing_if = "is_default")]
+    pub token_hash: Option<String>,
+    /// When `status.pulling` last got new figures.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pulling_updated: Timestamp,
+    /// How many Events tell of attempts that were repeated.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_events: u32,
     /// Why what was stored cannot be decoded. All else is empty then.
     #[serde(skip)]
     pub damage: Option<String>,
@@ -94,6 +103,9 @@ pub struct NodeTask {
     /// The kubelet's pod ran out of time. It says nothing of single images until all have ended, so a worker looks.
     #[serde(skip_serializing_if = "is_default")]
     pub timed_out: bool,
+    /// The `serial` of a worker that is done with its own pulls, and runs on beside this task's later pulling pods.
+    #[serde(skip_serializing_if = "is_default")]
+    pub companion: Option<u32>,
 }
 
 /// A stage of a task. Each has a pod of its own, except for `AwaitScans`.

@@ -34,7 +34,7 @@ reasons! {
     // A node that failed.
     ImageNotFound PullDenied NoPlatformMatch PullFailed DiskFull SecretNotFound SecretInvalid RuntimeUnreachable
     RemoveFailed ProtectionUnknown OrderExpired PodRefused NodeFull PodCannotStart WorkerFailed Timeout TemplateGone
-    CannotScan ScannerFailed DiskTargetNotMet
+    CannotScan ScannerFailed DiskTargetNotMet SharingUnavailable PinFailed
     // A node that was skipped.
     NotLinux VirtualNode NodeNotReady NodeGone Filtered DiskPressure
     // An AdmissionCheck.
@@ -47,7 +47,7 @@ reasons! {
     Ignored InvalidEntry ConfigLoaded InvalidConfig UnusedFields ConfigIncomplete
     // A NodeImagePolicy.
     NodesReady NodesPending BackingOff Suspended Scheduled InvalidSchedule JobCreated ImagesEvicted
-    TaintLifted StartupTimeout Permitted PermissionMissing
+    TaintLifted StartupTimeout Permitted PermissionMissing ImagesPinned PinsPending CannotPin
 }
 
 impl Reason {

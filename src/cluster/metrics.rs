@@ -18,6 +18,7 @@ type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobMetrics {
     pub bytes_pulled: u64,
+    pub bytes_from_peers: u64,
     pub bytes_freed: u64,
     /// Numbers of images, by node.
     pub removed: Vec<(String, u64)>,
@@ -62,6 +63,7 @@ pub struct Metrics {
     jobs: Labelled<Counter>,
     job_seconds: Histogram,
     pulled: Counter,
+    from_peers: Counter,
     freed: Counter,
     removed: Counter,
     failures: Labelled<Counter>,
@@ -105,6 +107,7 @@ impl Default for Metrics {
             jobs: add(all, "jobs", "ImageJobs that finished, by phase", Family::default()),
             job_seconds: add(all, "job_duration_seconds", "How long ImageJobs took", seconds()),
             pulled: add(all, "pulled_bytes", "Sizes of the images that ImageJobs pulled", Counter::default()),
+            from_peers: add(all, "peer_bytes", "Compressed layers that nodes took from each other", Counter::default()),
             freed: add(all, "freed_bytes", "Sizes of the images that ImageJobs removed", Counter::default()),
             removed: add(all, "removed_images", "Images that ImageJobs removed", Counter::default()),
             failures: add(all, "failures", "Failures of ImageJobs on nodes, by reason", Family::default()),
@@ -166,6 +169,7 @@ impl Metrics {
 
     pub fn job_advanced(&self, added: &JobMetrics) {
         self.pulled.inc_by(added.bytes_pulled);
+        self.from_peers.inc_by(added.bytes_from_peers);
         self.freed.inc_by(added.bytes_freed);
         self.removed.inc_by(added.removed.iter().map(|(_, count)| count).sum());
         for reason in &added.failures {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::effect::{Child, Effect, Plan};
-use crate::api::{Meta, Store};
+use crate::api::{Kind, Meta, Store};
 use crate::limits::{Slots, TaskPod};
 use crate::pods::Pod;
 use crate::settings::Settings;
@@ -29,7 +29,10 @@ impl SlotRequest<'_> {
         let decision = slots.request(self.asker, wanted, self.pods, self.settings, self.now);
         let must_wait =
             |effect: &Effect| self.pod_created_by(effect).is_some_and(|it| decision.waits.contains_key(&it.pod));
+        let servers = decision.servers.iter().filter_map(|key| self.pods.get(key));
+        let mut deletions: Vec<_> = servers.map(|pod| Effect::Delete(Kind::POD.target(&pod.metadata))).collect();
         for (plan, _) in plans {
+            plan.effects.append(&mut deletions);
             plan.effects.retain(|effect| !must_wait(effect));
             if let Some(time) = decision.recheck {
                 plan.requeue.by(time);

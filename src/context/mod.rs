@@ -1,8 +1,10 @@
 //! What all controllers share: the client, the caches, and the metrics.
 
 mod state;
+mod workers;
 
 pub use state::{Change, ClusterState};
+pub use workers::Workers;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -44,6 +46,7 @@ pub struct Context {
     pub eraser: Arc<Eraser>,
     /// `None` if the Kueue check is turned off.
     pub kueue: Option<Arc<Kueue>>,
+    pub workers: Workers,
     otlp: otlp::Exporter,
     subscribers: RwLock<Vec<Subscriber>>,
 }
@@ -69,6 +72,7 @@ impl Context {
             metrics: Metrics::default(),
             eraser,
             kueue,
+            workers: Workers::default(),
             otlp,
             subscribers: RwLock::default(),
         });
@@ -123,6 +127,11 @@ impl Context {
                 triggers.trigger(key, change);
             }
         }
+    }
+
+    /// Tells the controllers of a change that no cache shows.
+    pub fn announce(&self, change: &Change<'_>) {
+        self.notify(&self.subscribers.read(), change);
     }
 
     /// From now on, triggers the keys that `keys_for` returns for each change. The first is [`Change::Startup`].

@@ -35,6 +35,8 @@ pub enum Change<'a> {
     Inventory(&'a Versions<'a, InventorySummary>),
     Pod(&'a Versions<'a, Pod>),
     Job(&'a Versions<'a, ImageJob>),
+    /// A worker of the job with this name has reported something new.
+    WorkerReport(&'a str),
     Policy(&'a Versions<'a, NodeImagePolicy>),
     List(&'a Versions<'a, ImageList>),
     EraserConfig(&'a Versions<'a, ConfigMap>),
@@ -73,6 +75,7 @@ impl fmt::Display for Change<'_> {
             Self::Inventory(inventory) => describe("ImageInventory", inventory, |it| it.node.to_string()),
             Self::Pod(pod) => describe("Pod", pod, |pod| pod.metadata.key()),
             Self::Job(job) => describe("ImageJob", job, |job| job.metadata.key()),
+            Self::WorkerReport(_) => "a worker reported".to_owned(),
             Self::Policy(policy) => describe("NodeImagePolicy", policy, |policy| policy.metadata.key()),
             Self::List(list) => describe("ImageList", list, |list| list.metadata.key()),
             Self::EraserConfig(config) => describe("ConfigMap", config, |config| config.metadata.key()),

@@ -9,6 +9,7 @@ pub mod job;
 pub mod list;
 pub mod policy;
 pub mod schedule;
+pub mod unpin;
 pub mod workload;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub async fn run(context: &Arc<Context>) {
     let mut controllers = vec![
         job::run(context.clone()).boxed_local(),
         policy::run(context.clone()).boxed_local(),
+        unpin::run(context.clone()).boxed_local(),
         list::run(context.clone()).boxed_local(),
         schedule::run(context.clone()).boxed_local(),
         schedule::report::run(context.clone()).boxed_local(),
@@ -34,7 +36,7 @@ pub async fn run(context: &Arc<Context>) {
 
 /// Makes the controllers' series, at zero, before any of them runs.
 pub fn register_metrics(context: &Context) {
-    for name in [job::NAME, policy::NAME, list::NAME, schedule::NAME, schedule::report::NAME] {
+    for name in [job::NAME, policy::NAME, unpin::NAME, list::NAME, schedule::NAME, schedule::report::NAME] {
         context.metrics.reconciles(name);
     }
     if context.kueue.is_some() {

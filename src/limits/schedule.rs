@@ -76,7 +76,12 @@ impl<'a> Load<'a> {
 
     /// Why the task's node cannot take it now, if it cannot.
     pub fn wait_for_node(&self, task: &TaskPod) -> Option<Wait> {
-        let others = self.by_node.get(task.node.as_str())?;
+        // A job's next pod on a node shares the slot of its worker that serves there.
+        self.wait_among(task, |other| other.work != Work::Serve || other.requester != task.requester)
+    }
+
+    fn wait_among(&self, task: &TaskPod, counts: impl Fn(&TaskPod) -> bool) -> Option<Wait> {
+        let others: Vec<_> = self.by_node.get(task.node.as_str())?.iter().filter(|other| counts(other)).collect();
         let limit = self.settings.max_tasks_per_node;
         let runs = |work| others.iter().any(|other| other.work == work);
         // Urgent tasks have one slot beyond the limit, and no namespace may take them all.
@@ -124,6 +129,19 @@ impl<'a> Load<'a> {
         let task = queue.first()?;
         let share = self.share_of(&task.requester);
         Some(Reverse(Turn { can_wait: !task.is_urgent, share, since: task.since, pod: &task.pod, queue: index }))
+    }
+
+    /// The workers that only serve layers, and are all that keeps one of the `waiting` tasks off its node.
+    pub fn servers_in_the_way(&self, waiting: &[&TaskPod]) -> Vec<&'a TaskPod> {
+        let server_for = |task: &&TaskPod| {
+            let would_start = self.wait_for_node(task).is_some()
+                && self.wait_among(task, |other| other.work != Work::Serve && other.deleted.is_none()).is_none()
+                && self.wait_among(task, |other| other.deleted.is_none()).is_some();
+            let mut others = self.by_node.get(task.node.as_str()).filter(|_| would_start)?.iter().copied();
+            others
+                .find(|other| other.work == Work::Serve && other.deleted.is_none() && other.requester != task.requester)
+        };
+        waiting.iter().filter_map(server_for).collect()
     }
 
     /// The tasks of other jobs to stop, for one job whose `waiting` tasks [`Self::fill`] has passed over.
@@ -217,6 +235,24 @@ mod tests {
             let wait = Load::new(running.clone(), &settings(9, 2), at(0)).wait_for_node(&task);
             assert_eq!(wait, expected, "{task:?} beside {running:?}");
         }
+    }
+
+    #[test]
+    fn a_worker_that_only_serves_gives_way_and_counts_against_no_job() {
+        let (server, busy, new) = (doing(Work::Serve, pull("a", 0)), pull("b", 0), pull("new", 0));
+        let stopping = TaskPod { deleted: Some(at(0)), ..doing(Work::Serve, pull("c", 0)) };
+        for (running, waiting, stopped) in [
+            (vec![&server], &new, None),
+            (vec![&server, &busy], &new, Some("a-0")),
+            (vec![&server, &busy], &pull("a", 0), None),
+            (vec![&server, &stopping], &new, None),
+            (vec![&server, &busy, &busy], &new, None),
+        ] {
+            let settings = settings(9, 2);
+            let servers = Load::new(running.clone(), &settings, at(0)).servers_in_the_way(&[waiting]);
+            assert_eq!(pods(servers), Vec::from_iter(stopped), "{waiting:?} beside {running:?}");
+        }
+        assert_eq!(pods(Load::new([&server], &settings(1, 1), at(0)).fill(vec![&[pull("a", 0)]])), ["a-0"]);
     }
 
     #[test]

@@ -50,6 +50,8 @@ pub struct Decision {
     pub waits: BTreeMap<String, Wait>,
     /// The keys of other jobs' pods to delete. Those jobs make them again when their turn comes.
     pub preempted: Vec<String>,
+    /// The keys of more pods to delete: workers that only serve layers, whose slots are wanted.
+    pub servers: Vec<String>,
     /// When to ask again.
     pub recheck: Option<Timestamp>,
 }
@@ -91,6 +93,7 @@ impl Slots {
         let decision = Decision {
             waits: passed_over.iter().map(wait).collect(),
             preempted: load.preemptions(&passed_over).into_iter().map(|task| task.pod.clone()).collect(),
+            servers: load.servers_in_the_way(&passed_over).into_iter().map(|task| task.pod.clone()).collect(),
             recheck: (!passed_over.is_empty()).then(|| RECHECK.after(now)),
         };
 

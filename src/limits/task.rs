@@ -51,23 +51,31 @@ pub enum Work {
     /// A pull that the disk guard has stopped before. Two of these would stop each other again.
     PullAfterDiskFull,
     Remove,
+    /// A worker whose node is done, and that only serves layers to other nodes.
+    Serve,
     /// A look, a scan, or a PodTemplate's pod.
     Other,
 }
 
 impl Work {
-    const ALL: [Self; 4] = [Self::Pull, Self::PullAfterDiskFull, Self::Remove, Self::Other];
+    const ALL: [Self; 5] = [Self::Pull, Self::PullAfterDiskFull, Self::Remove, Self::Serve, Self::Other];
+
+    /// The key and the value of the label by which a worker's pod tells its work.
+    pub fn label(self) -> (&'static str, &'static str) {
+        (WORK_LABEL, self.as_label())
+    }
 
     fn as_label(self) -> &'static str {
         match self {
             Self::Pull => "pull",
             Self::PullAfterDiskFull => "pull-after-disk-full",
             Self::Remove => "remove",
+            Self::Serve => "serve",
             Self::Other => "other",
         }
     }
 
-    fn of_worker(pod: &Meta) -> Self {
+    pub fn of_worker(pod: &Meta) -> Self {
         match pod.labels.get(WORK_LABEL) {
             Some(label) => Self::ALL.into_iter().find(|work| work.as_label() == label).unwrap_or(Self::Other),
             // Version 0.1 set no label, and its pods may still run. Their names end in the step and a hash.
@@ -81,13 +89,15 @@ impl TaskPod {
     /// The labels from which [`running_task_pods`] reads a job's task back.
     pub fn labels(&self) -> impl Iterator<Item = (String, String)> + use<> {
         let urgent = self.is_urgent.then_some((URGENT_LABEL, "true"));
-        let labels = [(WORK_LABEL, self.work.as_label())].into_iter().chain(urgent);
+        let labels = [self.work.label()].into_iter().chain(urgent);
         labels.map(|(key, value)| (key.to_owned(), value.to_owned()))
     }
 
     /// Whether it takes up one of the chart's `maxNodes`. A pod that a dead node never lets go must not do so for ever.
     pub fn counts_against_max_nodes(&self, now: Timestamp) -> bool {
-        matches!(self.requester, Requester::Job(_)) && self.deleted.is_none_or(|time| now < TERMINATION.after(time))
+        matches!(self.requester, Requester::Job(_))
+            && self.work != Work::Serve
+            && self.deleted.is_none_or(|time| now < TERMINATION.after(time))
     }
 
     /// `None` for a pod that holds no slot.
@@ -118,7 +128,20 @@ impl TaskPod {
 ///
 /// A tenant can make pods that look like helpers, so no more of a namespace's count than Stowage would give it.
 pub fn running_task_pods(pods: &Store<Pod>, settings: &Settings) -> Vec<TaskPod> {
-    let mut tasks: Vec<_> = pods.values().filter_map(|pod| TaskPod::of_pod(pod, &settings.namespace)).collect();
+    let mut tasks = Vec::new();
+    let mut by_job_and_node = BTreeMap::new();
+    for (pod, task) in pods.values().filter_map(|pod| Some((pod, TaskPod::of_pod(pod, &settings.namespace)?))) {
+        if !matches!(task.requester, Requester::Job(_)) || !pod.is_live() {
+            tasks.push(task);
+            continue;
+        }
+        // A worker that runs on beside its job's next pod on the node shares that pod's slot.
+        let slot = by_job_and_node.entry((task.requester.clone(), &pod.node)).or_insert_with(|| task.clone());
+        if slot.work == Work::Serve || slot.work == Work::Other && task.work != Work::Serve {
+            *slot = task;
+        }
+    }
+    tasks.extend(by_job_and_node.into_values());
     tasks.sort_by_key(|task| task.is_urgent);
     let mut counted = BTreeMap::<(String, String), usize>::new();
     tasks.retain(|task| {

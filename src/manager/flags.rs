@@ -1,10 +1,11 @@
 //! The manager's command line.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::logging::LogFormat;
 use crate::image::Reference;
-use crate::protocol::TrivyOptions;
+use crate::nodes::Quantity;
+use crate::protocol::{POD_IP_VARIABLE, TrivyOptions};
 use crate::settings::{DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE, Scanning, Settings};
 
 /// The flags of `stowage manager`.
@@ -43,6 +44,15 @@ pub struct Flags {
     /// How full a pull may make a node's image disk, unless its job says otherwise; 100 turns the guard off
     #[arg(long, default_value_t = DEFAULT_MAX_DISK_PERCENT, value_parser = clap::value_parser!(u32).range(..=100))]
     pub max_disk_percent: u32,
+    /// Whether the nodes of a job take layers from each other, unless the job says otherwise
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    pub share: bool,
+    /// A node that lacks less than this of an image takes it from the registry
+    #[arg(long, default_value = "64Mi", value_parser = bytes)]
+    pub share_min_size: u64,
+    /// The address at which workers reach this replica. Without it, jobs neither share layers nor show progress
+    #[arg(long, env = POD_IP_VARIABLE)]
+    pub pod_ip: Option<IpAddr>,
     /// Leave the user of pods in tenants' namespaces to the cluster's admission, as OpenShift requires
     #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
     pub cluster_assigns_users: bool,
@@ -103,6 +113,8 @@ impl Flags {
             max_nodes: self.max_nodes.into(),
             max_tasks_per_node: self.max_tasks_per_node.into(),
             max_disk_percent: self.max_disk_percent,
+            share: self.share,
+            min_shared_bytes: self.share_min_size,
             assigns_users: self.cluster_assigns_users,
             scanning: Scanning {
                 trivy_image: self.trivy_image.clone(),
@@ -117,4 +129,8 @@ impl Flags {
 
 fn image(text: &str) -> Result<String, crate::image::Malformed> {
     text.parse::<Reference>().map(|_| text.to_owned())
+}
+
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    Quantity::parse(text).map(|Quantity(thousandths)| thousandths / 1000).ok_or("write a size like 64Mi or 1Gi")
 }

@@ -1,5 +1,6 @@
 //! `stowage manager`: keeps the caches current, and runs the controllers while this replica leads.
 
+mod channel;
 mod flags;
 mod logging;
 mod server;
@@ -11,12 +12,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
+
+use self::channel::Channel;
 use crate::cluster::ApiClient;
 use crate::cluster::leader::Election;
 use crate::context::Context;
 use crate::controllers;
 use crate::eraser::{Eraser, otlp};
 use crate::kueue::Kueue;
+use crate::settings::Settings;
 use crate::worker::launcher::stopped;
 
 /// Runs until the process is told to stop.
@@ -25,7 +30,9 @@ pub async fn run(flags: Flags) -> Result<(), String> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), namespace = flags.namespace, "starting");
 
     let api = ApiClient::connect().await.map_err(|error| format!("cannot reach a cluster: {error}"))?;
-    let eraser = Eraser::new(flags.settings(), &flags.exclusion_namespaces);
+    let channel = flags.pod_ip.map(Channel::new).transpose().map_err(|error| format!("cannot make a key: {error}"))?;
+    let settings = Settings { endpoint: channel.as_ref().map(Channel::endpoint), ..flags.settings() };
+    let eraser = Eraser::new(settings, &flags.exclusion_namespaces);
     let kueue = flags.kueue.then(|| Kueue::new(&api));
     let context = Context::new(api, eraser, kueue, otlp::Exporter::start());
     controllers::register_metrics(&context);
@@ -35,7 +42,7 @@ pub async fn run(flags: Flags) -> Result<(), String> {
     let election = flags.leader_elect.then(|| Election::new(&context.api, &flags.namespace, &identity));
     let outcome = tokio::select! {
         never = watches::run(&context, &flags) => match never {},
-        never = lead(&context, election.as_ref()) => match never {},
+        never = lead(&context, election.as_ref(), channel.as_ref()) => match never {},
         outcome = server::serve(flags.listen, context.clone()) => outcome,
         () = stopped() => Ok(()),
     };
@@ -46,7 +53,7 @@ pub async fn run(flags: Flags) -> Result<(), String> {
 }
 
 /// Builds the controllers anew each time that this replica wins the election, and drops them when it loses the lease.
-async fn lead(context: &Arc<Context>, election: Option<&Election<'_>>) -> Infallible {
+async fn lead(context: &Arc<Context>, election: Option<&Election<'_>>, channel: Option<&Channel>) -> Infallible {
     loop {
         // An empty cache would read as "no children" and "nothing to protect".
         while watches::why_unready(context).is_some() {
@@ -58,8 +65,10 @@ async fn lead(context: &Arc<Context>, election: Option<&Election<'_>>) -> Infall
         context.metrics.leader.set(1);
         tokio::select! {
             () = controllers::run(context) => {}
-            Some(()) = futures::future::OptionFuture::from(election.map(Election::keep)) => {}
+            Some(()) = OptionFuture::from(election.map(Election::keep)) => {}
+            Some(never) = OptionFuture::from(channel.map(|channel| channel.serve(context.clone()))) => match never {},
         };
+        context.workers.clear();
         context.metrics.leader.set(0);
     }
 }

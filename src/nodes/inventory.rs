@@ -22,6 +22,15 @@ pub struct InventorySummary {
     pub has_unlisted_names: bool,
     /// Newest first.
     pub losses: Box<[LostImage]>,
+    pub pins: Box<[Pin]>,
+    pub cannot_pin: bool,
+}
+
+/// One policy's pin on one image.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pin {
+    pub policy: Box<str>,
+    pub names: Box<[Fingerprint]>,
 }
 
 /// The name of an image that left a node without Stowage removing it. Times are Unix seconds.
@@ -52,10 +61,14 @@ impl InventorySummary {
 
 impl From<ImageInventory> for InventorySummary {
     fn from(ImageInventory { metadata, status, .. }: ImageInventory) -> Self {
-        let mut images = Vec::new();
+        let (mut images, mut pins) = (Vec::new(), Vec::new());
         for image in &status.images {
+            let names = || image.names.iter().chain(&image.pulled_as).map(|name| Fingerprint::of(name));
+            pins.extend(
+                image.pinned_by.iter().map(|policy| Pin { policy: policy.as_str().into(), names: names().collect() }),
+            );
             let mebibytes = u32::try_from(image.bytes >> 20).unwrap_or(u32::MAX);
-            images.extend(image.names.iter().chain(&image.pulled_as).map(|name| (Fingerprint::of(name), mebibytes)));
+            images.extend(names().map(|name| (name, mebibytes)));
         }
         images.sort_unstable();
         let mut losses = Vec::new();
@@ -69,6 +82,8 @@ impl From<ImageInventory> for InventorySummary {
         }
         Self {
             losses: losses.into(),
+            pins: pins.into(),
+            cannot_pin: status.cannot_pin,
             node_uid: metadata.controller().map_or("", |node| &node.uid).into(),
             node: metadata.name.into(),
             observed: status.observed_time,

@@ -5,7 +5,7 @@ mod node;
 mod quantity;
 mod selector;
 
-pub use inventory::{InventorySummary, LostImage};
+pub use inventory::{InventorySummary, LostImage, Pin};
 pub use node::{Node, Taint, Toleration};
 pub use quantity::{Quantity, Resources};
 pub use selector::{LabelSelector, has_labels, meets_a_term};

@@ -13,4 +13,4 @@ pub use kubelet::{DiskGuard, KubeletPod, Launcher, PullContainer};
 pub use observed::{Container, Pod, PodPhase, State};
 pub use outcome::{PodOutcome, PullState, pull_states, rejection, template_outcome, waiting_cause, worker_outcome};
 pub use spec::{WORKER, pinned};
-pub use worker::{JobPod, ORDER_MAP_ANNOTATION, WorkerPod};
+pub use worker::{JobPod, MANAGER_ANNOTATION, ORDER_MAP_ANNOTATION, WorkerPod};

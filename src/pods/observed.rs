@@ -81,6 +81,11 @@ impl Pod {
         self.is_finished() || !self.containers.is_empty() && self.containers.iter().all(exited)
     }
 
+    /// Whether it is at work, or will be.
+    pub fn is_live(&self) -> bool {
+        !self.has_ended() && !self.metadata.is_deleting()
+    }
+
     pub fn has_failed(&self) -> bool {
         let crashed = |container: &Container| matches!(container.state, State::Exited { code, .. } if code != 0);
         self.phase == PodPhase::Failed || self.containers.iter().any(crashed)

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, EmptyDirVolumeSource, EnvVar, EnvVarSource, LocalObjectReference, ObjectFieldSelector,
-    PodSpec, SeccompProfile, SecurityContext, Toleration, Volume, VolumeMount,
+    Capabilities, Container, DownwardAPIVolumeFile, EmptyDirVolumeSource, EnvVar, EnvVarSource, LocalObjectReference,
+    ObjectFieldSelector, PodSpec, SeccompProfile, SecurityContext, Toleration, Volume, VolumeMount,
 };
 
 use crate::protocol::SOCKET_PATH;
@@ -109,7 +109,18 @@ pub fn variable(name: &str, value: impl ToString) -> EnvVar {
 }
 
 pub fn node_name_variable() -> EnvVar {
-    let field = ObjectFieldSelector { field_path: "spec.nodeName".to_owned(), api_version: None };
+    field_variable("NODE_NAME", "spec.nodeName")
+}
+
+/// A variable that holds a field of the pod.
+pub fn field_variable(name: &str, field_path: &str) -> EnvVar {
+    let field = ObjectFieldSelector { field_path: field_path.to_owned(), api_version: None };
     let source = EnvVarSource { field_ref: Some(field), ..EnvVarSource::default() };
-    EnvVar { name: "NODE_NAME".to_owned(), value: None, value_from: Some(source) }
+    EnvVar { name: name.to_owned(), value: None, value_from: Some(source) }
+}
+
+/// A file that holds an annotation of the pod. The kubelet rewrites it when the annotation changes.
+pub fn annotation_file(path: &str, annotation: &str) -> DownwardAPIVolumeFile {
+    let field = ObjectFieldSelector { field_path: format!("metadata.annotations['{annotation}']"), api_version: None };
+    DownwardAPIVolumeFile { path: path.to_owned(), field_ref: Some(field), ..DownwardAPIVolumeFile::default() }
 }

@@ -1,9 +1,9 @@
 //! The pods of an ImageJob that reach the node's runtime.
 
 use k8s_openapi::api::core::v1::{
-    ConfigMap, ConfigMapVolumeSource, Container, DownwardAPIVolumeFile, DownwardAPIVolumeSource, HostPathVolumeSource,
-    ObjectFieldSelector, Pod, PodSecurityContext, PodSpec, PodTemplateSpec, SELinuxOptions, SecretVolumeSource,
-    SecurityContext, Volume,
+    ConfigMap, ConfigMapVolumeSource, Container, DownwardAPIProjection, DownwardAPIVolumeSource, HostPathVolumeSource,
+    Pod, PodSecurityContext, PodSpec, PodTemplateSpec, ProjectedVolumeSource, SELinuxOptions, SecretProjection,
+    SecretVolumeSource, SecurityContext, Volume, VolumeProjection,
 };
 use kube::ResourceExt;
 
@@ -11,7 +11,10 @@ use super::identity::Identity;
 use super::scanner;
 use super::spec::{self, BINARY, SOCKET_VOLUME, WORKER};
 use crate::nodes::Node;
-use crate::protocol::{ORDER_DIR, ORDER_FILE, Order, SECRETS_DIR, SOCKET_PATH, Task};
+use crate::protocol::{
+    CHANNEL_DIR, ChannelTerms, MANAGER_FILE, ORDER_DIR, ORDER_FILE, Order, POD_IP_VARIABLE, SECRETS_DIR, SOCKET_PATH,
+    Task,
+};
 use crate::settings::Settings;
 
 const ORDER_ANNOTATION: &str = "stowage.dev/order";
@@ -20,6 +23,9 @@ pub const ORDER_MAP_ANNOTATION: &str = "stowage.dev/order-in-configmap";
 /// A pod's annotations may total 256 KiB. An order that fits there costs no further write.
 const ANNOTATION_LIMIT: usize = 200 << 10;
 const ORDER_VOLUME: &str = "order";
+/// Tells a worker where to report. A new leader rewrites it on the workers that are running.
+pub const MANAGER_ANNOTATION: &str = "stowage.dev/manager";
+const CHANNEL_VOLUME: &str = "channel";
 
 /// Builds a pod that mounts one node's runtime socket.
 pub struct JobPod<'a> {
@@ -40,9 +46,7 @@ impl JobPod<'_> {
     pub fn worker(&self, order: &Order) -> WorkerPod {
         let text = serde_json::to_string(order).unwrap_or_default();
         if text.len() <= ANNOTATION_LIMIT {
-            let field_path = format!("metadata.annotations['{ORDER_ANNOTATION}']");
-            let field_ref = Some(ObjectFieldSelector { field_path, api_version: None });
-            let file = DownwardAPIVolumeFile { path: ORDER_FILE.to_owned(), field_ref, ..Default::default() };
+            let file = spec::annotation_file(ORDER_FILE, ORDER_ANNOTATION);
             let downward_api = Some(DownwardAPIVolumeSource { items: Some(vec![file]), ..Default::default() });
             let mut pod = self.worker_pod(&order.task, Volume { downward_api, ..spec::volume(ORDER_VOLUME) });
             pod.annotations_mut().insert(ORDER_ANNOTATION.to_owned(), text);
@@ -77,11 +81,17 @@ impl JobPod<'_> {
             volumes.push(Volume { secret: Some(source), ..spec::volume(&name) });
             mounts.push(spec::read_only_mount(&name, &format!("{SECRETS_DIR}/{index}")));
         }
+        let channel = if let Task::Pull(task) = task { task.channel.as_ref() } else { None };
+        if let Some(channel) = channel {
+            volumes.push(channel_volume(channel));
+            mounts.push(spec::read_only_mount(CHANNEL_VOLUME, CHANNEL_DIR));
+        }
         let worker = Container {
             name: WORKER.to_owned(),
             image: Some(settings.image.clone()),
             image_pull_policy: Some(settings.image_pull_policy.clone()),
             command: spec::command(&[BINARY, "worker"]),
+            env: channel.map(|_| vec![spec::field_variable(POD_IP_VARIABLE, "status.podIP")]),
             // The socket belongs to root. The worker needs none of root's capabilities.
             security_context: Some(SecurityContext { run_as_user: Some(0), ..spec::locked_down() }),
             termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
@@ -106,7 +116,10 @@ impl JobPod<'_> {
             Task::Relay(_) => scanner::with_custom_scanner(worker, &mut pod_spec, settings),
             _ => vec![worker],
         };
-        self.identity.pod(pod_spec)
+        let mut pod = self.identity.pod(pod_spec);
+        let endpoint = channel.and(settings.endpoint.clone());
+        pod.annotations_mut().extend(endpoint.map(|endpoint| (MANAGER_ANNOTATION.to_owned(), endpoint)));
+        pod
     }
 
     /// A PodTemplate's pod, with the socket and the node's name given to each container.
@@ -146,4 +159,16 @@ impl JobPod<'_> {
         let source = HostPathVolumeSource { path, type_: Some("Socket".to_owned()) };
         Volume { host_path: Some(source), ..spec::volume(SOCKET_VOLUME) }
     }
+}
+
+/// The Secret is optional, so that a worker whose key someone has deleted still pulls.
+fn channel_volume(channel: &ChannelTerms) -> Volume {
+    let key = SecretProjection { name: channel.secret.clone(), optional: Some(true), items: None };
+    let manager = DownwardAPIProjection { items: Some(vec![spec::annotation_file(MANAGER_FILE, MANAGER_ANNOTATION)]) };
+    let sources = vec![
+        VolumeProjection { secret: Some(key), ..VolumeProjection::default() },
+        VolumeProjection { downward_api: Some(manager), ..VolumeProjection::default() },
+    ];
+    let projected = ProjectedVolumeSource { sources: Some(sources), default_mode: Some(0o400), ..Default::default() };
+    Volume { projected: Some(projected), ..spec::volume(CHANNEL_VOLUME) }
 }

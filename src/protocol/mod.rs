@@ -1,11 +1,13 @@
-//! What the manager and a worker say to each other: an [`Order`] in, a [`Record`] out.
+//! What the manager and a worker say to each other: an [`Order`] in, a [`Record`] out, and [`Report`]s in between.
 
 mod order;
 mod record;
+mod report;
 mod rule;
 
 pub use order::*;
 pub use record::*;
+pub use report::*;
 pub use rule::*;
 
 pub use crate::api::text::{clip, size, some_of};
@@ -18,6 +20,12 @@ pub const ORDER_DIR: &str = "/run/stowage/order";
 pub const ORDER_FILE: &str = "order.json";
 /// Holds a folder for each pull secret, named by its position.
 pub const SECRETS_DIR: &str = "/run/stowage/secrets";
+/// Holds the job's key, and the [`ManagerEndpoint`].
+pub const CHANNEL_DIR: &str = "/run/stowage/channel";
+pub const CERTIFICATE_FILE: &str = "tls.crt";
+pub const KEY_FILE: &str = "tls.key";
+pub const MANAGER_FILE: &str = "manager.json";
+pub const POD_IP_VARIABLE: &str = "POD_IP";
 /// The same path as in Eraser's pods, where scanners expect it.
 pub const SOCKET_PATH: &str = "/run/cri/cri.sock";
 /// Where a custom scanner's pipes are.

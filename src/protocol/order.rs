@@ -45,6 +45,8 @@ pub enum Task {
     Measure {
         images: Vec<ImageToPull>,
         known: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pins: Option<Pins>,
     },
     /// Lists what a removal could take.
     Survey(Selection),
@@ -69,6 +71,31 @@ pub struct PullTask {
     /// Whether the job has no retry left on this node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_last_attempt: bool,
+    /// Without it, the worker neither reports progress nor shares.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<ChannelTerms>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pins: Option<Pins>,
+}
+
+/// How a worker reports to the manager while it runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ChannelTerms {
+    pub job: String,
+    pub pod: String,
+    /// The Secret that holds the job's key.
+    pub secret: String,
+    pub shares: bool,
+    /// An image of which the node lacks less is pulled from the registry.
+    pub min_bytes: u64,
+}
+
+/// The images that one policy pins on a node. It pins no others afterwards.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pins {
+    pub policy: String,
+    pub images: Vec<Reference>,
 }
 
 /// For the containerd leases that hold a task's downloads.

@@ -1,5 +1,7 @@
 //! What a worker reports: a [`Summary`] in its termination message, and the whole [`Record`] in its log.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Disk, ImageIndexes, Outcome, Reason, VERSION, Verdict, clip};
@@ -48,6 +50,8 @@ pub struct Summary {
     #[serde(skip_serializing_if = "is_default")]
     pub warnings: Vec<ImageFault>,
     pub bytes_pulled: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub bytes_from_peers: u64,
     pub bytes_freed: u64,
     pub removed: u64,
     /// Pulls that failed for good.
@@ -147,6 +151,7 @@ impl Record {
     pub fn absorb(&mut self, part: Self) {
         let (all, more) = (&mut self.summary, part.summary);
         all.bytes_pulled = all.bytes_pulled.saturating_add(more.bytes_pulled);
+        all.bytes_from_peers = all.bytes_from_peers.saturating_add(more.bytes_from_peers);
         all.image_faults.extend(more.image_faults);
         all.warnings.extend(more.warnings);
         all.known.extend(more.known);
@@ -232,6 +237,11 @@ pub struct Snapshot {
     /// The names with both a tag and a digest that the node's containers were started from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pinned_tags: Vec<Reference>,
+    /// By ID, the images that the kubelet will not collect, each with the policies that pin it. `None` if unknown.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pins: Option<BTreeMap<String, Vec<String>>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cannot_pin: bool,
 }
 
 impl Snapshot {
@@ -272,6 +282,7 @@ mod tests {
                 finished: all.clone(),
                 rate_limited: all.clone(),
                 bytes_pulled: bytes,
+                bytes_from_peers: bytes,
                 bytes_freed: bytes,
                 removed: bytes,
                 failed: all.clone(),

@@ -27,6 +27,7 @@ pub struct Runtime {
     host_socket: String,
     measure_disk: MeasureDisk,
     pub name: String,
+    pub version: String,
     /// containerd's own services, which the same socket serves. Other runtimes have only CRI.
     pub containerd: Option<Containerd>,
 }
@@ -56,9 +57,11 @@ impl Runtime {
         let channel =
             channel.map_err(|error| Fault::new(Reason::RuntimeUnreachable, format!("{host_socket}: {error}")))?;
         let host_socket = host_socket.to_owned();
-        let mut runtime = Self { channel, host_socket, measure_disk, name: String::new(), containerd: None };
+        let mut runtime =
+            Self { channel, host_socket, measure_disk, name: String::new(), version: String::new(), containerd: None };
         let version = within(CONNECT_TIMEOUT, runtime.runtime_service().version(Empty {})).await;
-        runtime.name = version.map_err(|status| runtime.unreachable(&status))?.runtime_name;
+        let version = version.map_err(|status| runtime.unreachable(&status))?;
+        (runtime.name, runtime.version) = (version.runtime_name, version.runtime_version);
         runtime.containerd = (runtime.name == "containerd").then(|| Containerd::new(runtime.channel.clone()));
         Ok(runtime)
     }

@@ -1,8 +1,10 @@
 //! One pull through the runtime, under the disk guard.
 
 use std::cell::Cell;
+use std::convert::Infallible;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
@@ -10,6 +12,7 @@ use super::containerd::Lease;
 use super::credentials::Keyring;
 use super::cri::Runtime;
 use super::say;
+use super::share::{Channel, Interest, Sharing};
 use crate::image::{PullFailure, Reference};
 use crate::limits::disk::{DiskLimit, DiskWatch, Next};
 use crate::protocol::{Disk, Fault, ImageToPull, PullTask, Reason};
@@ -28,38 +31,48 @@ pub enum Failure {
 }
 
 /// Pulls for one task.
-pub struct Downloader<'a> {
-    pub runtime: &'a Runtime,
+pub struct Downloader<'a, 's> {
+    pub runtime: &'s Runtime,
     pub keyring: &'a Keyring,
     pub task: &'a PullTask,
+    pub channel: Option<&'a Channel>,
+    pub sharing: Option<&'a Sharing<'s>>,
     /// Set while the pulls that run together must all stop, because one of them has neared the disk limit.
     pub is_stopping: Cell<bool>,
 }
 
-impl Downloader<'_> {
+impl<'s> Downloader<'_, 's> {
     /// With `is_present`, the node has an image of this name, and the pull may turn out to write nothing.
     pub async fn download(&self, wanted: &ImageToPull, is_present: bool) -> Result<(), Failure> {
-        let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else {
-            return self.pull(&wanted.image, None).await.map_err(|fault| Failure::Error { fault, had_begun: false });
-        };
-        if self.is_stopping.get() {
-            return Err(Failure::NoRoom { fault: limit.stopped(&before), bytes: None });
-        }
-        if !is_present {
-            limit.check(&before, 0).map_err(|fault| Failure::NoRoom { fault, bytes: None })?;
+        let guard = self.task.max_disk_percent.zip(self.runtime.disk());
+        if let Some((limit, before)) = guard {
+            if self.is_stopping.get() {
+                return Err(Failure::NoRoom { fault: limit.stopped(&before), bytes: None });
+            }
+            if !is_present {
+                limit.check(&before, 0).map_err(|fault| Failure::NoRoom { fault, bytes: None })?;
+            }
         }
         let (lease, bytes) = (self.lease(wanted).await, Cell::new(None));
+        let watch = OptionFuture::from(guard.map(|(limit, before)| self.watch_disk(limit, before)));
+        let check = OptionFuture::from(guard.map(|(limit, _)| self.check_size(limit, lease.as_ref(), &bytes)));
         let outcome = tokio::select! {
             biased;
-            pulled = self.pull(&wanted.image, lease.as_ref()) => pulled.map_err(Interruption::Error),
-            fault = self.watch_disk(limit, &before) => Err(Interruption::Guard(fault)),
-            fault = self.check_size(limit, lease.as_ref(), &bytes) => Err(Interruption::Guard(fault)),
+            pulled = self.pull_with_peers(&wanted.image, lease.as_ref()) => pulled.map_err(Interruption::Error),
+            Some(fault) = watch => Err(Interruption::Guard(fault)),
+            Some(fault) = check => Err(Interruption::Guard(fault)),
+            never = self.show_progress(wanted, lease.as_ref()) => match never {},
         };
-        let Err(interruption) = outcome else {
-            if let Some(lease) = lease {
-                lease.release().await;
+        let interruption = match outcome {
+            Err(interruption) => interruption,
+            Ok(layers) => {
+                match (lease, self.sharing) {
+                    (Some(lease), Some(sharing)) => sharing.keep(lease, layers).await,
+                    (Some(lease), None) => lease.release().await,
+                    (None, _) => {}
+                }
+                return Ok(());
             }
-            return Ok(());
         };
         if let Some(lease) = lease {
             if bytes.get().is_none() {
@@ -77,8 +90,33 @@ impl Downloader<'_> {
         }
     }
 
+    /// For `bytes` of layers that come from peers before the kubelet pulls. Returns only if there is no room for them.
+    pub async fn guard_receiving(&self, bytes: u64) -> Fault {
+        let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else {
+            return std::future::pending().await;
+        };
+        match limit.check(&before, bytes) {
+            Ok(()) => self.watch_disk(limit, before).await,
+            Err(fault) => fault,
+        }
+    }
+
+    /// Returns the layers that peers can then be served.
+    async fn pull_with_peers(&self, image: &Reference, lease: Option<&Lease<'_>>) -> Result<Vec<Interest>, Fault> {
+        let shares = self.task.channel.as_ref().is_some_and(|terms| terms.shares);
+        match self.sharing.zip(lease).filter(|_| shares) {
+            Some((sharing, lease)) => sharing.pull(lease, async || self.pull(image, Some(lease)).await).await,
+            None => self.pull(image, lease).await.map(|()| Vec::new()),
+        }
+    }
+
+    async fn show_progress(&self, wanted: &ImageToPull, lease: Option<&Lease<'_>>) -> Infallible {
+        let Some(channel) = self.channel else { return std::future::pending().await };
+        channel.show_progress(wanted.index, async || lease?.pull_size().await.ok()?).await
+    }
+
     /// Without a lease, the guard has only the disk to go by.
-    async fn lease(&self, wanted: &ImageToPull) -> Option<Lease<'_>> {
+    async fn lease(&self, wanted: &ImageToPull) -> Option<Lease<'s>> {
         let (containerd, terms) = self.runtime.containerd.as_ref().zip(self.task.lease.as_ref())?;
         let lease =
             containerd.lease(format!("{}-{}", terms.prefix, wanted.index), terms.lifetime.after(Timestamp::now()));
@@ -86,15 +124,15 @@ impl Downloader<'_> {
     }
 
     /// Returns only if the pull must stop.
-    async fn watch_disk(&self, limit: DiskLimit, before: &Disk) -> Fault {
-        let (started, mut watch) = (Instant::now(), DiskWatch::new(limit, before));
+    async fn watch_disk(&self, limit: DiskLimit, before: Disk) -> Fault {
+        let (started, mut watch) = (Instant::now(), DiskWatch::new(limit, &before));
         while !self.is_stopping.get() {
-            match watch.measured(started.elapsed(), &self.runtime.disk().unwrap_or(*before)) {
+            match watch.measured(started.elapsed(), &self.runtime.disk().unwrap_or(before)) {
                 Next::MeasureIn(pause) => sleep(pause).await,
                 Next::Stop => self.is_stopping.set(true),
             }
         }
-        limit.stopped(before)
+        limit.stopped(&before)
     }
 
     /// Notes the pull's compressed size in `bytes`, and returns only if that cannot fit.

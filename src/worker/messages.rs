@@ -10,6 +10,10 @@ impl std::fmt::Debug for AuthConfig {
     }
 }
 
+pub mod containers {
+    tonic::include_proto!("containerd.services.containers.v1");
+}
+
 pub mod content {
     tonic::include_proto!("containerd.services.content.v1");
 }

@@ -9,24 +9,31 @@ mod disk;
 mod download;
 pub mod launcher;
 mod messages;
+mod pins;
 mod pull;
 mod relay;
 mod remove;
+mod share;
 #[cfg(test)]
 mod tests;
 mod trivy;
 mod usage;
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::ExitCode;
 
 use jiff::Timestamp;
 
 use self::cri::Runtime;
+use self::pull::Peers;
+use self::share::{Channel, Sharing};
 use self::usage::Usage;
+use crate::https;
 use crate::protocol::{
-    Fault, Item, ORDER_DIR, ORDER_FILE, ORDER_LIFE, Order, Reason, Record, SECRETS_DIR, SOCKET_PATH, Task, clip, size,
+    CHANNEL_DIR, ChannelTerms, Fault, Item, ORDER_DIR, ORDER_FILE, ORDER_LIFE, Order, PEER_PORT, POD_IP_VARIABLE,
+    PullTask, Reason, Record, SECRETS_DIR, SOCKET_PATH, Task, clip, size,
 };
 
 const TERMINATION_LOG: &str = "/dev/termination-log";
@@ -38,13 +45,28 @@ pub async fn run() -> ExitCode {
         prepared = prepare() => prepared,
         () = &mut stopped => return ExitCode::FAILURE,
     };
-    let record = match prepared {
-        Ok((order, runtime)) => match carry_out_until(stopped, &runtime, &order.task, Path::new(SECRETS_DIR)).await {
-            Some(record) => record,
-            None => return ExitCode::FAILURE,
-        },
-        Err(fault) => Record::stopped_by(fault),
+    let (order, runtime) = match prepared {
+        Ok(prepared) => prepared,
+        Err(fault) => return conclude(&Record::stopped_by(fault)),
     };
+    let pull_task = if let Task::Pull(task) = &order.task { Some(task) } else { None };
+    let channel =
+        pull_task.and_then(|task| task.channel.as_ref()).map(|terms| open_channel(terms).map_err(|it| it.to_string()));
+    let sharing =
+        pull_task.zip(channel.as_ref()).and_then(|(task, it)| Sharing::new(&runtime, task, it.as_ref().ok()?));
+    let (peers, mut exit_code) = (Peers { channel: channel.as_ref(), sharing }, ExitCode::FAILURE);
+    let work = async {
+        exit_code = conclude(&carry_out(&runtime, &order.task, Path::new(SECRETS_DIR), &peers).await);
+        if let Some(sharing) = &peers.sharing {
+            sharing.serve().await;
+        }
+    };
+    run_until(stopped, work, &runtime).await;
+    exit_code
+}
+
+/// Reports the result, in the log and in the termination message.
+fn conclude(record: &Record) -> ExitCode {
     if let Some(fault) = &record.summary.fault {
         say(&fault.to_string());
     }
@@ -56,6 +78,11 @@ pub async fn run() -> ExitCode {
     if record.summary.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
+fn open_channel(terms: &ChannelTerms) -> Result<Channel, https::Error> {
+    let address = SocketAddr::new(std::env::var(POD_IP_VARIABLE)?.parse()?, PEER_PORT);
+    Channel::open(terms, Path::new(CHANNEL_DIR), address)
+}
+
 async fn prepare() -> Result<(Order, Runtime), Fault> {
     let text = std::fs::read_to_string(Path::new(ORDER_DIR).join(ORDER_FILE));
     let order = text.map_err(|error| format!("the order cannot be read: {error}")).and_then(|text| Order::parse(&text));
@@ -65,32 +92,33 @@ async fn prepare() -> Result<(Order, Runtime), Fault> {
     Ok((order, runtime))
 }
 
-/// Returns `None` if `stopped` comes first. What the unfinished pulls have written is then freed.
-async fn carry_out_until(
-    stopped: impl Future<Output = ()>,
-    runtime: &Runtime,
-    task: &Task,
-    secrets: &Path,
-) -> Option<Record> {
+/// Does `work`, unless `stopped` comes first. Then it frees what unfinished pulls have written, and what was served.
+async fn run_until(stopped: impl Future<Output = ()>, work: impl Future<Output = ()>, runtime: &Runtime) {
     tokio::select! {
-        record = carry_out(runtime, task, secrets) => return Some(record),
+        () = work => {}
         () = stopped => {}
     }
-    runtime.containerd.as_ref()?.release_all().await;
-    None
+    if let Some(containerd) = &runtime.containerd {
+        containerd.release_all().await;
+    }
 }
 
-async fn carry_out(runtime: &Runtime, task: &Task, secrets: &Path) -> Record {
+async fn carry_out<'a>(runtime: &'a Runtime, task: &Task, secrets: &Path, peers: &Peers<'a>) -> Record {
     let (began, mut usage, mut record) = (Timestamp::now(), Usage::default(), Record::default());
     let outcome = match task {
-        Task::Pull(task) => pull::pull(runtime, task, secrets, &mut record).await,
-        Task::Measure { images, known } => pull::measure(runtime, images, known, &mut record).await,
+        Task::Pull(task) => pull::pull(runtime, task, secrets, peers, &mut record).await,
+        Task::Measure { images, known, .. } => pull::measure(runtime, images, known, &mut record).await,
         Task::Survey(selection) => remove::survey(runtime, &mut usage, selection, &mut record).await,
         Task::Trivy(task) => trivy::scan(runtime, task, &mut record).await,
         Task::Relay(selection) => relay::relay(runtime, &mut usage, selection, &mut record).await,
         Task::Remove(task) => remove::remove(runtime, &mut usage, task, &mut record).await,
     };
     record.summary.fault = outcome.err();
+    if let Task::Pull(PullTask { pins: Some(pins), .. }) | Task::Measure { pins: Some(pins), .. } = task
+        && let Err(fault) = pins::set(runtime, pins).await
+    {
+        pull::warn(&mut record, "", fault);
+    }
     let snapshot = usage.snapshot(runtime, began).await;
     record.node = snapshot.inspect_err(|fault| say(&format!("no image list: {fault}"))).ok();
     if let (Task::Measure { .. }, Some(snapshot)) = (task, &mut record.node) {

@@ -5,10 +5,12 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use futures::StreamExt;
+use futures::future::OptionFuture;
 
 use super::credentials::{Keyring, PullSecrets};
 use super::cri::{Inspected, Runtime};
 use super::download::{Downloader, Failure};
+use super::share::{Channel, Sharing};
 use super::{print_line, report, say};
 use crate::image::{PullFailure, Reference};
 use crate::protocol::{Fault, Fetch, ImageFault, ImageToPull, Item, Outcome, PullTask, Reason, Record, id_mark};
@@ -31,8 +33,8 @@ enum Fetched {
     Failed(Fault),
 }
 
-struct Pulls<'a> {
-    downloader: Downloader<'a>,
+struct Pulls<'a, 's> {
+    downloader: Downloader<'a, 's>,
     /// The IDs of the node's images. A second name for one of them downloads nothing.
     held: RefCell<HashSet<String>>,
     /// Registries that have answered 429 to this task.
@@ -42,14 +44,21 @@ struct Pulls<'a> {
     downloads: Cell<usize>,
 }
 
-pub async fn pull(runtime: &Runtime, task: &PullTask, secrets: &Path, record: &mut Record) -> Result<(), Fault> {
+pub async fn pull<'s>(
+    runtime: &'s Runtime,
+    task: &PullTask,
+    secrets: &Path,
+    peers: &Peers<'s>,
+    record: &mut Record,
+) -> Result<(), Fault> {
+    let (channel, sharing) = (peers.channel.and_then(|opened| opened.as_ref().ok()), peers.sharing.as_ref());
     // The kubelet, too, goes on without a Secret that it cannot use.
     let PullSecrets { keyring, faults } = Keyring::read(secrets, &task.secrets);
     for fault in faults {
         warn(record, "", fault);
     }
     let pulls = Pulls {
-        downloader: Downloader { runtime, keyring: &keyring, task, is_stopping: Cell::new(false) },
+        downloader: Downloader { runtime, keyring: &keyring, task, channel, sharing, is_stopping: Cell::new(false) },
         held: RefCell::new(runtime.images().await?.into_iter().map(|image| image.id).collect()),
         rate_limited: RefCell::default(),
         promised_bytes: Cell::new(0),
@@ -59,24 +68,70 @@ pub async fn pull(runtime: &Runtime, task: &PullTask, secrets: &Path, record: &m
     smallest_first.sort_by_key(|wanted| wanted.bytes);
     let fetches = smallest_first.into_iter().map(async |wanted| (wanted, pulls.fetch(wanted).await));
     let mut fetches = futures::stream::iter(fetches).buffer_unordered(AT_ONCE);
-    let mut stopped = Vec::new();
+    let (mut stopped, mut for_kubelet) = (Vec::new(), Vec::new());
+    let mut finish = |wanted, fetched| match fetched {
+        Fetched::LeftToKubelet(before) if sharing.is_some() => for_kubelet.push((wanted, before)),
+        fetched => pulls.finish(wanted, fetched, record),
+    };
     while let Some((wanted, fetched)) = fetches.next().await {
         match fetched {
             Fetched::NoRoom { bytes, .. } => stopped.push((bytes.or(wanted.bytes), wanted, fetched)),
-            fetched => pulls.finish(wanted, fetched, record),
+            fetched => finish(wanted, fetched),
         }
     }
-    // These may have lacked room only because they ran together.
+    // These may have lacked room only because they ran together, or because of the layers that are kept for peers.
     let ran_together = pulls.downloads.get() > 1;
     stopped.sort_by_key(|(bytes, wanted, _)| (bytes.unwrap_or(u64::MAX), wanted.index));
     for (_, wanted, first_try) in stopped {
         pulls.downloader.is_stopping.set(false);
-        pulls.finish(wanted, if ran_together { pulls.fetch(wanted).await } else { first_try }, record);
+        if let Some(sharing) = sharing {
+            sharing.release_kept().await;
+        }
+        finish(wanted, if ran_together { pulls.fetch(wanted).await } else { first_try });
+    }
+    pulls.downloader.is_stopping.set(false);
+    let prepared =
+        for_kubelet.into_iter().map(async |(wanted, before)| (wanted, pulls.prepare_for_kubelet(wanted, before).await));
+    for (wanted, fetched) in futures::future::join_all(prepared).await {
+        pulls.finish(wanted, fetched, record);
+    }
+    record.summary.bytes_from_peers = channel.map_or(0, Channel::bytes_from_peers);
+    if let Some(fault) = peers.warning(runtime, task, record) {
+        warn(record, "", fault);
     }
     Ok(())
 }
 
-impl Pulls<'_> {
+/// A pulling worker's ways to the manager and to its peers, as far as it has them.
+#[derive(Default)]
+pub struct Peers<'a> {
+    /// With the cause, if it could not be opened.
+    pub channel: Option<&'a Result<Channel, String>>,
+    pub sharing: Option<Sharing<'a>>,
+}
+
+impl Peers<'_> {
+    /// Says why a node took from the registry what it was meant to share.
+    fn warning(&self, runtime: &Runtime, task: &PullTask, record: &Record) -> Option<Fault> {
+        let terms = task.channel.as_ref().filter(|terms| terms.shares)?;
+        let has_pulled_much =
+            record.items.iter().any(|it| it.outcome == Outcome::Pulled && it.bytes >= terms.min_bytes);
+        let may_be_large = |it: &&ImageToPull| it.bytes.is_none_or(|bytes| bytes >= terms.min_bytes);
+        let has_left_much =
+            task.images.iter().filter(may_be_large).any(|it| record.summary.for_kubelet.contains(&it.index));
+        let problem = match self.channel? {
+            _ if runtime.containerd.is_none() => {
+                format!("the runtime is {}, and only containerd can share", runtime.name)
+            }
+            Ok(channel) => channel.problem()?,
+            Err(cause) => format!("the worker has no key: {cause}"),
+        };
+        let message = format!("the node pulls from the registry, and not from other nodes: {problem}");
+        (has_pulled_much || has_left_much).then(|| Fault::new(Reason::SharingUnavailable, message))
+    }
+}
+
+impl Pulls<'_, '_> {
     async fn fetch(&self, wanted: &ImageToPull) -> Fetched {
         self.try_fetch(wanted).await.unwrap_or_else(Fetched::Failed)
     }
@@ -147,6 +202,16 @@ impl Pulls<'_> {
                 Fetched::LeftToKubelet(before)
             }
             Err(fault) => Fetched::NoRoom { fault, bytes: None, before },
+        }
+    }
+
+    /// Takes from peers what the kubelet would otherwise download.
+    async fn prepare_for_kubelet(&self, wanted: &ImageToPull, before: Option<Inspected>) -> Fetched {
+        let guard = async |bytes| self.downloader.guard_receiving(bytes).await;
+        let prepared = OptionFuture::from(self.downloader.sharing.map(|it| it.prepare_for_kubelet(wanted, guard)));
+        match prepared.await {
+            Some(Err(fault)) => Fetched::Failed(fault),
+            Some(Ok(())) | None => Fetched::LeftToKubelet(before),
         }
     }
 
@@ -254,7 +319,7 @@ fn node_architecture() -> Option<&'static str> {
     }
 }
 
-fn warn(record: &mut Record, image: &str, fault: Fault) {
+pub fn warn(record: &mut Record, image: &str, fault: Fault) {
     say(&format!("Warning {image} {fault}"));
     record.summary.warnings.push(ImageFault { index: None, image: image.to_owned(), fault });
 }

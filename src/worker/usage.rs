@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::cri::Runtime;
 use super::messages::{Container, ContainerState};
+use super::pins;
 use crate::image::{Name, Reference, StoredImage};
 use crate::protocol::{Fault, PULL_CONTAINER, Snapshot};
 
@@ -92,10 +93,11 @@ impl Usage {
     pub async fn snapshot(&mut self, runtime: &Runtime, began: jiff::Timestamp) -> Result<Snapshot, Fault> {
         let used = self.look(runtime).await?;
         let taken = Some(jiff::Timestamp::now());
-        let images = runtime.images().await?.into_iter().map(StoredImage::from);
-        let (in_use, unused) = images.partition(|image| used.why(image).is_some());
+        let images = runtime.images().await?;
+        let (pins, cannot_pin) = (pins::list(runtime, &images).await, pins::pinning_service(runtime).is_none());
+        let (in_use, unused) = images.into_iter().map(StoredImage::from).partition(|image| used.why(image).is_some());
         let pinned_tags = self.pinned_tags.iter().take(MAX_PINNED_TAGS).cloned().collect();
-        Ok(Snapshot { began: Some(began), taken, in_use, unused, disk: runtime.disk(), pinned_tags })
+        Ok(Snapshot { began: Some(began), taken, in_use, unused, disk: runtime.disk(), pinned_tags, pins, cannot_pin })
     }
 }
 

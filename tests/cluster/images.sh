@@ -6,6 +6,8 @@
 #   private.test       wants the password below
 #   cloud.test         the same registry; the kubelets have its password, as with a cloud's credential provider
 #   gate0.test ... gate7.test   ports 5010 to 5017, where a test may listen (local driver)
+#   slow0.test ... slow5.test   ports 5020 to 5025, where a test may put a slow way to the open registry (local driver)
+#   slow-cloud0.test ...        the same ports, for a slow way to cloud.test
 #   mirrored.test      as cloud.test, behind a mirror on gate6.test's port, which is dead unless a test listens (local driver)
 #   dead-mirror.test   as cloud.test, behind a mirror on gate7.test's port, which is always dead (local driver)
 
@@ -36,7 +38,8 @@ write_htpasswd() { echo "$HTPASSWD" >"$1"; }
 
 kubelet_credentials() {
   jq -n --arg login "$LOGIN" \
-    '{auth: ($login | @base64)} | {auths: {"cloud.test": ., "mirrored.test": ., "dead-mirror.test": .}}'
+    '{auth: ($login | @base64)} as $auth | $ARGS.positional | {auths: map({(.): $auth}) | add}' \
+    --args cloud.test mirrored.test dead-mirror.test slow-cloud{0..5}.test
 }
 
 # copy_image SOURCE REFERENCE: a reference with no registry goes to the open one.
@@ -44,24 +47,31 @@ copy_image() {
   local -a options=("${PUSH_OPTIONS[@]}")
   local target=$PUSH_OPEN/${2#"$REGISTRY"/}
   case $2 in
-    private.test/* | cloud.test/* | mirrored.test/* | dead-mirror.test/*)
+    private.test/* | cloud.test/* | mirrored.test/* | dead-mirror.test/* | slow-cloud?.test/*)
       target=$PUSH_PRIVATE/${2#*/}; options+=(--dest-creds "$LOGIN") ;;
-    gate?.test/* | docker.io/* | ghcr.io/*) target=$PUSH_OPEN/${2#*/} ;;
+    gate?.test/* | slow?.test/* | docker.io/* | ghcr.io/*) target=$PUSH_OPEN/${2#*/} ;;
   esac
   inside skopeo --insecure-policy copy -q "${options[@]}" "$1" "docker://$target"
 }
 
-# push REFERENCE ROOTFS [ENTRYPOINT...]: makes a one-layer image of a folder, with an ID of its own.
+# push REFERENCE ROOTFS [ENTRYPOINT...]: makes an image with an ID of its own. ROOTFS has a folder for each layer,
+# with colons between them.
 push() {
-  local reference=$1 rootfs=$2 work; shift 2; work=$(mktemp -d)
-  tar -C "$rootfs" --owner=0 --group=0 --mtime=@0 --sort=name -cf "$work/layer.tar" .
-  jq -n --arg layer "sha256:$(sha256sum "$work/layer.tar" | cut -c1-64)" --arg push "$reference $work" \
+  local reference=$1 work folder; work=$(mktemp -d)
+  local -a folders layers=()
+  IFS=: read -ra folders <<<"$2"; shift 2
+  for folder in "${folders[@]}"; do
+    layers+=("layer${#layers[@]}.tar")
+    tar -C "$folder" --owner=0 --group=0 --mtime=@0 --sort=name -cf "$work/${layers[-1]}" .
+  done
+  jq -n --arg hashes "$(cd "$work" && sha256sum "${layers[@]}" | cut -c1-64)" --arg push "$reference $work" \
     --arg architecture "${IMAGE_ARCH:-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')}" --arg user "${IMAGE_USER:-}" \
-    '{architecture: $architecture, os: "linux", created: (now | todate), rootfs: {type: "layers", diff_ids: [$layer]},
+    '{architecture: $architecture, os: "linux", created: (now | todate), rootfs: {type: "layers",
+      diff_ids: ($hashes | split("\n") | map("sha256:" + .))},
       config: {Entrypoint: $ARGS.positional, User: $user, Env: ["PATH=/usr/local/bin:/usr/bin:/bin"], Labels: {push: $push}}}' \
     --args -- "$@" >"$work/config.json"
-  echo '[{"Config":"config.json","Layers":["layer.tar"]}]' >"$work/manifest.json"
-  tar -C "$work" -cf "$work/image.tar" manifest.json config.json layer.tar
+  jq -n '[{Config: "config.json", Layers: $ARGS.positional}]' --args "${layers[@]}" >"$work/manifest.json"
+  tar -C "$work" -cf "$work/image.tar" manifest.json config.json "${layers[@]}"
   copy_image "docker-archive:$work/image.tar" "$reference"
   rm -rf "$work"
 }

@@ -96,9 +96,13 @@ role_node_inner() {
   mount --make-rshared /
   mirrors "$root/hosts" "$PUSH_OPEN" "$PUSH_PRIVATE"
   for h in {0..7}; do mirror "$root/hosts" "gate$h.test" "$CP_IP:501$h"; done
+  for h in {0..5}; do
+    mirror "$root/hosts" "slow$h.test" "$CP_IP:502$h"; mirror "$root/hosts" "slow-cloud$h.test" "$CP_IP:502$h"
+  done
   mirror_with_upstream "$root/hosts" mirrored.test "$CP_IP:5016" "$PUSH_PRIVATE"
   mirror_with_upstream "$root/hosts" dead-mirror.test "$CP_IP:5017" "$PUSH_PRIVATE"
-  mkdir -p /var/lib/kubelet; kubelet_credentials >/var/lib/kubelet/config.json
+  mkdir -p /var/lib/kubelet
+  [ "${CLUSTER_NODE_CREDENTIALS:-}" = none ] || kubelet_credentials >/var/lib/kubelet/config.json
   echo "nameserver 127.0.0.1" >"$root/resolv.conf"; mount --bind "$root/resolv.conf" /etc/resolv.conf
   cat >"$root/cni/10-pods.conflist" <<E
 {"cniVersion":"1.0.0","name":"pods","plugins":[{"type":"ptp",
@@ -121,6 +125,7 @@ oomScoreAdj: 0
 maxPods: ${CLUSTER_NODE_PODS:-110}
 serializeImagePulls: $([ "$i" = 1 ] && echo true || echo false)
 evictionPressureTransitionPeriod: 5s
+imageMinimumGCAge: ${CLUSTER_NODE_IMAGE_AGE:-2m}
 $(disk_thresholds)
 E
   supervise "$node-containerd" containerd --config "$root/containerd.toml" &

@@ -9,6 +9,7 @@ mod job;
 mod kueue;
 mod limits;
 mod policy;
+mod share;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod upgrade;

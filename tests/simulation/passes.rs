@@ -9,7 +9,7 @@ use stowage::context::ClusterState;
 use stowage::controllers::job::inventory;
 use stowage::controllers::job::names::pod_name;
 use stowage::controllers::job::order::{Inputs, PodBuilder};
-use stowage::controllers::job::view::PodReports;
+use stowage::controllers::job::view::{PodReports, WorkerState};
 use stowage::controllers::{check, job, list, policy, schedule, workload};
 use stowage::pods::{Pod, State, WORKER};
 use stowage::protect::{Protection, TenantImages};
@@ -38,10 +38,10 @@ impl Sim {
 
     fn read_reports(&mut self, state: &ClusterState, name: &str) -> Option<Pass> {
         let (job, mut reports, mut pass) = (state.jobs.get(name)?, PodReports::default(), Pass::default());
-        for log in job::view::logs_to_read(job, job::view::task_pods(state, job), self.now()) {
+        for log in job::view::logs_to_read(job, job::view::task_pods(state, job), &reports.landed, self.now()) {
             let uid = &log.pod.metadata.uid;
             let record = self.manager.logs.get(uid).cloned().unwrap_or_else(|| self.read_log(name, &log.pod));
-            if log.exited.is_some() {
+            if matches!(log.state, WorkerState::Exited(_)) {
                 self.manager.logs.insert(uid.clone(), record.clone());
             }
             reports.add_record(&log, record);

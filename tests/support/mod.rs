@@ -5,6 +5,7 @@ mod failing_registry;
 mod gate;
 mod manager;
 mod nodes;
+mod slow_registry;
 pub mod stand_in;
 pub mod team;
 
@@ -14,6 +15,7 @@ pub use gate::Gate;
 pub use manager::*;
 pub use nodes::*;
 pub use serde_json::{Value, json};
+pub use slow_registry::{MIB, SlowRegistry};
 
 use std::io::Write;
 use std::process::{Command, Stdio};

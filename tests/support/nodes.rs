@@ -132,6 +132,39 @@ pub fn image_of(name: &str, files: &[(&str, &[u8])], entrypoint: &[&str]) -> Str
     name.to_owned()
 }
 
+/// A layer of random data, which images can have in common.
+#[derive(Clone, Copy)]
+pub struct Layer {
+    seed: u64,
+    pub bytes: u64,
+}
+
+impl Layer {
+    pub fn of(mebibytes: u64) -> Self {
+        Self { seed: fastrand::u64(..), bytes: mebibytes << 20 }
+    }
+}
+
+/// Pushes an image of these layers, which has no program to run.
+pub fn layered(name: &str, layers: &[Layer]) -> String {
+    use std::io::Write;
+    use std::os::unix::fs::PermissionsExt;
+    let folder = |layer: &Layer| {
+        let (root, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(layer.seed));
+        std::fs::set_permissions(root.path(), PermissionsExt::from_mode(0o755)).unwrap();
+        let mut file = std::fs::File::create(root.path().join(layer.seed.to_string())).unwrap();
+        let mut block = vec![0; 1 << 20];
+        // gzip looks back only 32 KiB, so a repeated block does not compress.
+        random.fill(&mut block);
+        (0..layer.bytes >> 20).for_each(|_| file.write_all(&block).unwrap());
+        root
+    };
+    let folders: Vec<_> = layers.iter().map(folder).collect();
+    let paths: Vec<_> = folders.iter().map(|folder| folder.path().to_str().unwrap()).collect();
+    cluster(&["push", name, &paths.join(":")]);
+    name.to_owned()
+}
+
 /// A static busybox, for [`image_of`].
 pub fn busybox() -> Vec<u8> {
     let tools = std::env::var("CLUSTER_TOOLS").unwrap_or("/var/tmp/stowage-tools".to_owned());

@@ -24,6 +24,14 @@ maxDiskPercent: 83
 # node's version strings.
 runtimeSocket: ""
 
+share:
+  # Let the nodes of a job take layers from each other, unless the job or policy says otherwise.
+  enabled: true
+  # A node that lacks less than this of an image takes it from the registry.
+  minSize: 64Mi
+  # Let only Stowage's workers reach the port at which a worker serves layers.
+  networkPolicy: true
+
 worker:
   priorityClassName: ""
   # Where SELinux is enforcing, spc_t lets the worker reach the socket.

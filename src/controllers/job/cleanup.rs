@@ -1,25 +1,66 @@
-//! Which of a job's pods to delete. Pure.
+//! Which of a job's pods to delete, and which to let run on. Pure.
 
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use serde_json::json;
 
-use super::names::pod_name;
+use super::names::{companion_name, pod_name};
 use super::view::View;
 use crate::api::{Duration, Kind, NodeTask, Target};
 use crate::cluster::{Effect, Requeue};
-use crate::pods::{ORDER_MAP_ANNOTATION, Pod, State};
+use crate::limits::Work;
+use crate::pods::{MANAGER_ANNOTATION, ORDER_MAP_ANNOTATION, Pod, State};
 
 const KEPT_PODS: usize = 50;
 /// How long a pod that succeeded stays for its log. One that failed stays as long as its job.
 const SUCCESS_KEPT: Duration = Duration::seconds(30 * 60);
+/// How long after its job's end a worker that served has to free its layers and exit.
+const LEAVING: Duration = Duration::seconds(15);
 
-/// Deletes the pods that no task needs, except for some that have ended, which stay for their logs.
-pub fn delete_spare_pods(view: &View<'_>, tasks: &[NodeTask], requeue: &mut Requeue, now: Timestamp) -> Vec<Effect> {
-    let needed: BTreeSet<_> = tasks.iter().map(|task| pod_name(view.job, task)).collect();
-    let is_spare = |pod: &&Pod| !needed.contains(&pod.metadata.name) && !pod.metadata.is_deleting();
-    let (ended, mut unwanted): (Vec<_>, Vec<_>) =
-        view.pods.values().copied().filter(is_spare).partition(|pod| pod.has_ended());
+/// `job_end` is when the job finished, if it has.
+pub fn tidy_pods(
+    view: &View<'_>,
+    tasks: &[NodeTask],
+    job_end: Option<Timestamp>,
+    requeue: &mut Requeue,
+    now: Timestamp,
+) -> Vec<Effect> {
+    let names = |task| [Some(pod_name(view.job, task)), companion_name(view.job, task)];
+    let needed: BTreeSet<_> = tasks.iter().flat_map(names).flatten().collect();
+    let (mut effects, mut spare) = (Vec::new(), Vec::new());
+    for pod in view.pods.values().copied().filter(|pod| !pod.metadata.is_deleting()) {
+        let is_labelled = Work::of_worker(&pod.metadata) == Work::Serve;
+        let may_serve = pod.is_live() && (is_labelled || view.reports.landed.contains(&pod.metadata.uid));
+        if needed.contains(&pod.metadata.name) {
+            effects.extend(point_at_this_manager(view, pod));
+        } else if may_serve && !job_end.is_some_and(|end| requeue.reached_or_requeue(LEAVING.after(end), now)) {
+            effects.extend(point_at_this_manager(view, pod));
+            effects.extend((!is_labelled).then(|| label_as_serving(pod)));
+        } else {
+            spare.push(pod);
+        }
+    }
+    effects.extend(delete_spare_pods(view, spare, requeue, now));
+    effects
+}
+
+/// For a worker that an earlier manager started.
+fn point_at_this_manager(view: &View<'_>, pod: &Pod) -> Option<Effect> {
+    let (old, new) = (pod.metadata.annotations.get(MANAGER_ANNOTATION)?, view.settings.endpoint.as_ref()?);
+    let patch = || json!({"metadata": {"annotations": {MANAGER_ANNOTATION: new}}});
+    (old != new && pod.is_live()).then(|| Effect::Patch(Kind::POD.target(&pod.metadata), patch()))
+}
+
+/// From then on it counts against neither `parallelism` nor `maxNodes`, and gives way to other tasks.
+fn label_as_serving(pod: &Pod) -> Effect {
+    let (key, value) = Work::Serve.label();
+    Effect::Patch(Kind::POD.target(&pod.metadata), json!({"metadata": {"labels": {key: value}}}))
+}
+
+/// Some of those that have ended stay for their logs.
+fn delete_spare_pods(view: &View<'_>, spare: Vec<&Pod>, requeue: &mut Requeue, now: Timestamp) -> Vec<Effect> {
+    let (ended, mut unwanted): (Vec<_>, Vec<_>) = spare.into_iter().partition(|pod| pod.has_ended());
     let (timeout, mut kept) = (view.job.effective_spec().pace.node_timeout, Vec::new());
     for pod in ended {
         if !pod.has_failed() && requeue.reached_or_requeue(SUCCESS_KEPT.after(exit_time(pod, timeout)), now) {

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 
 use super::results::Results;
 use crate::api::{
-    Columns, Duration, ImageJob, ImageJobSpec, ImageJobStatus, Mode, Phase, Problem, Reason, text, whole_seconds,
+    Columns, Duration, ImageJob, ImageJobSpec, ImageJobStatus, Mode, Phase, Problem, PullRow, Reason, text,
+    whole_seconds,
 };
 use crate::cluster::Effect;
 use crate::cluster::metrics::JobEnd;
@@ -68,6 +69,8 @@ pub fn describe(job: &ImageJob, status: &mut ImageJobStatus, waiting_cause: Opti
         nodes: format!("{}/{}", status.succeeded, status.desired),
         pulled: text::size(status.bytes_pulled),
         freed: text::size(status.bytes_freed),
+        pulling: PullRow::column(&status.pulling),
+        from_peers: if status.bytes_from_peers == 0 { String::new() } else { text::size(status.bytes_from_peers) },
     });
     if job.spec.is_some() {
         let lifetime = spec.ttl_seconds_after_finished.map(|ttl| Duration::seconds(ttl.into()));

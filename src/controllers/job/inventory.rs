@@ -118,6 +118,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
         job: visit.job.to_owned(),
         image_count: visit.snapshot.images().count() as u64,
         disk: visit.snapshot.disk,
+        cannot_pin: visit.snapshot.cannot_pin,
         images: images(old, visit),
         removals,
         losses,
@@ -219,7 +220,13 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     let (pulled, present, time) = (visit.ids(Outcome::Pulled), visit.ids(Outcome::Present), whole_seconds(visit.time));
     let entry = |image: &StoredImage, in_use: bool| {
         let old = before.get(image.id.as_str());
+        let pinned_by = match &visit.snapshot.pins {
+            Some(pins) => pins.get(&image.id).cloned(),
+            None => old.filter(|old| old.pinned).map(|old| old.pinned_by.clone()),
+        };
         InventoryImage {
+            pinned: pinned_by.is_some(),
+            pinned_by: pinned_by.unwrap_or_default(),
             id: text::clip(&image.id, 80),
             names: image.names().map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect(),
             pulled_as: visit.unlisted_names(image, old.copied()),
@@ -235,7 +242,7 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     images.sort_by_cached_key(|image| {
         let id = image.id.as_str();
         (
-            !pulled.contains(id) && !present.contains(id),
+            !pulled.contains(id) && !present.contains(id) && image.pinned_by.is_empty(),
             !before.contains_key(id),
             Reverse(image.bytes),
             image.id.clone(),
@@ -243,7 +250,8 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     });
     let mut room = MAX_NAME_BYTES;
     images.retain(|image| {
-        let bytes: usize = image.names.iter().chain(&image.pulled_as).map(|name| name.len() + 3).sum();
+        let bytes: usize =
+            image.names.iter().chain(&image.pulled_as).chain(&image.pinned_by).map(|name| name.len() + 3).sum();
         let fits = bytes <= room;
         if fits {
             room -= bytes;

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use super::inventory::{self, Visit};
-use super::view::WorkerLog;
+use super::view::{WorkerLog, WorkerState};
 use crate::cluster::{Error, Triggers, with_timeout};
 use crate::context::Context;
 use crate::pods::WORKER;
@@ -33,12 +33,12 @@ type Read = Shared<BoxFuture<'static, Option<Record>>>;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ReadKey {
     pod_uid: String,
-    has_exited: bool,
+    state: WorkerState,
 }
 
 impl ReadKey {
     fn of(log: &WorkerLog) -> Self {
-        Self { pod_uid: log.pod.metadata.uid.clone(), has_exited: log.exited.is_some() }
+        Self { pod_uid: log.pod.metadata.uid.clone(), state: log.state }
     }
 }
 
@@ -103,24 +103,32 @@ impl LogReader {
 }
 
 /// Reads a worker's record, and puts its image list into the node's inventory before the job counts the node.
-async fn collect(context: &Context, job: &str, WorkerLog { pod, exited }: &WorkerLog) -> Option<Record> {
+async fn collect(context: &Context, job: &str, WorkerLog { pod, state }: &WorkerLog) -> Option<Record> {
     let (api, meta) = (&context.api, &pod.metadata);
     let pods = api.namespaced::<Pod>(&meta.namespace);
     let params = LogParams { container: Some(WORKER.to_owned()), limit_bytes: Some(LOG_LIMIT), ..LogParams::default() };
-    let log = match with_retries(|| with_timeout(pods.logs(&meta.name, &params))).await {
+    let read = async || {
+        let log = with_timeout(pods.logs(&meta.name, &params)).await?;
+        // A worker's report can overtake its log line.
+        let is_early = *state == WorkerState::Landed && Record::from_log(&log).is_none();
+        if is_early { Err(Error::Unanswered("the log has no record yet".to_owned())) } else { Ok(log) }
+    };
+    let log = match with_retries(read).await {
         Ok(log) => log,
         Err(error) => {
             tracing::warn!(%error, "cannot read a log");
             return None;
         }
     };
-    let (Some(exited), Some(mut record)) = (exited, Record::from_log(&log)) else {
-        return Some(Record::from_partial_lines(&log));
+    let (ended, mut record) = match (state, Record::from_log(&log)) {
+        (WorkerState::Exited(time), Some(record)) => (*time, record),
+        (WorkerState::Landed, Some(record)) => (Timestamp::now(), record),
+        _ => return Some(Record::from_partial_lines(&log)),
     };
     drop(log);
     let node = context.nodes.get(&pod.node).filter(|node| node.has_run(meta));
     if let (Some(snapshot), Some(node)) = (record.node.take(), node) {
-        let visit = Visit::new(job, meta, *exited, &snapshot, &record.items, Timestamp::now());
+        let visit = Visit::new(job, meta, ended, &snapshot, &record.items, Timestamp::now());
         if let Err(error) = with_retries(|| inventory::refresh(api, &node, &visit)).await {
             tracing::warn!(%error, "cannot refresh the inventory");
         }

@@ -5,12 +5,14 @@
 mod cleanup;
 mod conclusion;
 pub mod inventory;
+mod key;
 mod logs;
 pub mod names;
 mod node_task;
 pub mod order;
 pub mod plan;
 pub mod protection;
+mod pulling;
 mod pulls;
 mod rate_limit;
 mod results;
@@ -33,7 +35,7 @@ use tracing::instrument;
 
 use self::logs::LogReader;
 use self::order::{Inputs, PodBuilder};
-use self::view::{PodReports, View, asker};
+use self::view::{PodReports, View, WorkerState, asker};
 use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason};
 use crate::cluster::{Applied, Effect, Error, ObjectKey, Requeue, Triggers, with_timeout};
 use crate::context::Context;
@@ -50,7 +52,7 @@ struct JobContext {
     shared: Arc<Context>,
     triggers: Arc<Triggers>,
     logs: LogReader,
-    /// By the job's name. Anything here can be read again.
+    /// By the job's UID. Anything here can be read or made again.
     reports: Mutex<BTreeMap<String, PodReports>>,
 }
 
@@ -71,8 +73,10 @@ pub async fn run(shared: Arc<Context>) {
 async fn reconcile(job: Arc<ObjectKey>, context: Arc<JobContext>) -> Result<Action, Error> {
     let outcome = context.triggers.paced(&job, observe_plan_apply(job.name(), &context)).await;
     if context.shared.jobs.get(job.name()).is_none_or(|job| job.is_finished()) {
-        context.reports.lock().remove(job.name());
+        let jobs = context.shared.jobs.all();
+        context.reports.lock().retain(|uid, _| jobs.values().any(|job| job.metadata.uid == *uid && !job.is_finished()));
         context.logs.forget(job.name());
+        context.shared.workers.forget(job.name());
         context.shared.api.slots.write().withdraw(&asker(job.name()));
     }
     outcome
@@ -102,6 +106,10 @@ async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue,
     };
     planned.plan.log();
 
+    if let Some(progress) = planned.plan.status.as_ref().and_then(|status| status.progress.as_ref()) {
+        shared.workers.of(&job, |workers| progress.tasks.iter().for_each(|task| workers.note_task(task)));
+    }
+
     // The status records each task before its pod is created, so that a restart loses no pod.
     if let Some(status) = &planned.plan.status {
         api.apply_status(&Kind::IMAGE_JOB.target(&job.metadata), status).await?;
@@ -120,27 +128,42 @@ async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue,
     Ok(planned.plan.requeue.with_pause(Duration::milliseconds(status.desired.clamp(0, 200).cast_unsigned() * 5)))
 }
 
-/// Reads what the caches do not hold: workers' logs, the Warnings about pods that do not start, and a PodTemplate.
+/// Reads what the caches do not hold: workers' reports and logs, the Warnings about pods that do not start, and a
+/// PodTemplate. A job that is about to begin also gets its key here.
 async fn read_reports(job: &ImageJob, context: &JobContext) -> Result<PodReports, Error> {
     let (name, api, now) = (&job.metadata.name, &context.shared.api, Timestamp::now());
-    let namespace = context.shared.eraser.settings().namespace.clone();
+    let settings = context.shared.eraser.settings();
+    let namespace = &settings.namespace;
     let pods = view::task_pods(&context.shared.state(), job);
-    let mut reports = context.reports.lock().get(name).cloned().unwrap_or_default();
+    let mut reports = context.reports.lock().get(&job.metadata.uid).cloned().unwrap_or_default();
+
+    if reports.key.is_none() && view::needs_key(job, &settings) {
+        reports.key = Some(key::create(api, job, namespace).await.map_err(|error| error.to_string()));
+        context.reports.lock().insert(job.metadata.uid.clone(), reports.clone());
+    }
 
     let has_stalled_pod = pods.iter().any(|(_, pod)| view::is_stalled(pod, now));
     if has_stalled_pod && now >= Duration::seconds(2).after(reports.warnings_read) {
         let params = ListParams::default().fields("type=Warning,involvedObject.kind=Pod");
-        let events = with_timeout(api.namespaced::<Event>(&namespace).list(&params)).await;
+        let events = with_timeout(api.namespaced::<Event>(namespace).list(&params)).await;
         let events = events.map(|list| list.items).unwrap_or_default();
         (reports.warnings, reports.warnings_read) =
             (view::warnings_about(pods.iter().map(|(_, pod)| &**pod), events), now);
-        context.reports.lock().insert(name.clone(), reports.clone());
+        context.reports.lock().insert(job.metadata.uid.clone(), reports.clone());
     }
-    for (log, record) in context.logs.read(name, view::logs_to_read(job, pods, now)).await {
+    let live = view::live_pods(&context.shared.state(), job);
+    context.shared.workers.of(job, |workers| {
+        workers.retain_pods(|uid| live.contains(uid));
+        (reports.landed, reports.pulls) = (workers.landed(), workers.pulls());
+    });
+    for (log, record) in context.logs.read(name, view::logs_to_read(job, pods, &reports.landed, now)).await {
+        if log.state == WorkerState::Landed && record.is_none() {
+            context.shared.workers.of(job, |workers| workers.dismiss(&log.pod.metadata.uid));
+        }
         reports.add_record(&log, record);
     }
     if view::needs_template(job) {
-        let template = with_timeout(api.namespaced::<PodTemplate>(&namespace).get_opt(name)).await?;
+        let template = with_timeout(api.namespaced::<PodTemplate>(namespace).get_opt(name)).await?;
         reports.template = template.map(|object| object.template.unwrap_or_default());
     }
     Ok(reports)

@@ -48,7 +48,7 @@ impl TaskPlanner<'_> {
             Next::skip(reason, message)
         } else if self.results.status.mode == Some(Mode::PodTemplate) {
             Next::Step(Step::Template)
-        } else if task.todo.is_empty() {
+        } else if task.todo.is_empty() && self.spec.pinned_by.is_none() {
             self.pulls(&mut task).after_pulls()
         } else {
             Next::Step(Step::Pull)
@@ -200,6 +200,11 @@ impl TaskPlanner<'_> {
         };
         let summary = match outcome {
             PodOutcome::Open(look_again) => {
+                // A worker that runs on to serve its layers has its result in its log already.
+                if let Some(Some(record)) = self.view.reports.landed_records.get(&pod.metadata.name) {
+                    task.companion = Some(task.serial);
+                    return Some(self.after_worker(task, pod, record.summary.clone(), Some(record)));
+                }
                 if let Some(time) = look_again {
                     self.requeue.by(time);
                 }
@@ -268,7 +273,12 @@ impl TaskPlanner<'_> {
                 let fault = Fault::new(Reason::WorkerFailed, "the pod's log, which lists the images, cannot be read");
                 self.after_fault(task, fault)
             }
-            _ if will_repeat => Next::Retry,
+            _ if will_repeat => {
+                if let Some(each) = summary.image_faults.first() {
+                    self.results.note_retry(task, &each.image, &each.fault);
+                }
+                Next::Retry
+            }
             _ => self.after_removal(task, &summary),
         }
     }
@@ -297,7 +307,10 @@ impl TaskPlanner<'_> {
             Step::Scan if matches!(fault.reason, Reason::ScannerFailed | Reason::Timeout) => {
                 self.scans(task).fail_scanner(&fault.message)
             }
-            _ if may_retry => Next::Retry,
+            _ if may_retry => {
+                self.results.note_retry(task, "", &fault);
+                Next::Retry
+            }
             Step::Scan if matches!(fault.reason, Reason::PodCannotStart | Reason::WorkerFailed) => {
                 self.scans(task).fail_scanner(&fault.message)
             }

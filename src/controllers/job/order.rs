@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
 
-use super::names::pod_name;
+use super::names::{pod_name, secret_name};
 use super::rate_limit::Allowance;
 use super::scans;
 use crate::api::{
@@ -20,7 +20,8 @@ use crate::pods::{
 };
 use crate::protect::Protection;
 use crate::protocol::{
-    Fetch, ImageToPull, LeaseTerms, Order, PullTask, RemoveTask, Rule, Selection, Task, TrivyTask, VERSION,
+    ChannelTerms, Fetch, ImageToPull, LeaseTerms, Order, Pins, PullTask, RemoveTask, Rule, Selection, Task, TrivyTask,
+    VERSION,
 };
 use crate::settings::{Settings, TYPE_LABEL};
 
@@ -132,8 +133,10 @@ impl PodBuilder<'_> {
                         .max(SHORTEST_LEASE),
                 }),
                 is_last_attempt: task.attempt >= spec.retries,
+                channel: self.channel(&spec),
+                pins: pins(&spec),
             }),
-            (Step::Measure, _) => Task::Measure { images, known: task.known.clone() },
+            (Step::Measure, _) => Task::Measure { images, known: task.known.clone(), pins: pins(&spec) },
             (Step::Scan, Some(scan)) if scan.scanner == Scanner::Trivy => {
                 let (claim, entries) =
                     (scans::claim_of(task), self.status.progress.iter().flat_map(|progress| &progress.scans));
@@ -155,6 +158,18 @@ impl PodBuilder<'_> {
             host_socket: self.settings.socket_of(self.node).to_owned(),
             task: work,
         }))
+    }
+
+    fn channel(&self, spec: &ImageJobSpec) -> Option<ChannelTerms> {
+        let token_hash =
+            self.status.progress.as_ref()?.token_hash.as_ref().filter(|_| self.settings.endpoint.is_some())?;
+        Some(ChannelTerms {
+            job: self.job.metadata.name.clone(),
+            pod: pod_name(self.job, self.task),
+            secret: secret_name(self.job, token_hash),
+            shares: spec.pulling.share.unwrap_or(self.settings.share) && self.status.desired > 1,
+            min_bytes: self.settings.min_shared_bytes,
+        })
     }
 
     fn identity(&self) -> Identity {
@@ -232,6 +247,11 @@ impl PodBuilder<'_> {
             keep_newest: spec.removal.keep_newest,
         })
     }
+}
+
+fn pins(spec: &ImageJobSpec) -> Option<Pins> {
+    let policy = spec.pinned_by.clone().filter(|_| !spec.removal.dry_run)?;
+    Some(Pins { policy, images: spec.pulling.pull.clone() })
 }
 
 fn fetch(spec: &ImageJobSpec) -> Fetch {

@@ -6,11 +6,12 @@ use super::node_task::TaskPlanner;
 use super::results::Results;
 use super::turns::{self, Turns};
 use super::view::{View, asker};
-use super::{cleanup, conclusion};
+use super::{cleanup, conclusion, pulling};
 use crate::api::{Duration, ImageJobSpec, ImageJobStatus, Members, Mode, NodeTask, Reason, whole_seconds};
 use crate::cluster::metrics::JobMetrics;
 use crate::cluster::{Effect, Plan, Requeue};
 use crate::limits::Slots;
+use crate::protocol::Fault;
 
 /// Two seconds, and one for the fraction that `creationTimestamp` drops.
 const TEMPLATE_WAIT: Duration = Duration::seconds(3);
@@ -43,9 +44,11 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
         }
         turns = advance(view, &spec, &mut results, slots, &mut requeue, now);
     }
-    let deletions = cleanup::delete_spare_pods(view, &results.progress.tasks, &mut requeue, now);
+    pulling::update(&mut results, &spec, &view.reports.pulls, &mut requeue, now);
+    let pod_changes =
+        cleanup::tidy_pods(view, &results.progress.tasks, results.status.completion_time, &mut requeue, now);
     let Results { mut status, mut effects, metrics, target, .. } = results;
-    effects.extend(deletions);
+    effects.extend(pod_changes);
     // A job that Eraser finished keeps its status as it is.
     if status.start_time.is_some() {
         conclusion::describe(job, &mut status, turns.waiting_cause.as_deref(), now);
@@ -81,6 +84,15 @@ fn begin(view: &View<'_>, spec: &ImageJobSpec, mode: Mode, now: Timestamp) -> Re
         Mode::DryRun => ", as a dry run: the job has no spec and no PodTemplate",
     };
     results.effects.push(Effect::notice(&results.target, Reason::Started, format!("Started on {desired} nodes{work}")));
+    match &view.reports.key {
+        Some(Ok(token_hash)) => results.progress.token_hash = Some(token_hash.clone()),
+        Some(Err(cause)) => {
+            let message =
+                format!("no layers are shared and no progress is shown, for lack of the job's Secret: {cause}");
+            results.note_warning("", "", &Fault::new(Reason::SharingUnavailable, message));
+        }
+        None => {}
+    }
     if let Some(unusable) = view.job.status.as_ref().and_then(|status| status.progress.as_ref()) {
         let cause = unusable.damage.as_deref().unwrap_or("it names no nodes");
         let message = format!("Started again, since status.progress cannot be read: {cause}");

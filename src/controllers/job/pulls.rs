@@ -127,6 +127,8 @@ impl PullSteps<'_> {
         }
         self.fail_together(fault);
         match fault.reason {
+            // The pod was only to take pins away.
+            _ if self.spec.pulling.pull.is_empty() => Next::Finish(NodeResult::Failed),
             Reason::SecretNotFound | Reason::SecretInvalid | Reason::Timeout | Reason::DiskFull => {
                 self.after_pull_step()
             }
@@ -173,6 +175,9 @@ impl PullSteps<'_> {
         self.fail_images(&failed);
         if retry.is_empty() {
             return self.after_pull_step();
+        }
+        if let Some(each) = result.image_faults.iter().find(|each| each.index.is_some_and(|it| retry.contains(&it))) {
+            self.results.note_retry(self.task, &each.image, &each.fault);
         }
         self.task.todo = retry;
         Next::Retry
@@ -249,6 +254,7 @@ impl PullSteps<'_> {
     /// Goes on to the removal, if the job has one.
     pub fn after_pulls(&mut self) -> Next {
         (self.task.todo, self.task.kubelet, self.task.known, self.task.timed_out) = Default::default();
+        self.task.companion = None;
         match &self.spec.removal.scan {
             _ if self.spec.remove.is_empty() => Next::Finish(NodeResult::Succeeded),
             Some(scan) if scan.scanner == Scanner::Trivy => Next::Step(Step::Survey),

@@ -13,6 +13,8 @@ use crate::protocol::{Fault, Item, Summary};
 const MAX_ROWS: usize = 200;
 const MAX_OTHER_TAG_BYTES: usize = 32 << 10;
 const MAX_PROBLEMS: usize = 20;
+/// A registry that is down fails every attempt of every node, and Events take room in etcd.
+const MAX_RETRY_EVENTS: u32 = 100;
 
 /// What a task does next.
 #[derive(Debug, PartialEq)]
@@ -97,8 +99,10 @@ impl Results {
         // The API server stores signed numbers.
         let add = |total: &mut u64, more: u64| *total = total.saturating_add(more).min(i64::MAX.cast_unsigned());
         add(&mut self.status.bytes_pulled, summary.bytes_pulled);
+        add(&mut self.status.bytes_from_peers, summary.bytes_from_peers);
         add(&mut self.status.bytes_freed, summary.bytes_freed);
         add(&mut self.metrics.bytes_pulled, summary.bytes_pulled);
+        add(&mut self.metrics.bytes_from_peers, summary.bytes_from_peers);
         add(&mut self.metrics.bytes_freed, summary.bytes_freed);
         for item in items {
             self.add_row(&item.image, item.outcome, item.bytes);
@@ -149,10 +153,22 @@ impl Results {
         self.warn(fault.reason, event);
     }
 
-    /// Each attempt repeats its warnings, and they are listed once.
+    /// Records an Event about an attempt that has failed, and is followed by another.
+    pub fn note_retry(&mut self, task: &NodeTask, image: &str, fault: &Fault) {
+        if self.progress.retry_events < MAX_RETRY_EVENTS {
+            self.progress.retry_events += 1;
+            let message = format!("attempt {} failed, and another follows: {}", task.attempt + 1, fault.message);
+            let problem =
+                Problem { node: task.node.clone(), image: text::clip(image, 600), reason: fault.reason, message };
+            self.warn(fault.reason, Some(problem.to_string()));
+        }
+    }
+
+    /// Each attempt repeats its warnings, and they are listed once. So is it that nodes cannot share, for all nodes.
     pub fn note_warning(&mut self, node: &str, image: &str, fault: &Fault) {
         let is_same = |old: &Problem| old.node == node && old.image == image && old.message == fault.message;
-        if self.status.warnings.iter().any(is_same) {
+        let is_about_sharing = |old: &Problem| [old.reason, fault.reason] == [Reason::SharingUnavailable; 2];
+        if self.status.warnings.iter().any(|old| is_same(old) || is_about_sharing(old)) {
             return;
         }
         let event = note(&mut self.status.warnings, node, image, fault);

@@ -79,7 +79,9 @@ impl Turns {
         now: Timestamp,
     ) {
         let pod_of = |task: &NodeTask| Some(task_pod(view.job, task, view.nodes.get(&task.node)?, view.settings));
-        let wanted: Vec<_> = self.starts.iter().filter_map(pod_of).collect();
+        // A task's companion holds its slot.
+        let wanted: Vec<_> =
+            self.starts.iter().filter(|task| !view.has_live_companion(task)).filter_map(pod_of).collect();
         let decision =
             slots.request(&asker(&view.job.metadata.name), wanted.clone(), view.all_pods, view.settings, now);
         for pod in wanted {
@@ -94,6 +96,8 @@ impl Turns {
         if let Some(time) = decision.recheck {
             requeue.by(time);
         }
+        let servers = decision.servers.iter().filter_map(|key| view.all_pods.get(key));
+        results.effects.extend(servers.map(|pod| Effect::Delete(Kind::POD.target(&pod.metadata))));
         for pod in decision.preempted.iter().filter_map(|key| view.all_pods.get(key)) {
             let message = format!("Stopped pod {}, to have one of the chart's maxNodes", pod.metadata.name);
             results.effects.push(Effect::Delete(Kind::POD.target(&pod.metadata)));

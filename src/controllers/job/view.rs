@@ -1,13 +1,13 @@
 //! Which changes trigger a job's reconcile, and what that reads. Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, PodTemplateSpec};
 
-use super::names::pod_name;
-use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Mode, NodeTask, Step, Store, in_namespace};
+use super::names::{companion_name, pod_name};
+use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Members, Mode, NodeTask, Step, Store, in_namespace};
 use crate::cluster::Refusals;
 use crate::context::{Change, ClusterState};
 use crate::limits::Slots;
@@ -15,6 +15,7 @@ use crate::nodes::Node;
 use crate::pods::{Pod, State, WORKER};
 use crate::protocol::Record;
 use crate::settings::Settings;
+use crate::share::RunningPull;
 
 /// A pod that has not started by now may have an Event that says why.
 pub const STALL: Duration = Duration::seconds(4);
@@ -32,6 +33,7 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState, slots: &Slots) -> Vec
         Change::Startup => state.jobs.keys().cloned().chain(slots.askers(ASKER_PREFIX)).collect(),
         // A job that ends or goes may free slots for the others.
         Change::Job(job) => job.iter().map(|job| job.metadata.name.clone()).chain(unfinished()).collect(),
+        Change::WorkerReport(job) => vec![(*job).to_owned()],
         Change::Node(_) => unfinished().collect(),
         Change::Pod(pod) => {
             let owners = pod.iter().filter_map(|pod| pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name));
@@ -65,6 +67,10 @@ impl<'a> View<'a> {
     pub fn pod_of(&self, task: &NodeTask) -> Option<&'a Pod> {
         self.pods.get(pod_name(self.job, task).as_str()).copied()
     }
+
+    pub fn has_live_companion(&self, task: &NodeTask) -> bool {
+        companion_name(self.job, task).is_some_and(|name| self.pods.get(name.as_str()).is_some_and(|pod| pod.is_live()))
+    }
 }
 
 /// What is known of a job's pods besides what the cache holds.
@@ -74,6 +80,13 @@ pub struct PodReports {
     pub records: BTreeMap<String, Option<Record>>,
     /// The same for a pulling worker that is past its `nodeTimeout`, with the pulls that it has finished.
     pub overdue_records: BTreeMap<String, Option<Record>>,
+    /// The same for a worker that has done its pulls, and runs on.
+    pub landed_records: BTreeMap<String, Option<Record>>,
+    /// The UIDs of the pods that have reported that.
+    pub landed: BTreeSet<String>,
+    pub pulls: Vec<RunningPull>,
+    /// For a job that is about to begin: the hash of its new key's token, or why it has no key.
+    pub key: Option<Result<String, String>>,
     /// The latest Warning about each pod that has not started.
     pub warnings: BTreeMap<String, String>,
     pub warnings_read: Timestamp,
@@ -83,7 +96,11 @@ pub struct PodReports {
 
 impl PodReports {
     pub fn add_record(&mut self, log: &WorkerLog, record: Option<Record>) {
-        let records = if log.exited.is_some() { &mut self.records } else { &mut self.overdue_records };
+        let records = match log.state {
+            WorkerState::Exited(_) => &mut self.records,
+            WorkerState::Landed => &mut self.landed_records,
+            WorkerState::Overdue => &mut self.overdue_records,
+        };
         records.insert(log.pod.metadata.name.clone(), record);
     }
 }
@@ -92,8 +109,17 @@ impl PodReports {
 #[derive(Clone, Debug)]
 pub struct WorkerLog {
     pub pod: Arc<Pod>,
-    /// When the worker exited. If it is still running, the log has only the pulls that have ended so far.
-    pub exited: Option<Timestamp>,
+    pub state: WorkerState,
+}
+
+/// Why a worker's log is of interest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WorkerState {
+    Exited(Timestamp),
+    /// It has done its pulls, and runs on to serve their layers.
+    Landed,
+    /// It is still pulling at its `nodeTimeout`, so the log has only the pulls that have ended so far.
+    Overdue,
 }
 
 /// The step and the pod of each of the job's tasks that has a pod.
@@ -106,13 +132,28 @@ pub fn task_pods(state: &ClusterState, job: &ImageJob) -> Vec<(Step, Arc<Pod>)> 
     progress.iter().flat_map(|progress| &progress.tasks).filter_map(with_pod).collect()
 }
 
-/// The logs of the workers that have exited, and of those that are still pulling at their `nodeTimeout`.
-pub fn logs_to_read(job: &ImageJob, task_pods: Vec<(Step, Arc<Pod>)>, now: Timestamp) -> Vec<WorkerLog> {
+/// The UIDs of the job's pods that have neither ended nor been deleted.
+pub fn live_pods(state: &ClusterState, job: &ImageJob) -> BTreeSet<String> {
+    let pods = in_namespace(&state.pods, &state.settings.namespace);
+    pods.filter(|pod| pod.metadata.is_owned_by(&job.metadata) && pod.is_live())
+        .map(|pod| pod.metadata.uid.clone())
+        .collect()
+}
+
+/// `landed` is [`PodReports::landed`].
+pub fn logs_to_read(
+    job: &ImageJob,
+    task_pods: Vec<(Step, Arc<Pod>)>,
+    landed: &BTreeSet<String>,
+    now: Timestamp,
+) -> Vec<WorkerLog> {
     let timeout = job.effective_spec().pace.node_timeout;
     let log_of = |(step, pod): (Step, Arc<Pod>)| match pod.container(WORKER)?.state {
-        State::Exited { at, .. } => Some(WorkerLog { pod, exited: Some(at) }),
+        State::Exited { at, .. } => Some(WorkerLog { pod, state: WorkerState::Exited(at) }),
+        // The API server gives no log before the kubelet has reported the container as running.
+        State::Running if landed.contains(&pod.metadata.uid) => Some(WorkerLog { pod, state: WorkerState::Landed }),
         State::Running if step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
-            Some(WorkerLog { pod, exited: None })
+            Some(WorkerLog { pod, state: WorkerState::Overdue })
         }
         _ => None,
     };
@@ -130,6 +171,14 @@ pub fn warnings_about<'a>(pods: impl Iterator<Item = &'a Pod>, events: Vec<Event
     let obstacles =
         events.into_iter().filter(|event| event.reason.as_deref() != Some("FailedToRetrieveImagePullSecret"));
     obstacles.filter_map(|event| Some(((*names.get(&event.involved_object.uid?)?).clone(), event.message?))).collect()
+}
+
+/// Whether the job is about to begin, and its workers will have something to report.
+pub fn needs_key(job: &ImageJob, settings: &Settings) -> bool {
+    let (spec, progress) = (job.effective_spec(), job.status.as_ref().and_then(|status| status.progress.as_ref()));
+    let is_new = !job.is_finished() && progress.is_none_or(|progress| progress.members == Members::default());
+    let pulls = !spec.pulling.pull.is_empty() && !spec.removal.dry_run;
+    is_new && pulls && !job.metadata.is_deleting() && settings.endpoint.is_some()
 }
 
 pub fn needs_template(job: &ImageJob) -> bool {

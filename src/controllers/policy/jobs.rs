@@ -65,7 +65,10 @@ impl Purpose {
                 ..spec.pulling.clone()
             }),
         };
-        text::digest(&[&json!(spec.nodes).to_string(), &work.to_string()], 16)
+        let (nodes, work) = (json!(spec.nodes).to_string(), work.to_string());
+        // A policy that does not pin has the hash that it had before there were pins.
+        let pins = (spec.pins() && !self.cleans()).then_some("pin");
+        text::digest(&[nodes.as_str(), &work].into_iter().chain(pins).collect::<Vec<_>>(), 16)
     }
 }
 
@@ -174,6 +177,7 @@ pub fn manifest(
 ) -> ImageJobResource {
     let meta = &policy.metadata;
     let mut spec = ImageJobSpec { nodes, ..work_of(&policy.spec, origin.purpose) };
+    spec.pinned_by = (policy.spec.pins() && !origin.purpose.cleans()).then(|| meta.name.clone());
     if let (Purpose::Room, Some(target), Some(now)) =
         (origin.purpose, &mut spec.removal.target_disk_percent, disk_percent)
     {

@@ -123,8 +123,7 @@ impl<'a> NextJob<'a> {
     }
 
     fn new_nodes(&mut self) -> Wanted<'a> {
-        let nodes =
-            self.available_nodes(|this, state| state.missing_image.is_some() && !state.is_stuck(&this.status.progress));
+        let nodes = self.available_nodes(|this, state| state.needs_job() && !state.is_stuck(&this.status.progress));
         let arrivals = || nodes.iter().map(|node| node.ready_changed);
         let due = QUIET_PERIOD.after(arrivals().max()?).min(LONGEST_GATHERING.after(arrivals().min()?));
         // The times are by the nodes' clocks, which may be ahead.

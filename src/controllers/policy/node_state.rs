@@ -38,6 +38,7 @@ pub struct NodeState<'a> {
     pub node: &'a Node,
     /// The first image in `pull` that it lacks.
     pub missing_image: Option<&'a Reference>,
+    pub pins: PinState,
     /// A job that pulls or looks has it in hand.
     pub is_covered: bool,
     /// Its inventory has yet to be confirmed by the first job.
@@ -48,10 +49,24 @@ pub struct NodeState<'a> {
     pub held_until: Timestamp,
 }
 
+/// Whether a node's pins are those that a policy asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PinState {
+    /// They are, or the policy does not pin.
+    Right,
+    Wrong,
+    /// The node's runtime cannot pin.
+    Unsupported,
+}
+
 impl NodeState<'_> {
-    /// Whether a job has been and gone, and left the node without its images.
+    pub fn needs_job(&self) -> bool {
+        self.missing_image.is_some() || self.pins == PinState::Wrong
+    }
+
+    /// Whether a job has been and gone, and left the node without its images or their pins.
     pub fn is_stuck(&self, progress: &PolicyProgress) -> bool {
-        self.missing_image.is_some() && !self.is_covered && progress.tried.contains(&self.node.uid)
+        self.needs_job() && !self.is_covered && progress.tried.contains(&self.node.uid)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -118,11 +133,27 @@ impl<'a> PolicyEvaluator<'a> {
         NodeState {
             node,
             missing_image: images.find_map(|(image, fingerprint)| (!has(*fingerprint)).then_some(image)),
+            pins: self.pins(inventory),
             is_covered: covering.is_some(),
             is_unconfirmed: !self.wanted.is_empty() && (is_first || awaits_rollout && !spec.suspend),
             disk_percent: inventory.and_then(|inventory| inventory.disk_percent),
             evictions: evictions.len() as u64,
             held_until: held_until(&evictions),
+        }
+    }
+
+    fn pins(&self, inventory: Option<&InventorySummary>) -> PinState {
+        if !self.policy.spec.pins() {
+            return PinState::Right;
+        }
+        let Some(inventory) = inventory else { return PinState::Wrong };
+        let own = || inventory.pins.iter().filter(|pin| *pin.policy == self.policy.metadata.name);
+        let is_complete = self.wanted.iter().all(|name| own().any(|pin| pin.names.contains(name)));
+        let has_no_other = own().all(|pin| pin.names.iter().any(|name| self.wanted.contains(name)));
+        match is_complete && has_no_other {
+            true => PinState::Right,
+            false if inventory.cannot_pin => PinState::Unsupported,
+            false => PinState::Wrong,
         }
     }
 

@@ -56,9 +56,9 @@ impl<'a> ProgressUpdate<'a> {
         match origin.purpose {
             Purpose::Disk => chosen.for_each(|state| status.progress.relieved.insert(&state.node.uid)),
             Purpose::Clean | Purpose::Room => {}
-            _ => chosen
-                .filter(|state| state.missing_image.is_some())
-                .for_each(|state| status.progress.tried.insert(&state.node.uid)),
+            _ => {
+                chosen.filter(|state| state.needs_job()).for_each(|state| status.progress.tried.insert(&state.node.uid))
+            }
         }
         if origin.purpose.cleans() {
             status.last_clean_time = Some(whole_seconds(origin.time));
@@ -82,7 +82,7 @@ impl<'a> ProgressUpdate<'a> {
     /// Sets when the nodes that a job has left without their images are tried again.
     fn time_retry(&mut self) {
         let mut tried = NodeSet::default();
-        for state in self.evaluation.nodes.iter().filter(|state| state.missing_image.is_some()) {
+        for state in self.evaluation.nodes.iter().filter(|state| state.needs_job()) {
             if state.is_covered || self.status.progress.tried.contains(&state.node.uid) {
                 tried.insert(&state.node.uid);
             }

@@ -1,8 +1,8 @@
 //! A policy's counts, conditions and Events. Pure.
 
 use super::jobs::Purpose;
-use super::node_state::{Evaluation, NodeState};
-use crate::api::{Phase, PolicyStatus, Reason, text};
+use super::node_state::{Evaluation, NodeState, PinState};
+use crate::api::{Phase, PolicyStatus, PullRow, Reason, text};
 use crate::cluster::{Effect, Plan};
 
 const READY: &str = "Ready";
@@ -12,7 +12,8 @@ const REFRESHED: &str = "Refreshed";
 const CLEAN_SCHEDULED: &str = "CleanScheduled";
 const CLEANED: &str = "Cleaned";
 const STARTUP_TAINT: &str = "StartupTaint";
-pub const CONDITIONS: [&str; 6] = [READY, STALLED, REFRESHED, CLEAN_SCHEDULED, CLEANED, STARTUP_TAINT];
+const PINNED: &str = "Pinned";
+pub const CONDITIONS: [&str; 7] = [READY, STALLED, REFRESHED, CLEAN_SCHEDULED, CLEANED, STARTUP_TAINT, PINNED];
 
 /// What one condition is to say.
 struct Verdict {
@@ -57,6 +58,7 @@ impl Reporter<'_> {
             schedule,
             self.last_job(Purpose::cleans),
             taint,
+            self.pins(),
         ];
         for (kind, verdict) in CONDITIONS.into_iter().zip(verdicts) {
             let Some(Verdict { holds, reason, message }) = verdict else {
@@ -65,7 +67,10 @@ impl Reporter<'_> {
             };
             let is_news = self.status.conditions.set(kind, (holds, reason, &message), generation, self.evaluation.now);
             let event = match (kind, reason) {
-                (STALLED, _) | (_, Reason::NodesPending | Reason::Suspended | Reason::ImagesEvicted) => continue,
+                (STALLED, _)
+                | (_, Reason::NodesPending | Reason::PinsPending | Reason::Suspended | Reason::ImagesEvicted) => {
+                    continue;
+                }
                 (READY, _) if holds => Effect::notice,
                 _ if holds => continue,
                 _ => Effect::warning,
@@ -90,6 +95,10 @@ impl Reporter<'_> {
         self.status.evictions = evictions;
         self.status.desired = self.evaluation.nodes.len() as u64;
         self.status.ready = self.evaluation.nodes.iter().filter(|state| state.is_ready()).count() as u64;
+        let running = self.evaluation.evaluator.children.iter().filter(|child| child.is_running());
+        let rows = running.filter_map(|child| child.job.status.as_ref()).flat_map(|status| &status.pulling);
+        self.status.pulling = rows.take(PullRow::MAX).cloned().collect();
+        self.status.pulling_summary = PullRow::column(&self.status.pulling);
     }
 
     fn readiness(&self) -> Verdict {
@@ -128,7 +137,7 @@ impl Reporter<'_> {
 
     /// True during a retry too, so that the conditions do not flap with each one.
     fn has_failed(&self, state: &NodeState<'_>) -> bool {
-        state.is_stuck(&self.status.progress)
+        state.missing_image.is_some() && state.is_stuck(&self.status.progress)
             || state.missing_image.is_some()
                 && state.is_covered
                 && self.evaluation.evaluator.failure_on(state.node).is_some()
@@ -167,12 +176,31 @@ impl Reporter<'_> {
         Some(Verdict::no(Reason::PermissionMissing, message))
     }
 
+    fn pins(&self) -> Option<Verdict> {
+        self.evaluation.spec.pins().then_some(())?;
+        let nodes = |pins| {
+            let states = self.evaluation.nodes.iter().filter(|state| state.pins == pins);
+            Some(text::some_of(states.map(|state| &state.node.name))).filter(|names| !names.is_empty())
+        };
+        Some(if let Some(names) = nodes(PinState::Unsupported) {
+            let message =
+                format!("The runtime of {names} cannot pin images: that takes containerd 1.6.22, 1.7.3 or later");
+            Verdict::no(Reason::CannotPin, message)
+        } else if let Some(names) = nodes(PinState::Wrong) {
+            Verdict::no(Reason::PinsPending, format!("Waiting for {names}"))
+        } else {
+            Verdict::yes(Reason::ImagesPinned, format!("The images are pinned on {} nodes", self.status.desired))
+        })
+    }
+
     /// How the latest job of such a purpose ended.
     fn last_job(&self, is_wanted: fn(Purpose) -> bool) -> Option<Verdict> {
         let mut newest_first = self.evaluation.evaluator.children.iter().rev().filter(|child| child.is_current);
         let job = newest_first.find(|child| is_wanted(child.origin.purpose) && child.job.is_finished())?.job;
         let status = job.status.as_ref()?;
-        let (holds, reason, outcome) = match status.failures.iter().chain(&status.warnings).next() {
+        // A job that could not share has still done all that the policy asks.
+        let warnings = status.warnings.iter().filter(|warning| warning.reason != Reason::SharingUnavailable);
+        let (holds, reason, outcome) = match status.failures.iter().chain(warnings).next() {
             Some(problem) => (false, problem.reason, problem.to_string()),
             None if status.phase == Phase::Failed => (false, Reason::NoNodes, "no node could be served".to_owned()),
             None => (true, Reason::Completed, format!("{} of {} nodes succeeded", status.succeeded, status.desired)),

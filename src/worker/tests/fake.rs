@@ -20,6 +20,8 @@ use crate::worker::messages::*;
 pub const MIB: u64 = 1 << 20;
 pub const DISK_MIB: u64 = 1000;
 
+const NO_SHARING: &str = "sharing is tested against a real containerd";
+
 type Reply<T> = Result<Response<T>, Status>;
 
 /// What the registry does when it is asked for a name.
@@ -134,6 +136,11 @@ impl Drop for Unfinished {
     }
 }
 
+/// As in a real digest, there is no dash in it.
+fn layer_of(lease: &str) -> String {
+    format!("of:{}", lease.replace('-', "."))
+}
+
 fn name_in(spec: Option<ImageSpec>) -> String {
     spec.unwrap_or_default().image
 }
@@ -211,7 +218,7 @@ impl ImageService for Fake {
 impl RuntimeService for Fake {
     async fn version(&self, _: Request<Empty>) -> Reply<VersionResponse> {
         let name = if self.node().is_containerd { "containerd" } else { "cri-o" };
-        Ok(Response::new(VersionResponse { runtime_name: name.to_owned() }))
+        Ok(Response::new(VersionResponse { runtime_name: name.to_owned(), runtime_version: "2.1.0".to_owned() }))
     }
 
     async fn status(&self, _: Request<StatusRequest>) -> Reply<Details> {
@@ -261,12 +268,18 @@ impl Leases for Fake {
         Ok(Response::new(Default::default()))
     }
 
+    async fn add_resource(&self, _: Request<leases::AddResourceRequest>) -> Reply<leases::Empty> {
+        Err(Status::unimplemented(NO_SHARING))
+    }
+
     /// Each pull has a manifest and one layer, which are named after its lease.
     async fn list_resources(&self, request: Request<leases::ListResourcesRequest>) -> Reply<leases::Resources> {
         let id = request.into_inner().id;
         let resource = |kind: &str, id: String| leases::Resource { id, r#type: kind.to_owned() };
-        let resources =
-            vec![resource("content", format!("manifest:{id}")), resource("ingests", format!("layer-of:{id}"))];
+        let resources = vec![
+            resource("content", format!("manifest:{id}")),
+            resource("ingests", format!("layer-{}", layer_of(&id))),
+        ];
         let has_begun = self.node().leases[&id].compressed_mib.is_some();
         Ok(Response::new(leases::Resources { resources: if has_begun { resources } else { Vec::new() } }))
     }
@@ -275,6 +288,20 @@ impl Leases for Fake {
 #[tonic::async_trait]
 impl Content for Fake {
     type ReadStream = BoxStream<'static, Result<content::Chunk, Status>>;
+    type ListStream = BoxStream<'static, Result<content::Blobs, Status>>;
+    type WriteStream = BoxStream<'static, Result<content::WriteResponse, Status>>;
+
+    async fn list(&self, _: Request<content::ListRequest>) -> Reply<Self::ListStream> {
+        Err(Status::unimplemented(NO_SHARING))
+    }
+
+    async fn write(&self, _: Request<tonic::Streaming<content::WriteRequest>>) -> Reply<Self::WriteStream> {
+        Err(Status::unimplemented(NO_SHARING))
+    }
+
+    async fn abort(&self, _: Request<content::AbortRequest>) -> Reply<content::Empty> {
+        Err(Status::unimplemented(NO_SHARING))
+    }
 
     async fn info(&self, request: Request<content::BlobRequest>) -> Reply<content::InfoResponse> {
         request.get_ref().digest.strip_prefix("manifest:").ok_or(Status::not_found("it is still downloading"))?;
@@ -284,15 +311,19 @@ impl Content for Fake {
     async fn read(&self, request: Request<content::BlobRequest>) -> Reply<Self::ReadStream> {
         let id = request.get_ref().digest.trim_start_matches("manifest:");
         let size = self.node().leases[id].compressed_mib.unwrap() * MIB;
-        let json = json!({"layers": [{"digest": "unpacked-before", "size": u32::MAX}, {"digest": format!("of:{id}"), "size": size}]});
-        let chunks: Vec<_> =
-            json.to_string().as_bytes().chunks(50).map(|data| Ok(content::Chunk { data: data.to_vec() })).collect();
+        let json = json!({"layers": [{"digest": "unpacked-before", "size": u32::MAX}, {"digest": layer_of(id), "size": size}]});
+        let chunks: Vec<_> = json
+            .to_string()
+            .as_bytes()
+            .chunks(50)
+            .map(|data| Ok(content::Chunk { data: data.to_vec().into() }))
+            .collect();
         Ok(Response::new(Box::pin(futures::stream::iter(chunks))))
     }
 
     async fn list_statuses(&self, _: Request<content::Empty>) -> Reply<content::Downloads> {
         let download = |(id, lease): (&String, &Lease)| content::Download {
-            r#ref: format!("layer-of:{id}"),
+            r#ref: format!("layer-{}", layer_of(id)),
             offset: lease.written_mib * MIB,
         };
         Ok(Response::new(content::Downloads { statuses: self.node().leases.iter().map(download).collect() }))

@@ -16,7 +16,7 @@ fn image(id: u8, tags: &[&str]) -> Image {
 }
 
 async fn run(fake: &Fake, runtime: &Runtime, task: Task) -> Record {
-    carry_out(runtime, &task, fake.folder()).await
+    carry_out(runtime, &task, fake.folder(), &Default::default()).await
 }
 
 /// The images with this outcome, sorted.

@@ -4,7 +4,7 @@ use super::fake::{Fake, MIB, Node, Remote};
 use super::*;
 use crate::api::{DiskLimit, Duration};
 use crate::protocol::{Fetch, ImageToPull, LeaseTerms, PullTask};
-use crate::worker::carry_out_until;
+use crate::worker::run_until;
 
 /// Where the kubelet begins to evict pods.
 const EVICTION_MIB: u64 = 850;
@@ -24,6 +24,8 @@ fn task(images: &[&str], fetch: Fetch) -> PullTask {
         max_disk_percent: DiskLimit::new(83),
         lease: Some(LeaseTerms { prefix: "job".to_owned(), lifetime: Duration::seconds(3600) }),
         is_last_attempt: false,
+        channel: None,
+        pins: None,
     }
 }
 
@@ -154,7 +156,8 @@ async fn a_worker_that_is_stopped_during_a_slow_pull_leaves_no_lease_not_even_a_
     node.leases.insert("job-0".to_owned(), Default::default());
     let (fake, runtime) = Fake::start(node).await;
     let task = Task::Pull(task(&["a.io/slow:1"], Fetch::Pull));
-    assert_eq!(carry_out_until(fake.until_calls_hang(1), &runtime, &task, fake.folder()).await, None);
+    let work = async { panic!("the pull ended: {:?}", run(&fake, &runtime, task).await) };
+    run_until(fake.until_calls_hang(1), work, &runtime).await;
     assert!(fake.node().leases.is_empty());
 }
 
@@ -163,7 +166,7 @@ async fn a_look_after_the_kubelet_reports_what_is_there_under_the_name_that_crio
     let images = vec![image(1, &["search.io/short:1"]), image(2, &["a.io/old:1"])];
     let (fake, runtime) = Fake::start(Node { images, ..Node::default() }).await;
     let images = task(&["short:1", "a.io/old:1", "a.io/absent:1"], Fetch::Leave).images;
-    let record = run(&fake, &runtime, Task::Measure { images, known: vec!["02020202".to_owned()] }).await;
+    let record = run(&fake, &runtime, Task::Measure { images, known: vec!["02020202".to_owned()], pins: None }).await;
     assert_eq!(with(&record, Outcome::Pulled), ["docker.io/library/short:1"]);
     assert_eq!(with(&record, Outcome::Present), ["a.io/old:1"]);
     assert_eq!(faults(&record), [("a.io/absent:1", Reason::PullFailed)]);

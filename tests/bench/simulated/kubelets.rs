@@ -63,10 +63,7 @@ fn work(order: &Order, images: &[StoredImage]) -> Record {
         record.items.push(item(&unused.remove(0), Outcome::Removed, "matches *"));
         record.items.extend(in_use.iter().map(|image| item(image, Outcome::InUse, "a container uses it")));
     }
-    Record {
-        node: Some(Snapshot { began: now, taken: now, in_use, unused, disk: None, pinned_tags: Vec::new() }),
-        ..record
-    }
+    Record { node: Some(Snapshot { began: now, taken: now, in_use, unused, ..Snapshot::default() }), ..record }
 }
 
 async fn run_worker(client: kube::Client, pod: Value, images: Arc<Vec<StoredImage>>, logs: Logs) {

@@ -37,6 +37,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.pullingSummary
+      name: Pulling
+      priority: 1
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
@@ -346,6 +350,11 @@ spec:
                 maximum: 100000
                 minimum: 0
                 type: integer
+              pin:
+                description: >-
+                  Pin the images in `pull` in the node's runtime, so that the kubelet does not
+                  collect them when the disk fills.
+                type: boolean
               pull:
                 description: Images to have on each node.
                 items:
@@ -391,6 +400,11 @@ spec:
                     duration(self) <= duration('100000h')
                 - message: must be 1s or longer
                   rule: "!self.matches('^[0-9.a-z]+$') || duration(self) >= duration('1s')"
+              share:
+                description: >-
+                  Whether the nodes take large layers from each other, so that the registry
+                  serves each about once. The default is the chart's `share.enabled`.
+                type: boolean
               startupTaint:
                 description: >-
                   The key of a taint that new nodes start with. It is lifted once the node has
@@ -429,7 +443,7 @@ spec:
             description: How many nodes hold what they should, and when they are cleaned.
             properties:
               conditions:
-                description: "`Ready`, and, where they apply, `Stalled`, `Refreshed`, `CleanScheduled`, `Cleaned` and `StartupTaint`."
+                description: "`Ready`, and, where they apply, `Stalled`, `Refreshed`, `CleanScheduled`, `Cleaned`, `StartupTaint` and `Pinned`."
                 items:
                   properties:
                     lastTransitionTime:
@@ -500,6 +514,33 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
                 x-kubernetes-preserve-unknown-fields: true
+              pulling:
+                description: Up to 20 of the pulls that its jobs list as under way.
+                items:
+                  properties:
+                    bytesDone:
+                      description: How many of `bytesTotal` have arrived. Unpacking goes on after the last of them.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    bytesTotal:
+                      description: >-
+                        The compressed layers that the node lacked. It is 0 until the runtime has the
+                        manifest, and on CRI-O.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    image:
+                      description: The image's full name.
+                      type: string
+                    node:
+                      description: The node that pulls.
+                      type: string
+                  type: object
+                type: array
+              pullingSummary:
+                description: "The bytes of `pulling` as `kubectl get` shows them: done, of the total."
+                type: string
               ready:
                 description: Those of them that have every image in `pull`.
                 format: int64

@@ -59,6 +59,10 @@ spec:
             {{- if hasKey .Values "maxDiskPercent" }}
             - --max-disk-percent={{ .Values.maxDiskPercent }}
             {{- end }}
+            {{- $share := .Values.share | default dict }}
+            - --share={{ dig "enabled" true $share }}
+            {{- $size := dig "minSize" "64Mi" $share }}
+            - --share-min-size={{ kindIs "float64" $size | ternary (int64 $size) $size }}
             {{- range $flag, $value := dict
               "image" (include "stowage.image" .)
               "image-pull-policy" .Values.image.pullPolicy
@@ -86,8 +90,10 @@ spec:
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: workers, containerPort: 8443}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 1

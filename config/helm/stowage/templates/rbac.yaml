@@ -44,6 +44,8 @@ metadata:
   labels: {{- include "stowage.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods, configmaps], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [pods/log, podtemplates], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

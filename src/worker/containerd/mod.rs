@@ -1,0 +1,148 @@
+//! containerd's own services, for what CRI cannot do: look inside an image, hold and move its layers, and pin it.
+
+mod content;
+mod lease;
+mod pins;
+
+pub use content::{Content, Manifest, PullSize, Writer};
+pub use lease::Lease;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use tonic::metadata::MetadataValue;
+use tonic::transport::Channel;
+use tonic::{Request, Status};
+
+use super::cri::{call, found};
+use super::messages::containers::containers_client::ContainersClient;
+use super::messages::images::images_client::ImagesClient;
+use super::messages::snapshots::snapshots_client::SnapshotsClient;
+use super::messages::{containers, images, snapshots};
+use crate::image::StoredImage;
+use crate::protocol::Layer;
+
+/// On an image's config, followed by a snapshotter's name. Its value is the snapshot of the top layer.
+const SNAPSHOT_LABEL: &str = "containerd.io/gc.ref.snapshot.";
+
+/// A client of containerd's own services.
+pub struct Containerd {
+    channel: Channel,
+    pub content: Content,
+    /// The IDs of the leases that this worker holds.
+    leases: RefCell<BTreeSet<String>>,
+}
+
+impl Containerd {
+    pub fn new(channel: Channel) -> Self {
+        Self { content: Content::new(channel.clone()), channel, leases: RefCell::default() }
+    }
+
+    /// The digest of the manifest or index that a tag, a digest or an ID stands for.
+    pub async fn target_of(&self, name: &str) -> Result<Option<String>, Status> {
+        Ok(self.record(name).await?.and_then(|record| Some(record.target?.digest)))
+    }
+
+    async fn record(&self, name: &str) -> Result<Option<images::ImageRecord>, Status> {
+        let get = request(images::GetRequest { name: name.to_owned() });
+        Ok(found(call(ImagesClient::new(self.channel.clone()).get(get)).await)?.and_then(|reply| reply.image))
+    }
+
+    /// Deletes one name, where CRI would delete every name of the image's ID.
+    pub async fn delete_name(&self, name: &str) -> Result<(), Status> {
+        let delete = request(images::DeleteRequest { name: name.to_owned(), sync: true });
+        found(call(ImagesClient::new(self.channel.clone()).delete(delete)).await).map(drop)
+    }
+
+    /// Deletes the image's names that were stored without their registry, as `ctr images tag` allows. CRI lists such a
+    /// name in its complete form, and so cannot delete it. Returns how many there were.
+    pub async fn delete_short_names(&self, image: &StoredImage) -> Result<usize, Status> {
+        let mut deleted = 0;
+        for path in image.names().filter_map(|name| name.strip_prefix("docker.io/")) {
+            let official = path.strip_prefix("library/").map(|name| [name.to_owned(), format!("docker.io/{name}")]);
+            for name in official.into_iter().flatten().chain([path.to_owned()]) {
+                if let Some(target) = self.target_of(&name).await?
+                    && self.manifest_with_config(&target, &image.id).await?.is_some()
+                {
+                    self.delete_name(&name).await?;
+                    deleted += 1;
+                }
+            }
+        }
+        Ok(deleted)
+    }
+
+    /// Whether containerd has the image under its ID or under any name that CRI lists.
+    pub async fn has_record_of(&self, image: &StoredImage) -> Result<bool, Status> {
+        for name in image.names().chain([image.id.as_str()]) {
+            if self.target_of(name).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether a container could start from the image: its manifest and config are there, and its layers are too,
+    /// unpacked or not. CRI goes on listing an image that has lost any of these.
+    pub async fn is_complete(&self, id: &str) -> Result<bool, Status> {
+        // CRI makes this record for every image, but a moment after one is imported.
+        let Some(target) = self.target_of(id).await? else { return Ok(true) };
+        let Some(config) = self.content.blob(id).await? else { return Ok(false) };
+        let Some(manifest) = self.manifest_with_config(&target, id).await? else { return Ok(false) };
+        for (label, key) in &config.labels {
+            let Some(snapshotter) = label.strip_prefix(SNAPSHOT_LABEL) else { continue };
+            if self.has_snapshot(snapshotter, key).await? {
+                return Ok(true);
+            }
+        }
+        for layer in &manifest.layers {
+            if self.content.blob(&layer.digest).await?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The manifest under `target` whose config is `id`. Of an index, a node holds only its own platform's.
+    pub async fn manifest_with_config(&self, target: &str, id: &str) -> Result<Option<Manifest>, Status> {
+        let mut unread = vec![target.to_owned()];
+        while let Some(digest) = unread.pop() {
+            match self.content.manifest(&digest).await? {
+                Some(manifest) if manifest.config.digest == id => return Ok(Some(manifest)),
+                Some(index) => unread.extend(index.manifests.into_iter().map(|child| child.digest)),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// The snapshotter of a running pod, which is the one that the runtime unpacks images for.
+    pub async fn snapshotter_of(&self, pod: &str) -> Result<Option<String>, Status> {
+        let list =
+            request(containers::ListRequest { filters: vec![format!(r#"labels."io.kubernetes.pod.name"=={pod:?}"#)] });
+        let reply = call(ContainersClient::new(self.channel.clone()).list(list)).await?;
+        Ok(reply.containers.into_iter().next().map(|container| container.snapshotter))
+    }
+
+    /// How many of an image's first layers are unpacked. A pull downloads all the others.
+    pub async fn unpacked_count(&self, snapshotter: &str, layers: &[Layer]) -> Result<usize, Status> {
+        for (count, layer) in layers.iter().enumerate() {
+            if !self.has_snapshot(snapshotter, &layer.chain_id).await? {
+                return Ok(count);
+            }
+        }
+        Ok(layers.len())
+    }
+
+    async fn has_snapshot(&self, snapshotter: &str, key: &str) -> Result<bool, Status> {
+        let stat = request(snapshots::StatRequest { snapshotter: snapshotter.to_owned(), key: key.to_owned() });
+        Ok(found(call(SnapshotsClient::new(self.channel.clone()).stat(stat)).await)?.is_some())
+    }
+}
+
+/// Kubernetes' images are in one of containerd's namespaces.
+fn request<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
+    request
+}

@@ -1,0 +1,102 @@
+//! Sharing with the chart's defaults, on more nodes, and with the network or the manager gone.
+
+use super::*;
+use crate::local_only;
+
+const FAST: Option<u64> = Some(24 * MIB);
+const DISCARDS: &str = "CLUSTER_DISCARD_LAYERS=true";
+
+#[test]
+fn six_nodes_in_waves_take_one_copy_and_a_node_that_is_denied_keeps_nothing() {
+    local_only!();
+    let _nodes = [
+        add_node(4, &[DISCARDS, "CLUSTER_CONTAINERD=1.7"]),
+        add_node(5, &[DISCARDS]),
+        add_node(6, &["CLUSTER_NODE_CREDENTIALS=none"]),
+    ];
+    let all: Vec<_> = (1..=6).map(|number| format!("node{number}")).collect();
+    let registry = SlowRegistry::open(FAST);
+    let image = layered(&registry.name("share/waves:1"), &layers::<4>(17));
+    let job = start_job("share-waves", json!({"pull": [image], "parallelism": 2}));
+    ends(&job, "Completed");
+    assert_landed(&image, &all);
+    assert_copies(&registry, 68, 1.0..1.3);
+    until_nothing_is_left(&job, &image, &all);
+    let layers_left = |node: &str, image: &str| blobs_on(node, &digests(&manifest(image)));
+    eventually("the layers to be discarded", || all[3..5].iter().all(|node| layers_left(node, &image).is_empty()));
+
+    // The first node discards layers, so its worker has to catch them while the kubelet pulls.
+    let registry = SlowRegistry::cloud(FAST);
+    let image = layered(&registry.name("share/waves:1"), &layers::<4>(17));
+    let job = start_job("share-denied", json!({"pull": [image], "nodeNames": all[3..], "parallelism": 1}));
+    let status = ends(&job, "Failed");
+    assert_eq!(
+        (&status["failures"][0]["node"], &status["failures"][0]["reason"]),
+        (&json!("node6"), &json!("PullDenied"))
+    );
+    assert_landed(&image, &all[3..5]);
+    assert_copies(&registry, 68, 1.0..1.1);
+    until_nothing_is_left(&job, &image, &all);
+    eventually("the layers to be freed", || all[3..].iter().all(|node| layers_left(node, &image).is_empty()));
+}
+
+#[test]
+fn where_pods_cannot_reach_each_other_each_node_pulls_and_the_job_says_so_once() {
+    local_only!();
+    let rule = |verb: &str| {
+        // Every packet between two nodes' pods is routed through here.
+        run("ip", &["rule", verb, "ipproto", "tcp", "dport", "8444", "blackhole"]);
+    };
+    let registry = SlowRegistry::open(FAST);
+    let image = layered(&registry.name("share/cut:1"), &[Layer::of(1), Layer::of(64)]);
+    registry.trickle_after(8 * MIB);
+    let job = start_job("share-cut", json!({"pull": [image]}));
+    until_all_pull(&job, 3);
+    rule("add");
+    let _mend = undo(move || rule("delete"));
+    registry.go_on();
+    let status = ends(&job, "Completed");
+    assert_landed(&image, nodes());
+    let reasons: Vec<_> = status["warnings"].items().iter().map(|warning| warning["reason"].text()).collect();
+    assert_eq!(reasons, ["SharingUnavailable"], "{status:#}");
+    until_nothing_is_left(&job, &image, nodes());
+}
+
+#[test]
+fn killing_the_manager_changes_nothing() {
+    local_only!();
+    let registry = SlowRegistry::open(FAST);
+    let image = layered(&registry.name("share/headless:1"), &layers::<4>(17));
+    registry.trickle_after(30 * MIB);
+    let job = start_job("share-headless", json!({"pull": [image], "parallelism": 2}));
+    until_all_pull(&job, 2);
+    let endpoints =
+        || pods_of(&job.uid).into_iter().map(|mut pod| pod["metadata"]["annotations"]["stowage.dev/manager"].take());
+    let old = endpoints().next().unwrap();
+    kill_manager();
+    eventually("the workers to be told of the new manager", || endpoints().all(|endpoint| endpoint != old));
+    let before = job.get()["status"]["pulling"].take();
+    job.until("them to report to it", |job| {
+        job["status"]["pulling"].items().len() == 2 && job["status"]["pulling"] != before
+    });
+    registry.go_on();
+    let status = ends(&job, "Completed");
+    assert_landed(&image, nodes());
+    assert_copies(&registry, 68, 1.0..1.3);
+    assert!(status["warnings"].is_null(), "{status:#}");
+}
+
+#[test]
+fn a_worker_that_only_serves_gives_its_slot_to_another_job() {
+    local_only!();
+    let _values = helm_values(json!({"maxTasksPerNode": 1, "maxNodes": 1, "share": {"minSize": "4Mi"}}));
+    let registry = SlowRegistry::open(RATE);
+    let image = layered(&registry.name("share/yielding:1"), &layers::<1>(5));
+    let (job, server) = super::faults::paused_after_one_node("share-yielding", &registry, &image);
+    let other =
+        |node: &str| drop(complete("share-next", json!({"pull": [sample("share/next:1")], "nodeNames": [node]})));
+    other(node(2));
+    assert_eq!(pods_of(&job.uid)[0]["status"]["phase"], "Running");
+    other(server["spec"]["nodeName"].text());
+    until_nothing_is_left(&job, &image, nodes());
+}

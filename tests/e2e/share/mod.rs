@@ -1,0 +1,70 @@
+//! Nodes that take layers from each other. Tests that run side by side have a `share.minSize` of 4Mi.
+
+mod alone;
+mod copies;
+mod faults;
+mod pins;
+
+use crate::support::*;
+
+/// Slow enough that a worker hears from the manager before its own pull has got far, even on a busy machine.
+const RATE: Option<u64> = Some(2 * MIB);
+
+fn layers<const N: usize>(mebibytes: u64) -> [Layer; N] {
+    [(); N].map(|()| Layer::of(mebibytes))
+}
+
+/// An image's manifest, as the registry has it.
+fn manifest(image: &str) -> Value {
+    let (host, path) = image.split_once('/').unwrap();
+    let (repository, tag) = path.split_once(':').unwrap();
+    let port = if host.contains("cloud") { 5001 } else { 5000 };
+    let url = format!("http://10.88.0.1:{port}/v2/{repository}/manifests/{tag}");
+    let accept =
+        "Accept: application/vnd.docker.distribution.manifest.v2+json, application/vnd.oci.image.manifest.v1+json";
+    serde_json::from_str(&run("curl", &["-sSf", "-u", &format!("tester:{PASSWORD}"), "-H", accept, &url])).unwrap()
+}
+
+fn digests(manifest: &Value) -> Vec<String> {
+    manifest["layers"].items().iter().map(|layer| layer["digest"].text().to_owned()).collect()
+}
+
+/// The runtime checks each layer that it unpacks against the config, whose digest is the image's ID.
+#[track_caller]
+fn assert_landed(image: &str, nodes: &[impl AsRef<str>]) {
+    let id = manifest(image)["config"]["digest"].take();
+    for node in nodes.iter().map(AsRef::as_ref) {
+        assert!(has(node, image) && has(node, id.text()), "{node} lacks {image}");
+    }
+}
+
+/// Waits until the job's workers have gone, and have left no lease or partial download.
+#[track_caller]
+fn until_nothing_is_left(job: &Object, image: &str, nodes: &[impl AsRef<str>]) {
+    let traces: Vec<_> = digests(&manifest(image)).into_iter().chain([job.uid.clone()]).collect();
+    eventually("the workers to exit", || pods_of(&job.uid).iter().all(|pod| pod["status"]["phase"] != "Running"));
+    for node in nodes.iter().map(AsRef::as_ref) {
+        until(&format!("{node} to be clean"), || {
+            let left = ctr(node, &["leases", "list", "--quiet"]) + &ctr(node, &["content", "active"]);
+            if traces.iter().any(|trace| left.contains(trace)) { Err(left) } else { Ok(()) }
+        });
+    }
+}
+
+/// Which of these layers the node keeps in compressed form.
+fn blobs_on(node: &str, digests: &[String]) -> Vec<String> {
+    let all = ctr(node, &["content", "list", "--quiet"]);
+    digests.iter().filter(|digest| all.contains(*digest)).cloned().collect()
+}
+
+/// Waits until this many nodes know the size of their pull, and returns the job's `status.pulling`.
+fn until_all_pull(job: &Object, nodes: usize) -> Vec<Value> {
+    let rows = |job: &Value| job["status"]["pulling"].items().to_vec();
+    rows(&job.until("every node to pull", |job| rows(job).iter().filter(|row| row["bytesTotal"] != 0).count() == nodes))
+}
+
+#[track_caller]
+fn assert_copies(registry: &SlowRegistry, mebibytes: u64, range: std::ops::Range<f64>) {
+    let copies = registry.take_copies(mebibytes * MIB);
+    assert!(range.contains(&copies), "the registry served {copies:.2} copies");
+}
