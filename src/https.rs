@@ -46,7 +46,7 @@ pub struct Identity {
 impl Identity {
     /// The certificate has no useful dates, so a node's wrong clock does not matter.
     pub fn generate() -> Result<Self, Error> {
-        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let mut params = rcgen::CertificateParams::new([NAME.to_owned()])?;
         params.distinguished_name.push(rcgen::DnType::CommonName, NAME);
         params.serial_number = Some(1.into());

@@ -7,6 +7,7 @@ metadata:
 spec:
   nodeSelector: {pool: gpu}
   pull: [ghcr.io/acme/trainer:2.4]
+  pin: true # The kubelet does not collect it when the disk fills.
   keep: ["ghcr.io/acme/base:*"]
   startupTaint: stowage.dev/warming
   startupTimeout: 10m

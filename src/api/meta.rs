@@ -161,7 +161,7 @@ fn string_map<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Str
 fn few_annotations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Labels, D::Error> {
     let wanted = |(key, value): &(String, String)| {
         ["stowage.dev/", "kueue.x-k8s.io/", "scheduling.k8s.io/"].iter().any(|prefix| key.starts_with(prefix))
-            && value.len() <= 600
+            && value.len() <= 700
     };
     Ok(string_map(deserializer)?.into_iter().filter(wanted).collect())
 }

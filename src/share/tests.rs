@@ -148,12 +148,14 @@ fn a_holder_that_has_sent_a_bad_layer_feeds_nobody_again() {
     job.hold(0, LAYER);
     job.change(1, |report| _ = report.corrupt.insert(peer(0)));
     job.all_report();
-    assert_eq!(job.sources(LAYER), [1]);
+    let [source] = job.sources(LAYER)[..] else { panic!("{:?}", job.feeds(LAYER)) };
     assert!(job.parents(LAYER).values().all(|parent| *parent != 0));
 
     assert_eq!(job.change_lack(3, |lack| lack.needs_holder = true), Feed::Wait);
-    job.hold(1, LAYER);
-    assert_eq!(job.report(3).feeds[LAYER], Feed::Holder(peer(1)));
+    for holder in [source, 1] {
+        job.hold(holder, LAYER);
+    }
+    assert!(matches!(job.report(3).feeds[LAYER], Feed::Holder(holder) if holder != peer(0)));
 }
 
 #[test]

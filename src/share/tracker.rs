@@ -249,11 +249,15 @@ impl Tracker {
         self.workers.get(&parent).is_some_and(|worker| worker.zone == request.zone)
     }
 
+    /// A worker sends a layer to one other zone at most, so that it always has room for its own.
     fn has_room(&self, request: &Request<'_>, parent: Peer) -> bool {
         let others =
             self.links.get(&parent).into_iter().flatten().filter(|(child, _)| **child != request.report.address);
-        others.clone().count() < MAX_CHILDREN
-            && others.filter(|(_, layers)| layers.contains(&request.layer)).count() < FAN_OUT
+        let mut siblings = others.clone().filter(|(_, layers)| layers.contains(&request.layer));
+        let zone = |peer: &Peer| self.workers.get(peer).map(|worker| &worker.zone);
+        others.count() < MAX_CHILDREN
+            && siblings.clone().count() < FAN_OUT
+            && (self.is_near(request, parent) || siblings.all(|(child, _)| zone(child) == zone(&parent)))
     }
 }
 

@@ -11,6 +11,7 @@ mod parts {
     mod pull;
     mod remove;
     mod scale;
+    mod share;
 }
 mod runtime;
 mod simulated {

@@ -113,7 +113,7 @@ impl Runtimes {
         }
         self.remove(images, images.len().max(1));
         for node in nodes() {
-            // Every image here has one layer.
+            // Every image that stays has one layer.
             eventually("the layers to go", || {
                 let ids = images_on(node).into_iter().filter(|name| name.starts_with("sha256:"));
                 ctr(node, &["snapshots", "ls"]).matches("Committed").count() <= ids.count()

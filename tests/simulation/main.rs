@@ -9,6 +9,7 @@ mod nodes;
 mod observing;
 mod passes;
 mod server;
+mod sharing;
 mod sim;
 mod table;
 mod users;

@@ -5,6 +5,7 @@ mod failing_registry;
 mod gate;
 mod manager;
 mod nodes;
+mod sharing;
 mod slow_registry;
 pub mod stand_in;
 pub mod team;
@@ -15,6 +16,7 @@ pub use gate::Gate;
 pub use manager::*;
 pub use nodes::*;
 pub use serde_json::{Value, json};
+pub use sharing::*;
 pub use slow_registry::{MIB, SlowRegistry};
 
 use std::io::Write;

@@ -7,7 +7,7 @@ use super::results::Results;
 use super::turns::{self, Turns};
 use super::view::{View, asker};
 use super::{cleanup, conclusion, pulling};
-use crate::api::{Duration, ImageJobSpec, ImageJobStatus, Members, Mode, NodeTask, Reason, whole_seconds};
+use crate::api::{Duration, ImageJobSpec, ImageJobStatus, Members, Mode, NodeTask, Phase, Reason, whole_seconds};
 use crate::cluster::metrics::JobMetrics;
 use crate::cluster::{Effect, Plan, Requeue};
 use crate::limits::Slots;
@@ -47,7 +47,8 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
     pulling::update(&mut results, &spec, &view.reports.pulls, &mut requeue, now);
     let pod_changes =
         cleanup::tidy_pods(view, &results.progress.tasks, results.status.completion_time, &mut requeue, now);
-    let Results { mut status, mut effects, metrics, target, .. } = results;
+    let Results { mut status, progress, mut effects, metrics, target } = results;
+    status.progress = (status.phase == Phase::Running).then_some(progress);
     effects.extend(pod_changes);
     // A job that Eraser finished keeps its status as it is.
     if status.start_time.is_some() {
@@ -127,6 +128,5 @@ fn advance(
     }
     let turns = Turns::take(due, view, results, slots, requeue, now);
     results.status.active = results.progress.tasks.len().saturating_sub(turns.waiting) as i64;
-    results.status.progress = Some(results.progress.clone());
     turns
 }

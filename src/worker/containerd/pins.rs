@@ -7,7 +7,7 @@ use tonic::Status;
 use super::{Containerd, request};
 use crate::worker::cri::{call, found};
 use crate::worker::messages::images::images_client::ImagesClient;
-use crate::worker::messages::images::{FieldMask, ImageRecord, ListRequest, UpdateRequest};
+use crate::worker::messages::images::{Descriptor, FieldMask, ImageRecord, ListRequest, UpdateRequest};
 
 /// The label that containerd reads.
 const PIN_LABEL: &str = "io.cri-containerd.pinned";
@@ -66,7 +66,8 @@ impl Containerd {
         }
         let paths = changes.iter().map(|(label, _)| format!("labels.{label}")).collect();
         let labels = changes.into_iter().filter_map(|(label, value)| Some((label, value?.to_owned()))).collect();
-        let image = Some(ImageRecord { name: name.to_owned(), labels, target: None });
+        // containerd crashes on a record with no target. The mask keeps this empty one from being stored.
+        let image = Some(ImageRecord { name: name.to_owned(), labels, target: Some(Descriptor::default()) });
         let update = request(UpdateRequest { image, update_mask: Some(FieldMask { paths }) });
         Ok(found(call(ImagesClient::new(self.channel.clone()).update(update)).await)?.and_then(|reply| reply.image))
     }

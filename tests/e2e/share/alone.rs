@@ -22,7 +22,7 @@ fn six_nodes_in_waves_take_one_copy_and_a_node_that_is_denied_keeps_nothing() {
     assert_landed(&image, &all);
     assert_copies(&registry, 68, 1.0..1.3);
     until_nothing_is_left(&job, &image, &all);
-    let layers_left = |node: &str, image: &str| blobs_on(node, &digests(&manifest(image)));
+    let layers_left = |node: &str, image: &str| blobs_on(node, &digests(&image_manifest(image)));
     eventually("the layers to be discarded", || all[3..5].iter().all(|node| layers_left(node, &image).is_empty()));
 
     // The first node discards layers, so its worker has to catch them while the kubelet pulls.

@@ -86,11 +86,11 @@ fn a_tag_that_moves_during_a_job_leaves_each_node_with_one_whole_version() {
     local_only!();
     let registry = SlowRegistry::open(RATE);
     let image = layered(&registry.name("share/moving:1"), &layers::<2>(4));
-    let old = manifest(&image);
+    let old = image_manifest(&image);
     registry.trickle_after(0);
     let job = start_job("share-moving", json!({"pull": [image]}));
     until_all_pull(&job, 3);
-    let new = manifest(&layered(&image, &layers::<2>(4)));
+    let new = image_manifest(&layered(&image, &layers::<2>(4)));
     registry.go_on();
     ends(&job, "Completed");
     until_nothing_is_left(&job, &image, nodes());

@@ -1,7 +1,5 @@
 //! Workers that die or lie, jobs that are deleted, and strangers.
 
-use base64::Engine;
-
 use super::*;
 use crate::local_only;
 
@@ -41,7 +39,7 @@ fn a_job_that_is_deleted_half_way_leaves_nothing() {
     });
     job.delete("Background");
     until_nothing_is_left(&job, &image, nodes());
-    let digests = digests(&manifest(&image));
+    let digests = digests(&image_manifest(&image));
     for node in nodes() {
         eventually("the layers to go", || blobs_on(node, &digests).is_empty());
         assert!(!has(node, &image));
@@ -70,7 +68,7 @@ fn a_layer_that_a_peer_has_corrupted_is_fetched_from_the_registry() {
     let registry = SlowRegistry::open(RATE);
     let image = layered(&registry.name("share/corrupt:1"), &layers::<1>(8));
     let (job, server) = paused_after_one_node("share-corrupt", &registry, &image);
-    let blob = digests(&manifest(&image))[0]
+    let blob = digests(&image_manifest(&image))[0]
         .replace("sha256:", "of=/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256/");
     let node = server["spec"]["nodeName"].text();
     cluster(&["on_node", node, "dd", "if=/dev/zero", &blob, "bs=1k", "seek=4000", "count=1", "conv=notrunc"]);
@@ -81,17 +79,6 @@ fn a_layer_that_a_peer_has_corrupted_is_fetched_from_the_registry() {
     assert_copies(&registry, 8, 2.0..2.6);
     assert!(pods_of(&job.uid).iter().any(|pod| log_of(pod, "worker").contains("does not match its digest")));
     until_nothing_is_left(&job, &image, nodes());
-}
-
-/// The job's key as one PEM file, for curl.
-fn key_of(job: &Object) -> tempfile::NamedTempFile {
-    let query = format!("labelSelector=stowage.dev/job-uid={}", job.uid);
-    let secret = until("the job's key", || list("v1", "Secret", NAMESPACE, &query).pop().ok_or("there is none"));
-    assert_eq!(secret["immutable"], true);
-    let part = |name: &str| base64::prelude::BASE64_STANDARD.decode(secret["data"][name].text()).unwrap();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, [part("tls.crt"), part("tls.key")].concat()).unwrap();
-    file
 }
 
 #[test]
@@ -111,7 +98,7 @@ fn a_worker_serves_only_its_jobs_layers_and_only_to_its_jobs_key() {
         arguments.extend(key.iter().flat_map(|key| ["--cert", key.path().to_str().unwrap()]));
         attempt("curl", &arguments, "").unwrap_or_else(|refused| refused)
     };
-    let (own, foreign) = (manifest(&image), manifest(&other_image));
+    let (own, foreign) = (image_manifest(&image), image_manifest(&other_image));
     let layer = own["layers"][0]["digest"].text();
     assert_eq!(get(Some(&own_key), layer), format!("200 {}", own["layers"][0]["size"]));
     assert_eq!([get(None, layer), get(Some(&other_key), layer)], ["000 0"; 2]);

@@ -14,17 +14,6 @@ fn layers<const N: usize>(mebibytes: u64) -> [Layer; N] {
     [(); N].map(|()| Layer::of(mebibytes))
 }
 
-/// An image's manifest, as the registry has it.
-fn manifest(image: &str) -> Value {
-    let (host, path) = image.split_once('/').unwrap();
-    let (repository, tag) = path.split_once(':').unwrap();
-    let port = if host.contains("cloud") { 5001 } else { 5000 };
-    let url = format!("http://10.88.0.1:{port}/v2/{repository}/manifests/{tag}");
-    let accept =
-        "Accept: application/vnd.docker.distribution.manifest.v2+json, application/vnd.oci.image.manifest.v1+json";
-    serde_json::from_str(&run("curl", &["-sSf", "-u", &format!("tester:{PASSWORD}"), "-H", accept, &url])).unwrap()
-}
-
 fn digests(manifest: &Value) -> Vec<String> {
     manifest["layers"].items().iter().map(|layer| layer["digest"].text().to_owned()).collect()
 }
@@ -32,7 +21,7 @@ fn digests(manifest: &Value) -> Vec<String> {
 /// The runtime checks each layer that it unpacks against the config, whose digest is the image's ID.
 #[track_caller]
 fn assert_landed(image: &str, nodes: &[impl AsRef<str>]) {
-    let id = manifest(image)["config"]["digest"].take();
+    let id = image_manifest(image)["config"]["digest"].take();
     for node in nodes.iter().map(AsRef::as_ref) {
         assert!(has(node, image) && has(node, id.text()), "{node} lacks {image}");
     }
@@ -41,7 +30,7 @@ fn assert_landed(image: &str, nodes: &[impl AsRef<str>]) {
 /// Waits until the job's workers have gone, and have left no lease or partial download.
 #[track_caller]
 fn until_nothing_is_left(job: &Object, image: &str, nodes: &[impl AsRef<str>]) {
-    let traces: Vec<_> = digests(&manifest(image)).into_iter().chain([job.uid.clone()]).collect();
+    let traces: Vec<_> = digests(&image_manifest(image)).into_iter().chain([job.uid.clone()]).collect();
     eventually("the workers to exit", || pods_of(&job.uid).iter().all(|pod| pod["status"]["phase"] != "Running"));
     for node in nodes.iter().map(AsRef::as_ref) {
         until(&format!("{node} to be clean"), || {
@@ -55,12 +44,6 @@ fn until_nothing_is_left(job: &Object, image: &str, nodes: &[impl AsRef<str>]) {
 fn blobs_on(node: &str, digests: &[String]) -> Vec<String> {
     let all = ctr(node, &["content", "list", "--quiet"]);
     digests.iter().filter(|digest| all.contains(*digest)).cloned().collect()
-}
-
-/// Waits until this many nodes know the size of their pull, and returns the job's `status.pulling`.
-fn until_all_pull(job: &Object, nodes: usize) -> Vec<Value> {
-    let rows = |job: &Value| job["status"]["pulling"].items().to_vec();
-    rows(&job.until("every node to pull", |job| rows(job).iter().filter(|row| row["bytesTotal"] != 0).count() == nodes))
 }
 
 #[track_caller]

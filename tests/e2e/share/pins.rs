@@ -10,7 +10,7 @@ fn policy(name: &str, spec: Value) -> Object {
 }
 
 fn id_of(image: &str) -> String {
-    manifest(image)["config"]["digest"].text().to_owned()
+    image_manifest(image)["config"]["digest"].text().to_owned()
 }
 
 fn labels(node: &str, id: &str) -> String {

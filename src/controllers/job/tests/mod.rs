@@ -21,6 +21,7 @@ use crate::testing::{at, exited, from_json, hash, node, nodes, pod_of, stored, w
 
 mod harm;
 mod pinned;
+mod sharing;
 mod truth;
 
 struct Bench {
@@ -79,12 +80,13 @@ impl Bench {
 
     fn set_pod(&mut self, task: &NodeTask, state: State) -> String {
         let name = pod_name(&self.job, task);
-        let metadata = Meta { name: name.clone(), creation_timestamp: at(self.now), ..Meta::default() };
+        let metadata =
+            Meta { name: name.clone(), uid: name.clone(), creation_timestamp: at(self.now), ..Meta::default() };
         self.pods.insert(name.clone(), Pod { metadata, ..pod_of([(WORKER, state)]) });
         name
     }
 
-    /// Ends the pod of every flight, and plans again.
+    /// Ends the pod of every task, and plans again.
     fn end_all(&mut self, summary: &Summary, items: Option<Vec<Item>>) -> JobPlan {
         for task in self.tasks() {
             let name = self.set_pod(&task, exited(i32::from(!summary.is_clean()), &summary.to_message()));
@@ -93,7 +95,7 @@ impl Bench {
         self.pass()
     }
 
-    /// The one flight, which must be due for its pod.
+    /// The one task, which must be due for its pod.
     fn start(&mut self) -> NodeTask {
         let mut starts = self.pass().starts;
         assert_eq!(starts.len(), 1, "{:?}", self.status());

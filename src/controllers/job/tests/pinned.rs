@@ -91,6 +91,21 @@ fn the_pod_and_order_of_each_step() {
 }
 
 #[test]
+fn the_progress_and_the_worker_of_a_job_that_shares_and_pins() {
+    let mut progress = stored_progress();
+    (progress["tokenHash"], progress["pullingUpdated"]) = (json!("0123456789abcdef".repeat(4)), json!(at(7)));
+    (progress["retryEvents"], progress["flights"][0]["companion"]) = (json!(2), json!(1));
+    let status: ImageJobStatus = from_json(json!({"desired": 2, "progress": progress}));
+    let bench = Bench::new(json!({"pull": ["app:1", "a.io/db"], "pinnedBy": "warm"}), 1);
+    let (task, node) = (&status.progress.as_ref().unwrap().tasks[0], &bench.nodes["n0"]);
+    let settings = &Settings { endpoint: Some("the manager's".to_owned()), ..settings() };
+    let inputs =
+        Inputs { protection: Protection::Known(Vec::new()), inventory: None, template: None, sizes: &[].into() };
+    let pod = PodBuilder { job: &bench.job, status: &status, task, node, settings }.build(inputs, at(10)).unwrap().pod;
+    assert_pinned("job-sharing", &json!([status.progress, pod]));
+}
+
+#[test]
 fn a_large_order_goes_in_a_config_map() {
     let patterns = (0..500).map(|n| format!("a.io/{n:0>490}:1").parse().unwrap());
     let WorkerPod { pod, config_map } = build(Step::Remove, "Trivy", vec![Rule::keep("why", patterns)]);

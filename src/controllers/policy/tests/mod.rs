@@ -15,8 +15,8 @@ use super::plan::{PolicyPlan, plan};
 use super::view::View;
 use crate::api::*;
 use crate::cluster::{Effect, Refusals};
-use crate::image::Fingerprint;
-use crate::nodes::{InventorySummary, LostImage, Node};
+use crate::image::{Fingerprint, Reference};
+use crate::nodes::{InventorySummary, LostImage, Node, Pin};
 use crate::settings::Settings;
 use crate::testing::{at, from_json, node};
 
@@ -223,6 +223,11 @@ impl World {
                     let pulled = spec.pulling.pull.iter().map(|image| image.fingerprint());
                     inventory.images =
                         pulled.chain(inventory.images.clone()).collect::<BTreeSet<_>>().into_iter().collect();
+                    if let Some(policy) = spec.pinned_by.as_deref().filter(|_| !inventory.cannot_pin) {
+                        let pin =
+                            |image: &Reference| Pin { policy: policy.into(), names: [image.fingerprint()].into() };
+                        inventory.pins = spec.pulling.pull.iter().map(pin).collect();
+                    }
                 }
             }
             if tasks.is_empty() {

@@ -215,3 +215,20 @@ fn an_image_that_went_before_the_policy_was_created_is_no_eviction() {
     world.run(60);
     assert_eq!((world.status().ready, world.status().evictions), (1, 0));
 }
+
+#[test]
+fn pins_follow_the_list_and_a_runtime_that_cannot_pin_gets_no_further_job() {
+    let mut world = World::new(&["a", "b"], json!({"pull": [APP, "db:1"], "pin": true}));
+    world.run(5);
+    assert_eq!((&*world.condition("Pinned"), world.inventory("a").pins.len()), ("True/ImagesPinned", 2));
+
+    (world.inventory("a").pins, world.inventory("b").pins, world.inventory("b").cannot_pin) =
+        ([].into(), [].into(), true);
+    world.run(600);
+    assert_eq!((world.made.len(), world.last()), (2, (Purpose::Pull, "a".to_owned())));
+    assert_eq!([world.condition("Pinned"), world.condition("Ready")], ["False/CannotPin", "True/NodesReady"]);
+
+    world.apply("p", json!({"pull": [APP], "pin": true}));
+    world.run(5);
+    assert_eq!(world.inventory("a").pins.len(), 1);
+}

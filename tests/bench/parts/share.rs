@@ -1,0 +1,185 @@
+//! Six nodes that share layers, beside one node alone and beside six that do not.
+
+use std::cell::RefCell;
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::figures::Goal::AtMost;
+use crate::figures::{Page, Series, alternate, rounds};
+use crate::meters::{Writes, worker_peak};
+use crate::runtime::Runtimes;
+use crate::support::*;
+use crate::timing::{new_name, time_job};
+
+const IMAGE_MIB: u64 = 128;
+const SLOW: Option<u64> = Some(8 * MIB);
+
+/// One way to pull a set of images. Every run starts from cold nodes.
+struct Method<'a> {
+    race: &'a Race,
+    nodes: usize,
+    spec: Value,
+    copies: RefCell<Series>,
+    writes: RefCell<Series>,
+}
+
+struct Race {
+    runtimes: Runtimes,
+    registry: SlowRegistry,
+    images: Vec<String>,
+    bytes: u64,
+}
+
+impl Race {
+    fn new(registry: SlowRegistry, images: usize, layers: u64, mebibytes: u64) -> Self {
+        let image = |_| {
+            let layers: Vec<_> = (0..layers).map(|_| Layer::of(mebibytes / layers)).collect();
+            layered(&registry.name(&format!("{}:1", new_name("share"))), &layers)
+        };
+        let (images, bytes) = ((0..images).map(image).collect(), images as u64 * mebibytes * MIB);
+        Self { runtimes: Runtimes::connect(), registry, images, bytes }
+    }
+
+    fn on(&self, count: usize, mut spec: Value) -> Method<'_> {
+        (spec["pull"], spec["nodeNames"]) = (json!(self.images), json!(nodes()[..count]));
+        Method { race: self, nodes: count, spec, copies: RefCell::default(), writes: RefCell::default() }
+    }
+}
+
+impl Drop for Race {
+    fn drop(&mut self) {
+        self.runtimes.wipe(&self.images);
+    }
+}
+
+impl Method<'_> {
+    fn time(&self) -> f64 {
+        let Race { runtimes, registry, images, bytes } = self.race;
+        runtimes.wipe(images);
+        registry.take_copies(*bytes);
+        let (writes, (time, job)) = (Writes::from_now(), time_job(self.spec.clone(), self.nodes));
+        job.until_event(&["Completed"]);
+        self.writes.borrow_mut().0.push(writes.count());
+        self.copies.borrow_mut().0.push(registry.take_copies(*bytes));
+        assert_eq!(runtimes.count(images), images.len() * self.nodes);
+        time
+    }
+
+    fn most_copies(&self) -> f64 {
+        self.copies.borrow().range().1
+    }
+}
+
+/// Returns the second's time over the first's.
+fn compare(page: &mut Page, heading: &str, rounds: usize, methods: [(&str, &Method<'_>); 2]) -> f64 {
+    let [(_, first), (_, second)] = methods;
+    let times = alternate(rounds, [&|| first.time(), &|| second.time()]);
+    page.table(&[heading, "seconds", "copies served", "API writes"]);
+    for ((what, method), time) in methods.iter().zip(&times) {
+        page.row(what, format!("{time} | {} | {:.0}", method.copies.borrow(), method.writes.borrow()));
+    }
+    times[1].median() / times[0].median()
+}
+
+fn beside_one_node(name: &'static str, heading: &str, race: &Race, spec: &Value, time_goal: Option<f64>) {
+    let (mut page, one, six) = (Page::new(name), race.on(1, spec.clone()), race.on(6, spec.clone()));
+    let ratio = compare(&mut page, heading, rounds(), [("1 node", &one), ("6 nodes", &six)]);
+    let time = time_goal.map(|limit| ("6 nodes over 1", ratio, AtMost(limit)));
+    page.goals(&Vec::from_iter(time.into_iter().chain([(
+        "copies, the most in any run",
+        six.most_copies(),
+        AtMost(1.1),
+    )])));
+}
+
+#[test]
+fn four_layers() {
+    let race = Race::new(SlowRegistry::open(SLOW), 1, 4, IMAGE_MIB);
+    beside_one_node("share-four-layers", "128 MiB in 4 layers, at 8 MiB/s", &race, &json!({}), Some(1.35));
+}
+
+#[test]
+fn one_layer() {
+    let race = Race::new(SlowRegistry::open(SLOW), 1, 1, IMAGE_MIB);
+    beside_one_node("share-one-layer", "128 MiB in 1 layer, at 8 MiB/s", &race, &json!({}), Some(1.5));
+}
+
+#[test]
+fn kubelet() {
+    let (race, spec) = (Race::new(SlowRegistry::cloud(SLOW), 1, 4, IMAGE_MIB), json!({"pullMethod": "Kubelet"}));
+    beside_one_node("share-kubelet", "128 MiB in 4 layers, at 8 MiB/s, by the kubelet", &race, &spec, None);
+}
+
+#[test]
+fn unlimited() {
+    let (mut page, race) = (Page::new("share-unlimited"), Race::new(SlowRegistry::open(None), 1, 4, IMAGE_MIB));
+    let (off, on) = (race.on(6, json!({"share": false})), race.on(6, json!({})));
+    let methods = [("`share: false`", &off), ("sharing", &on)];
+    let ratio = compare(&mut page, "128 MiB in 4 layers to 6 nodes, with no limit", 2 * rounds(), methods);
+    page.goals(&[("sharing over `share: false`", ratio, AtMost(1.35))]);
+}
+
+#[test]
+fn small() {
+    let (mut page, race) = (Page::new("share-small"), Race::new(SlowRegistry::open(None), 20, 1, 5));
+    let (off, on) = (race.on(3, json!({"share": false})), race.on(3, json!({})));
+    let methods = [("`share: false`", &off), ("sharing", &on)];
+    let ratio = compare(&mut page, "20 images of 5 MiB to 3 nodes", 3 * rounds(), methods);
+    let more_writes = on.writes.borrow().median() - off.writes.borrow().median();
+    page.goals(&[("sharing over `share: false`", ratio, AtMost(1.05)), ("more API writes", more_writes, AtMost(1.0))]);
+}
+
+/// Reads a layer from a worker as a peer would. Returns the seconds from its first byte to its last, if it got them all.
+fn read_layer(mut curl: std::process::Child, bytes: u64, pause: Duration) -> Option<f64> {
+    let (mut body, mut buffer, mut began, mut total) = (curl.stdout.take().unwrap(), vec![0; 64 << 10], None, 0);
+    while let Ok(count @ 1..) = body.read(&mut buffer) {
+        began.get_or_insert_with(Instant::now);
+        total += count as u64;
+        std::thread::sleep(pause);
+    }
+    curl.wait().unwrap();
+    began.filter(|_| total == bytes).map(|time| time.elapsed().as_secs_f64())
+}
+
+/// The manager never gives a worker three children for one layer, so the readers are `curl`, with the job's key.
+/// Returns the time of the slower of the two readers that never pause.
+fn relay_to_three(race: &Race, third_pauses: Duration) -> f64 {
+    race.runtimes.wipe(&race.images);
+    race.registry.trickle_after(4 * MIB);
+    let job = start_job(&new_name("relay"), json!({"pull": race.images, "nodeNames": nodes()[..2]}));
+    let rows = until_all_pull(&job, 2);
+    let relay = rows.iter().min_by_key(|row| row["bytesDone"].as_u64()).unwrap();
+    let pod = pods_of(&job.uid).into_iter().find(|pod| pod["spec"]["nodeName"] == relay["node"]).unwrap();
+    let (key, layer) = (key_of(&job), image_manifest(&race.images[0])["layers"][0].take());
+    let url = format!("https://{}:8444/v1/blobs/{}", pod["status"]["podIP"].text(), layer["digest"].text());
+    let times = std::thread::scope(|scope| {
+        let readers = [Duration::ZERO, Duration::ZERO, third_pauses].map(|pause| {
+            let curl =
+                Command::new("curl").args(["-sk", &url, "--cert"]).arg(key.path()).stdout(Stdio::piped()).spawn();
+            let bytes = layer["size"].as_u64().unwrap();
+            scope.spawn(move || read_layer(curl.unwrap(), bytes, pause))
+        });
+        race.registry.go_on();
+        readers.map(|reader| reader.join().unwrap())
+    });
+    ends(&job, "Completed");
+    times[..2].iter().map(|time| time.expect("a reader did not get the whole layer")).fold(0.0, f64::max)
+}
+
+#[test]
+fn relay() {
+    let (mut page, race) = (Page::new("share-relay"), Race::new(SlowRegistry::open(None), 1, 1, 2048));
+    // That is 6 MiB/s at most.
+    let pause = Duration::from_millis(10);
+    let [fast, with_slow] =
+        alternate(rounds(), [&|| relay_to_three(&race, Duration::ZERO), &|| relay_to_three(&race, pause)]);
+    page.table(&["a worker relays 2 GiB to three readers", "seconds for the two fast ones"]);
+    page.row("the third is fast too", &fast);
+    page.row("the third takes 6 MiB/s", &with_slow);
+    let peak = worker_peak(|| _ = relay_to_three(&race, pause));
+    page.goals(&[
+        ("with a slow reader over without", with_slow.median() / fast.median(), AtMost(1.1)),
+        ("a worker's peak RSS, MiB", peak, AtMost(32.0)),
+    ]);
+}
