@@ -64,6 +64,13 @@ pub fn disk_percent(node: &str) -> u64 {
     percent_used(&cluster(&["on_node", node, "stat", "--file-system", "--format=%b %a", "/var/lib"]))
 }
 
+/// Fills such a disk to about this level, with the file `/var/lib/ballast`.
+pub fn fill_disk(node: &str, percent: u64) {
+    let blocks = cluster(&["on_node", node, "stat", "--file-system", "--format=%b", "/var/lib"]);
+    let bytes = blocks.trim().parse::<u64>().unwrap() * 4096 / 100 * (percent - disk_percent(node));
+    cluster(&["on_node", node, "fallocate", "--length", &bytes.to_string(), "/var/lib/ballast"]);
+}
+
 /// From a line of `stat`: all blocks, and those that are available.
 pub fn percent_used(line: &str) -> u64 {
     let [all, free] = line.split_whitespace().map(|it| it.parse::<u64>().unwrap()).collect::<Vec<_>>()[..] else {

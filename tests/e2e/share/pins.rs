@@ -90,7 +90,7 @@ mod alone {
         kubectl(&["-n", NAMESPACE, "delete", "pods", "--field-selector", &format!("spec.nodeName={NODE}")]);
         eventually("the containers to go", || ctr(NODE, &["containers", "list", "--quiet"]).is_empty());
 
-        cluster(&["on_node", NODE, "fallocate", "--length", "490M", "/var/lib/ballast"]);
+        fill_disk(NODE, 92);
         eventually("the kubelet to collect images", || !has(NODE, &plain));
         cluster(&["on_node", NODE, "rm", "/var/lib/ballast"]);
         node_object(NODE).until("the pressure to end", |node| node.condition("DiskPressure")["status"] == "False");
