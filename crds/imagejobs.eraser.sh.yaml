@@ -67,6 +67,12 @@ spec:
                 default: false
                 description: Report what would be done, and change nothing.
                 type: boolean
+              fullDiskPercent:
+                description: "Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that `keepReferenced` spares: after all others, and only while the disk is fuller than this."
+                format: int64
+                maximum: 100
+                minimum: 0
+                type: integer
               imagePullPolicy:
                 description: >-
                   Whether to ask the registry about an image that a node has. As for a pod, the
@@ -110,6 +116,12 @@ spec:
                 maximum: 10000
                 minimum: 0
                 type: integer
+              keepReferenced:
+                description: >-
+                  Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs,
+                  unfinished Jobs and Kueue Workloads name, and those of each owner's two newest
+                  ReplicaSets or ControllerRevisions.
+                type: boolean
               maxDiskPercent:
                 description: >-
                   How full a pull may make a node's image disk. A pull that would pass it fails
@@ -299,6 +311,117 @@ spec:
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)') || self.matches('^sha256:[a-f0-9]{64}$')"
                 maxItems: 500
                 type: array
+              requestedBy:
+                description: "Set by Stowage: the ImagePull or Kueue Workload that asked for the job. The kubelet then pulls for a helper pod in that namespace, with that namespace's credentials alone. The job is deleted when its requester no longer needs it."
+                properties:
+                  apiVersion:
+                    description: The requester's API version.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                  controller:
+                    description: The object that it names as its controller, so that Kueue does not queue it.
+                    properties:
+                      apiVersion:
+                        description: Its API version.
+                        maxLength: 1024
+                        type: string
+                      kind:
+                        description: Its kind.
+                        maxLength: 1024
+                        type: string
+                      name:
+                        description: Its name.
+                        maxLength: 1024
+                        type: string
+                      uid:
+                        description: Its UID.
+                        maxLength: 1024
+                        type: string
+                    required:
+                    - apiVersion
+                    - kind
+                    - name
+                    - uid
+                    type: object
+                  imagePullSecrets:
+                    description: The names of its pull secrets.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 500
+                    type: array
+                  kind:
+                    description: Its kind.
+                    enum:
+                    - ImagePull
+                    - Workload
+                    type: string
+                  name:
+                    description: Its name.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  namespace:
+                    description: Its namespace.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                  nodeSelector:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    description: Its node selector.
+                    maxProperties: 500
+                    type: object
+                  serviceAccountName:
+                    description: The helper's service account.
+                    maxLength: 253
+                    type: string
+                  tolerations:
+                    description: Its tolerations.
+                    items:
+                      properties:
+                        effect:
+                          description: "`NoSchedule`, `PreferNoSchedule` or `NoExecute`. If it is empty, every effect is tolerated."
+                          maxLength: 16
+                          pattern: ^(NoSchedule|PreferNoSchedule|NoExecute)?$
+                          type: string
+                        key:
+                          description: >-
+                            The taint's key. With the operator `Exists`, an empty key stands for every
+                            taint.
+                          maxLength: 317
+                          type: string
+                        operator:
+                          description: "`Equal`, which is the default, or `Exists`."
+                          maxLength: 6
+                          pattern: ^(Equal|Exists)?$
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            It has no effect on a pull. It is accepted so that a pod's tolerations can be
+                            copied as they are.
+                          format: int64
+                          type: integer
+                        value:
+                          description: The taint's value, for `Equal`.
+                          maxLength: 63
+                          type: string
+                      type: object
+                    maxItems: 500
+                    type: array
+                  uid:
+                    description: Its UID.
+                    maxLength: 64
+                    type: string
+                required:
+                - apiVersion
+                - kind
+                - namespace
+                - name
+                - uid
+                type: object
               retries:
                 default: 2
                 description: How often to try a node again after a fault that may pass.
@@ -395,8 +518,14 @@ spec:
               rule: >-
                 has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove)
                 > 0 || has(self.pinnedBy)
+            - message: >-
+                a job with requestedBy only pulls, with pullMethod Kubelet and no
+                imagePullSecrets of Stowage's
+              rule: "!has(self.requestedBy) || self.pullMethod == 'Kubelet' && !has(self.imagePullSecrets) && !has(self.remove)"
             - message: "dryRun cannot be changed: create a new ImageJob"
               rule: "has(self.dryRun) ? has(oldSelf.dryRun) && self.dryRun == oldSelf.dryRun : !has(oldSelf.dryRun)"
+            - message: "fullDiskPercent cannot be changed: create a new ImageJob"
+              rule: "has(self.fullDiskPercent) ? has(oldSelf.fullDiskPercent) && self.fullDiskPercent == oldSelf.fullDiskPercent : !has(oldSelf.fullDiskPercent)"
             - message: "imagePullPolicy cannot be changed: create a new ImageJob"
               rule: "has(self.imagePullPolicy) ? has(oldSelf.imagePullPolicy) && self.imagePullPolicy == oldSelf.imagePullPolicy : !has(oldSelf.imagePullPolicy)"
             - message: "imagePullSecrets cannot be changed: create a new ImageJob"
@@ -405,6 +534,8 @@ spec:
               rule: "has(self.keep) ? has(oldSelf.keep) && self.keep == oldSelf.keep : !has(oldSelf.keep)"
             - message: "keepNewest cannot be changed: create a new ImageJob"
               rule: "has(self.keepNewest) ? has(oldSelf.keepNewest) && self.keepNewest == oldSelf.keepNewest : !has(oldSelf.keepNewest)"
+            - message: "keepReferenced cannot be changed: create a new ImageJob"
+              rule: "has(self.keepReferenced) ? has(oldSelf.keepReferenced) && self.keepReferenced == oldSelf.keepReferenced : !has(oldSelf.keepReferenced)"
             - message: "maxDiskPercent cannot be changed: create a new ImageJob"
               rule: "has(self.maxDiskPercent) ? has(oldSelf.maxDiskPercent) && self.maxDiskPercent == oldSelf.maxDiskPercent : !has(oldSelf.maxDiskPercent)"
             - message: "nodeNames cannot be changed: create a new ImageJob"
@@ -421,6 +552,8 @@ spec:
               rule: "has(self.pullMethod) ? has(oldSelf.pullMethod) && self.pullMethod == oldSelf.pullMethod : !has(oldSelf.pullMethod)"
             - message: "remove cannot be changed: create a new ImageJob"
               rule: "has(self.remove) ? has(oldSelf.remove) && self.remove == oldSelf.remove : !has(oldSelf.remove)"
+            - message: "requestedBy cannot be changed: create a new ImageJob"
+              rule: "has(self.requestedBy) ? has(oldSelf.requestedBy) && self.requestedBy == oldSelf.requestedBy : !has(oldSelf.requestedBy)"
             - message: "scan cannot be changed: create a new ImageJob"
               rule: "has(self.scan) ? has(oldSelf.scan) && self.scan == oldSelf.scan : !has(oldSelf.scan)"
             - message: "share cannot be changed: create a new ImageJob"
@@ -639,6 +772,9 @@ spec:
                       type: string
                   type: object
                 type: array
+              readyNodes:
+                description: "For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID."
+                type: string
               skipped:
                 description: Nodes that were left alone; see `skips`.
                 format: int64
@@ -787,6 +923,12 @@ spec:
                 default: false
                 description: Report what would be done, and change nothing.
                 type: boolean
+              fullDiskPercent:
+                description: "Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that `keepReferenced` spares: after all others, and only while the disk is fuller than this."
+                format: int64
+                maximum: 100
+                minimum: 0
+                type: integer
               imagePullPolicy:
                 description: >-
                   Whether to ask the registry about an image that a node has. As for a pod, the
@@ -830,6 +972,12 @@ spec:
                 maximum: 10000
                 minimum: 0
                 type: integer
+              keepReferenced:
+                description: >-
+                  Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs,
+                  unfinished Jobs and Kueue Workloads name, and those of each owner's two newest
+                  ReplicaSets or ControllerRevisions.
+                type: boolean
               maxDiskPercent:
                 description: >-
                   How full a pull may make a node's image disk. A pull that would pass it fails
@@ -1019,6 +1167,117 @@ spec:
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)') || self.matches('^sha256:[a-f0-9]{64}$')"
                 maxItems: 500
                 type: array
+              requestedBy:
+                description: "Set by Stowage: the ImagePull or Kueue Workload that asked for the job. The kubelet then pulls for a helper pod in that namespace, with that namespace's credentials alone. The job is deleted when its requester no longer needs it."
+                properties:
+                  apiVersion:
+                    description: The requester's API version.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                  controller:
+                    description: The object that it names as its controller, so that Kueue does not queue it.
+                    properties:
+                      apiVersion:
+                        description: Its API version.
+                        maxLength: 1024
+                        type: string
+                      kind:
+                        description: Its kind.
+                        maxLength: 1024
+                        type: string
+                      name:
+                        description: Its name.
+                        maxLength: 1024
+                        type: string
+                      uid:
+                        description: Its UID.
+                        maxLength: 1024
+                        type: string
+                    required:
+                    - apiVersion
+                    - kind
+                    - name
+                    - uid
+                    type: object
+                  imagePullSecrets:
+                    description: The names of its pull secrets.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 500
+                    type: array
+                  kind:
+                    description: Its kind.
+                    enum:
+                    - ImagePull
+                    - Workload
+                    type: string
+                  name:
+                    description: Its name.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  namespace:
+                    description: Its namespace.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                  nodeSelector:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    description: Its node selector.
+                    maxProperties: 500
+                    type: object
+                  serviceAccountName:
+                    description: The helper's service account.
+                    maxLength: 253
+                    type: string
+                  tolerations:
+                    description: Its tolerations.
+                    items:
+                      properties:
+                        effect:
+                          description: "`NoSchedule`, `PreferNoSchedule` or `NoExecute`. If it is empty, every effect is tolerated."
+                          maxLength: 16
+                          pattern: ^(NoSchedule|PreferNoSchedule|NoExecute)?$
+                          type: string
+                        key:
+                          description: >-
+                            The taint's key. With the operator `Exists`, an empty key stands for every
+                            taint.
+                          maxLength: 317
+                          type: string
+                        operator:
+                          description: "`Equal`, which is the default, or `Exists`."
+                          maxLength: 6
+                          pattern: ^(Equal|Exists)?$
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            It has no effect on a pull. It is accepted so that a pod's tolerations can be
+                            copied as they are.
+                          format: int64
+                          type: integer
+                        value:
+                          description: The taint's value, for `Equal`.
+                          maxLength: 63
+                          type: string
+                      type: object
+                    maxItems: 500
+                    type: array
+                  uid:
+                    description: Its UID.
+                    maxLength: 64
+                    type: string
+                required:
+                - apiVersion
+                - kind
+                - namespace
+                - name
+                - uid
+                type: object
               retries:
                 default: 2
                 description: How often to try a node again after a fault that may pass.
@@ -1115,8 +1374,14 @@ spec:
               rule: >-
                 has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove)
                 > 0 || has(self.pinnedBy)
+            - message: >-
+                a job with requestedBy only pulls, with pullMethod Kubelet and no
+                imagePullSecrets of Stowage's
+              rule: "!has(self.requestedBy) || self.pullMethod == 'Kubelet' && !has(self.imagePullSecrets) && !has(self.remove)"
             - message: "dryRun cannot be changed: create a new ImageJob"
               rule: "has(self.dryRun) ? has(oldSelf.dryRun) && self.dryRun == oldSelf.dryRun : !has(oldSelf.dryRun)"
+            - message: "fullDiskPercent cannot be changed: create a new ImageJob"
+              rule: "has(self.fullDiskPercent) ? has(oldSelf.fullDiskPercent) && self.fullDiskPercent == oldSelf.fullDiskPercent : !has(oldSelf.fullDiskPercent)"
             - message: "imagePullPolicy cannot be changed: create a new ImageJob"
               rule: "has(self.imagePullPolicy) ? has(oldSelf.imagePullPolicy) && self.imagePullPolicy == oldSelf.imagePullPolicy : !has(oldSelf.imagePullPolicy)"
             - message: "imagePullSecrets cannot be changed: create a new ImageJob"
@@ -1125,6 +1390,8 @@ spec:
               rule: "has(self.keep) ? has(oldSelf.keep) && self.keep == oldSelf.keep : !has(oldSelf.keep)"
             - message: "keepNewest cannot be changed: create a new ImageJob"
               rule: "has(self.keepNewest) ? has(oldSelf.keepNewest) && self.keepNewest == oldSelf.keepNewest : !has(oldSelf.keepNewest)"
+            - message: "keepReferenced cannot be changed: create a new ImageJob"
+              rule: "has(self.keepReferenced) ? has(oldSelf.keepReferenced) && self.keepReferenced == oldSelf.keepReferenced : !has(oldSelf.keepReferenced)"
             - message: "maxDiskPercent cannot be changed: create a new ImageJob"
               rule: "has(self.maxDiskPercent) ? has(oldSelf.maxDiskPercent) && self.maxDiskPercent == oldSelf.maxDiskPercent : !has(oldSelf.maxDiskPercent)"
             - message: "nodeNames cannot be changed: create a new ImageJob"
@@ -1141,6 +1408,8 @@ spec:
               rule: "has(self.pullMethod) ? has(oldSelf.pullMethod) && self.pullMethod == oldSelf.pullMethod : !has(oldSelf.pullMethod)"
             - message: "remove cannot be changed: create a new ImageJob"
               rule: "has(self.remove) ? has(oldSelf.remove) && self.remove == oldSelf.remove : !has(oldSelf.remove)"
+            - message: "requestedBy cannot be changed: create a new ImageJob"
+              rule: "has(self.requestedBy) ? has(oldSelf.requestedBy) && self.requestedBy == oldSelf.requestedBy : !has(oldSelf.requestedBy)"
             - message: "scan cannot be changed: create a new ImageJob"
               rule: "has(self.scan) ? has(oldSelf.scan) && self.scan == oldSelf.scan : !has(oldSelf.scan)"
             - message: "share cannot be changed: create a new ImageJob"
@@ -1359,6 +1628,9 @@ spec:
                       type: string
                   type: object
                 type: array
+              readyNodes:
+                description: "For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID."
+                type: string
               skipped:
                 description: Nodes that were left alone; see `skips`.
                 format: int64

@@ -74,6 +74,12 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  keepReferenced:
+                    description: >-
+                      Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs,
+                      unfinished Jobs and Kueue Workloads name, and those of each owner's two newest
+                      ReplicaSets or ControllerRevisions.
+                    type: boolean
                   remove:
                     default:
                     - "*"

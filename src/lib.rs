@@ -4,6 +4,7 @@
 //! them, and may change in any release.
 
 pub mod api;
+pub mod cli;
 pub mod cluster;
 pub mod context;
 pub mod controllers;
@@ -12,6 +13,7 @@ pub mod https;
 pub mod image;
 pub mod kueue;
 pub mod limits;
+#[cfg(target_os = "linux")]
 pub mod manager;
 pub mod nodes;
 pub mod pods;
@@ -19,6 +21,8 @@ pub mod protect;
 pub mod protocol;
 pub mod settings;
 pub mod share;
+pub mod tenants;
+#[cfg(target_os = "linux")]
 pub mod worker;
 
 #[cfg(test)]

@@ -1,52 +1,14 @@
-use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use stowage::api::crd;
-use stowage::worker::launcher;
-use stowage::{manager, worker};
-
-/// Keeps the right container images on the right Kubernetes nodes.
-#[derive(Parser)]
-#[command(version)]
-struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run the controllers
-    Manager(Box<manager::Flags>),
-    /// Carry out one order on this node; the manager starts this in a pod
-    Worker,
-    /// Print the CustomResourceDefinitions
-    Crds {
-        /// Print only this one, such as imagejobs.eraser.sh. The stand-in admissionchecks.kueue.x-k8s.io is printed
-        /// only when it is named
-        name: Option<String>,
-    },
-    /// Copy this binary into a folder
-    #[command(hide = true)]
-    Install(launcher::Install),
-    /// Exit at once
-    #[command(hide = true)]
-    Exit,
-    /// Wait to be stopped
-    #[command(hide = true)]
-    Hold,
-}
+use clap::Parser;
+use stowage::cli;
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
-        Command::Manager(flags) => block_on(manager::run(*flags)).flatten(),
-        Command::Worker => return block_on(worker::run()).unwrap_or_else(fail),
-        Command::Crds { name } => print_crds(name.as_deref()),
-        Command::Install(install) => install.run(),
-        Command::Exit => Ok(()),
-        Command::Hold => block_on(launcher::stopped()),
-    };
-    outcome.map_or_else(fail, |()| ExitCode::SUCCESS)
+    #[cfg(target_os = "linux")]
+    if let Some(exit_code) = in_pods::run() {
+        return exit_code;
+    }
+    block_on(cli::run(cli::Arguments::parse())).flatten().map_or_else(fail, |()| ExitCode::SUCCESS)
 }
 
 fn fail(message: String) -> ExitCode {
@@ -64,13 +26,42 @@ fn block_on<F: Future>(future: F) -> Result<F::Output, String> {
     Ok(output)
 }
 
-fn print_crds(name: Option<&str>) -> Result<(), String> {
-    let mut all = crd::ours();
-    if let Some(name) = name {
-        all.push(crd::admission_check());
-        all.retain(|crd| crd["metadata"]["name"] == name);
-        all.first().ok_or(format!("there is no CRD named {name}"))?;
+/// The commands of Stowage's own pods. They have a parser of their own, since kubectl's flags do not apply to them.
+#[cfg(target_os = "linux")]
+mod in_pods {
+    use std::process::ExitCode;
+
+    use clap::{Parser, Subcommand};
+    use stowage::worker::launcher;
+    use stowage::{manager, worker};
+
+    use super::{block_on, fail};
+
+    #[derive(Parser)]
+    #[command(version)]
+    enum Command {
+        /// Run the controllers
+        Manager(Box<manager::Flags>),
+        /// Carry out one order on this node; the manager starts this in a pod
+        Worker,
+        /// Copy this binary into a folder
+        Install(launcher::Install),
+        /// Exit at once
+        Exit,
+        /// Wait to be stopped
+        Hold,
     }
-    let yaml: String = all.iter().map(crd::to_yaml).collect::<Result<_, _>>()?;
-    std::io::stdout().write_all(yaml.as_bytes()).map_err(|error| error.to_string())
+
+    /// Returns `None` unless the first argument names one of them.
+    pub fn run() -> Option<ExitCode> {
+        std::env::args_os().nth(1).filter(|name| name.to_str().is_some_and(Command::has_subcommand))?;
+        let outcome = match Command::parse() {
+            Command::Manager(flags) => block_on(manager::run(*flags)).flatten(),
+            Command::Worker => return Some(block_on(worker::run()).unwrap_or_else(fail)),
+            Command::Install(install) => install.run(),
+            Command::Exit => Ok(()),
+            Command::Hold => block_on(launcher::stopped()),
+        };
+        Some(outcome.map_or_else(fail, |()| ExitCode::SUCCESS))
+    }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::api::{ImageJob, Meta, NodeImagePolicy, Outcome, Store, text};
-use crate::image::Pattern;
+use crate::api::{ImageJob, ImagePull, Meta, NodeImagePolicy, Outcome, Store, text};
+use crate::image::{Pattern, Reference};
 use crate::nodes::Node;
 use crate::protocol::{ImageHash, Rule};
 
@@ -41,9 +41,16 @@ impl From<Result<Vec<Rule>, String>> for Protection {
 
 /// Collects the images that tenants need, within limits, so that a namespace which names too many loses only its own
 /// protection.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct TenantImages {
     by_namespace: BTreeMap<String, Claim>,
+    namespace_limit: usize,
+}
+
+impl Default for TenantImages {
+    fn default() -> Self {
+        Self::with_namespace_limit(MAX_IMAGES_PER_NAMESPACE)
+    }
 }
 
 /// What one namespace asks to have protected.
@@ -55,15 +62,23 @@ struct Claim {
 }
 
 impl TenantImages {
+    pub fn with_namespace_limit(namespace_limit: usize) -> Self {
+        Self { by_namespace: BTreeMap::new(), namespace_limit }
+    }
+
     /// Past a limit, a namespace keeps the images that were added first.
     pub fn add<'a>(&mut self, namespace: &str, images: impl IntoIterator<Item = &'a str>) {
+        self.add_hashes(namespace, images.into_iter().map(ImageHash::of_reference));
+    }
+
+    pub fn add_hashes(&mut self, namespace: &str, hashes: impl Iterator<Item = ImageHash>) {
         let claim = self.by_namespace.entry(namespace.to_owned()).or_default();
-        for image in images {
+        for hash in hashes {
             if claim.is_over_limit {
                 return;
             }
-            let (hash, position) = (ImageHash::of_reference(image), claim.positions.len());
-            if position < MAX_IMAGES_PER_NAMESPACE {
+            let position = claim.positions.len();
+            if position < self.namespace_limit {
                 claim.positions.entry(hash).or_insert(position);
             } else {
                 claim.is_over_limit = !claim.positions.contains_key(&hash);
@@ -78,6 +93,20 @@ impl TenantImages {
 
     /// Logs the namespaces that have lost some of their protection.
     pub fn into_rule(self, reason: &str, outcome: Outcome) -> Rule {
+        let (rule, curtailed) = self.into_rule_and_losers(reason, outcome);
+        if !curtailed.is_empty() {
+            tracing::warn!(
+                namespaces = text::some_of(curtailed),
+                rule = reason,
+                "some images are not protected from removal: the limits are {MAX_IMAGES_PER_NAMESPACE} for a namespace \
+                 and {MAX_TENANT_IMAGES} in all"
+            );
+        }
+        rule
+    }
+
+    /// Also returns the namespaces that have lost some of their protection.
+    pub fn into_rule_and_losers(self, reason: &str, outcome: Outcome) -> (Rule, Vec<String>) {
         let mut all = Vec::new();
         let mut curtailed = BTreeSet::new();
         for (namespace, claim) in &self.by_namespace {
@@ -96,32 +125,45 @@ impl TenantImages {
                 curtailed.insert(namespace);
             }
         }
-        if !curtailed.is_empty() {
-            tracing::warn!(
-                namespaces = text::some_of(curtailed),
-                rule = reason,
-                "some images are not protected from removal: the limits are {MAX_IMAGES_PER_NAMESPACE} for a namespace \
-                 and {MAX_TENANT_IMAGES} in all"
-            );
-        }
-        Rule::hashed(reason, outcome, hashes)
+        (Rule::hashed(reason, outcome, hashes), curtailed.into_iter().cloned().collect())
     }
 }
 
 /// What the jobs pull that have run on the node since `remover` was created, or have yet to. A pull that was asked for
 /// together with a removal thus keeps its images, whichever of the two gets the node first.
 pub fn concurrent_jobs(jobs: &Store<ImageJob>, remover: &Meta, node: &Node) -> Vec<Rule> {
-    let rule = |job: &ImageJob| {
-        let (spec, status) = (job.spec.as_ref().filter(|spec| !spec.removal.dry_run)?, job.status.as_ref());
+    let (mut rules, mut of_teams) = (Vec::new(), TenantImages::default());
+    for job in jobs.values() {
+        let Some(spec) = job.spec.as_ref().filter(|spec| !spec.removal.dry_run) else { continue };
+        let status = job.status.as_ref();
         let has_overlapped =
             status.and_then(|it| it.completion_time).is_some_and(|end| end > remover.creation_timestamp);
         // A node's labels may change after the job has served it.
         let is_member = || status.and_then(|it| it.progress.as_ref()).is_some_and(|it| it.members.contains(&node.uid));
         let applies = (!job.is_finished() || has_overlapped) && (spec.nodes.matches(node) || is_member());
-        let images = spec.pulling.pull.iter().map(Pattern::literal);
-        applies.then(|| Rule::keep(format!("ImageJob {} pulls it", job.metadata.name), images))
-    };
-    jobs.values().filter_map(|job| rule(job)).collect()
+        let images = spec.pulling.pull.iter();
+        match job.request() {
+            _ if !applies => {}
+            Some(request) => of_teams.add(&request.namespace, images.map(Reference::as_str)),
+            None => {
+                rules.push(Rule::keep(format!("ImageJob {} pulls it", job.metadata.name), images.map(Pattern::literal)))
+            }
+        }
+    }
+    rules.extend(
+        Some(of_teams.into_rule("it is being pulled for a team", Outcome::Kept)).filter(|it| !it.matchers.is_empty()),
+    );
+    rules
+}
+
+/// The images of ImagePulls, on every node: pods may land where a pull has not gone.
+pub fn image_pulls(pulls: &Store<ImagePull>) -> Rule {
+    let mut images = TenantImages::default();
+    for pull in pulls.values() {
+        let of_spec = pull.spec.images.iter().map(Reference::as_str);
+        images.add(&pull.metadata.namespace, of_spec.chain(pull.status.images.iter().map(String::as_str)));
+    }
+    images.into_rule("an ImagePull asks for it", Outcome::Kept)
 }
 
 pub fn policies(policies: &Store<NodeImagePolicy>, node: &Node) -> Vec<Rule> {

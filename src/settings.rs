@@ -36,6 +36,12 @@ pub struct Settings {
     pub max_tasks_per_node: usize,
     /// For pulls that name no level of their own.
     pub max_disk_percent: u32,
+    /// Whether the Kueue check is on.
+    pub serves_kueue: bool,
+    /// Whether ImagePulls are served.
+    pub serves_image_pulls: bool,
+    /// The level for their pulls, if it is to be lower than `max_disk_percent`.
+    pub image_pull_max_disk_percent: Option<u32>,
     /// For jobs that do not say whether to share layers.
     pub share: bool,
     pub min_shared_bytes: u64,
@@ -62,6 +68,9 @@ impl Default for Settings {
             max_nodes: DEFAULT_MAX_NODES.into(),
             max_tasks_per_node: DEFAULT_MAX_TASKS_PER_NODE.into(),
             max_disk_percent: DEFAULT_MAX_DISK_PERCENT,
+            serves_kueue: true,
+            serves_image_pulls: false,
+            image_pull_max_disk_percent: None,
             share: true,
             min_shared_bytes: 64 << 20,
             endpoint: None,
@@ -73,6 +82,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether the manager may create and delete pods in teams' namespaces.
+    pub fn makes_helpers(&self) -> bool {
+        self.serves_kueue || self.serves_image_pulls
+    }
+
     /// The disk guard for a pull that names `own_percent`, or none.
     pub fn disk_limit(&self, own_percent: Option<u32>) -> Option<DiskLimit> {
         DiskLimit::new(own_percent.unwrap_or(self.max_disk_percent))

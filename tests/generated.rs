@@ -51,7 +51,7 @@ fn rows(page: &mut String, path: &str, schema: &Value) {
 #[test]
 fn the_reference_matches_the_crds() {
     let mut page =
-        "# API reference\n\nGenerated from the CRDs by `make crds`. Every kind is cluster-scoped.\n".to_owned();
+        "# API reference\n\nGenerated from the CRDs by `make crds`. An ImagePull is namespaced, and every other kind is\ncluster-scoped.\n".to_owned();
     for crd in crd::ours() {
         let (spec, text) = (&crd["spec"], |value: &Value| value.as_str().unwrap().to_owned());
         let (version, schema) = (&spec["versions"][0], &spec["versions"][0]["schema"]["openAPIV3Schema"]);

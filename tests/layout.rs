@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 use stowage::api::Reason;
 
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 19] = [
     "image",
     "api",
     "nodes",
@@ -19,12 +19,14 @@ const LAYERS: [&str; 17] = [
     "pods",
     "limits",
     "cluster",
+    "tenants",
     "kueue",
     "eraser",
     "context",
     "controllers",
     "worker",
     "manager",
+    "cli",
 ];
 
 fn files(folder: impl AsRef<Path>) -> Vec<PathBuf> {
@@ -42,6 +44,7 @@ fn a_module_imports_only_from_those_above_it() {
         for found in import.captures_iter(text.split("#[cfg(test)]\nmod tests {").next().unwrap()) {
             let is_allowed = match (parts[1], &found[1]) {
                 ("worker", other) => matches!(other, "image" | "protocol" | "https" | "limits" | "worker"),
+                ("cli", other) => matches!(other, "image" | "api" | "nodes" | "cli"),
                 ("controllers", "controllers") => found[2] == *parts[2],
                 (_, other) => LAYERS[..=own].contains(&other),
             };

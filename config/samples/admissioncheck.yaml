@@ -4,7 +4,7 @@ kind: ImageCheckConfig
 metadata:
   name: images
 spec:
-  maxNodes: 8
+  warmNodes: 8
   warmAhead: 1
   timeout: 15m
 ---

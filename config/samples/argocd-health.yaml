@@ -20,6 +20,21 @@ data:
       return {status = "Progressing", message = ready.message}
     end
     return {status = "Degraded", message = ready.message}
+  resource.customizations.health.stowage.dev_ImagePull: |
+    local status = obj.status or {}
+    local conditions = {}
+    for _, condition in ipairs(status.conditions or {}) do
+      conditions[condition.type] = condition
+    end
+    local ready, stalled = conditions.Ready, conditions.Stalled
+    if ready == nil or status.observedGeneration ~= obj.metadata.generation then
+      return {status = "Progressing", message = "Waiting for Stowage"}
+    elseif stalled ~= nil and stalled.status == "True" then
+      return {status = "Degraded", message = stalled.message}
+    elseif ready.status == "True" then
+      return {status = "Healthy", message = ready.message}
+    end
+    return {status = "Progressing", message = ready.message}
   resource.customizations.health.eraser.sh_ImageJob: |
     local status = obj.status or {}
     local health = {status = "Progressing", message = "Waiting for Stowage"}

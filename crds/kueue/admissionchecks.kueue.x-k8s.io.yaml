@@ -74,8 +74,8 @@ spec:
               retryDelayMinutes:
                 default: 15
                 description: >-
-                  The longest wait, in minutes, that Stowage asks for between two tries of a
-                  workload.
+                  The longest wait, in minutes, between two tries of a workload that has timed
+                  out.
                 format: int64
                 type: integer
             required:

@@ -23,7 +23,12 @@ pub struct CheckSettings {
     /// `Candidates` pulls to every node that could run the workload. `Placeholders` lets the scheduler place one idle
     /// pod for each real one, which pulls the images and holds the room.
     pub placement: Placement,
-    /// If the candidate nodes outnumber both this and twice the pods, the images are only tried on one node.
+    /// How many nodes to pull to, where more could run a workload. One with many pods gets up to two nodes for each.
+    /// The default is `maxNodes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 5000))]
+    pub warm_nodes: Option<u32>,
+    /// The earlier name of `warmNodes`, which goes before it. It has nothing to do with the chart's `maxNodes`.
     #[schemars(range(min = 1, max = 5000))]
     pub max_nodes: u32,
     /// How many queued workloads of each ClusterQueue to pull for before they have quota. 0 turns that off.
@@ -39,7 +44,7 @@ pub struct CheckSettings {
     pub max_retries: u32,
     /// How long a missing or denied image may take to appear.
     pub bad_image_grace: Duration,
-    /// After `badImageGrace`: `Reject` the workload, or `Admit` it all the same.
+    /// After `badImageGrace`: `Reject` the workload, or `Admit` it all the same. A serving workload is never rejected.
     pub on_bad_image: OnBadImage,
 }
 
@@ -47,6 +52,7 @@ impl Default for CheckSettings {
     fn default() -> Self {
         Self {
             placement: Placement::Candidates,
+            warm_nodes: None,
             max_nodes: 8,
             warm_ahead: 1,
             timeout: Duration::seconds(15 * 60),
@@ -55,6 +61,13 @@ impl Default for CheckSettings {
             bad_image_grace: Duration::seconds(5 * 60),
             on_bad_image: OnBadImage::Reject,
         }
+    }
+}
+
+impl CheckSettings {
+    /// How many nodes get the images of a pod set with this many pods.
+    pub fn nodes_to_warm(&self, pods: u32) -> usize {
+        (self.warm_nodes.unwrap_or(self.max_nodes) as usize).max(2 * pods as usize)
     }
 }
 
@@ -103,7 +116,7 @@ pub struct AdmissionCheckSpec {
     /// The controller that answers this check. Stowage's name is `stowage.dev/images`.
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "field is immutable"}]))]
     pub controller_name: String,
-    /// The longest wait, in minutes, that Stowage asks for between two tries of a workload.
+    /// The longest wait, in minutes, between two tries of a workload that has timed out.
     #[serde(default = "default_retry_delay")]
     pub retry_delay_minutes: i64,
     /// The object that holds the check's settings.

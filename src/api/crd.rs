@@ -43,12 +43,20 @@ pub fn ours() -> Vec<Value> {
     policy["properties"]["status"]["default"] = json!({"observedGeneration": -1});
     let inventory =
         root("What the node of the same name holds. Stowage writes it.", None, Some(status::<InventoryStatus>()));
+    let mut pull = root(
+        "Has a team's images on the nodes that its pods could use, pulled with the team's own credentials.",
+        Some(spec::<ImagePullSpec>()),
+        Some(status::<ImagePullStatus>()),
+    );
+    pull["required"] = json!(["spec"]);
+    pull["properties"]["status"]["default"] = policy["properties"]["status"]["default"].clone();
     vec![
         with_alpha(definition::<ImageJobResource>(job)),
         with_alpha(definition::<ImageListResource>(list)),
         definition::<ImageCheckConfigResource>(config),
         definition::<ImageInventoryResource>(inventory),
         definition::<NodeImagePolicyResource>(policy),
+        definition::<ImagePullResource>(pull),
     ]
 }
 

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list, with_rule};
-use super::{Duration, ImageJobStatus, NodeChoice, Object, is_default};
+use super::{Duration, ImageJobStatus, NodeChoice, Object, Request, is_default};
 use crate::image::{Pattern, Reference};
 
 /// An ImageJob as the caches hold it. [`ImageJobResource`] is the full type.
@@ -20,6 +20,11 @@ impl ImageJob {
             let removal = RemovalOptions { dry_run: true, ..RemovalOptions::default() };
             Cow::Owned(ImageJobSpec { remove: vec![Pattern::EVERYTHING], removal, ..ImageJobSpec::default() })
         })
+    }
+
+    /// Who asked for it, if it pulls for a team.
+    pub fn request(&self) -> Option<&Request> {
+        self.spec.as_ref()?.requested_by.as_deref()
     }
 
     pub fn is_finished(&self) -> bool {
@@ -60,6 +65,13 @@ pub struct ImageJobSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
     pub pinned_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requested_by: Option<Box<Request>>,
+    /// Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that
+    /// `keepReferenced` spares: after all others, and only while the disk is fuller than this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 100))]
+    pub full_disk_percent: Option<u32>,
     /// Patterns of images to remove; `*` alone is every unused image. Images that are in use or protected stay.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(transform = bounded_list)]
@@ -92,6 +104,8 @@ impl Default for ImageJobSpec {
             nodes: NodeChoice::default(),
             pulling: Pulling::default(),
             pinned_by: None,
+            requested_by: None,
+            full_disk_percent: None,
             remove: Vec::new(),
             keep: Vec::new(),
             removal: RemovalOptions::default(),
@@ -111,6 +125,11 @@ fn job_rules(schema: &mut Schema) {
         schema,
         "has(self.pull) && size(self.pull) > 0 || has(self.remove) && size(self.remove) > 0 || has(self.pinnedBy)",
         "a spec needs at least one entry in pull or remove",
+    );
+    with_rule(
+        schema,
+        "!has(self.requestedBy) || self.pullMethod == 'Kubelet' && !has(self.imagePullSecrets) && !has(self.remove)",
+        "a job with requestedBy only pulls, with pullMethod Kubelet and no imagePullSecrets of Stowage's",
     );
     let properties = schema.get("properties").and_then(|properties| properties.as_object());
     let fields: Vec<_> = properties.into_iter().flat_map(|properties| properties.keys().cloned()).collect();
@@ -191,7 +210,7 @@ pub enum PullMethod {
     Kubelet,
 }
 
-/// A reference to a pull secret in Stowage's namespace.
+/// A reference to a pull secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[schemars(description = "")]
 pub struct SecretName {
@@ -211,6 +230,10 @@ pub struct RemovalOptions {
     /// Spare an image that Stowage first saw on the node, or saw in use there, more recently than this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unused_for: Option<Duration>,
+    /// Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs, unfinished Jobs and Kueue Workloads
+    /// name, and those of each owner's two newest ReplicaSets or ControllerRevisions.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keep_referenced: bool,
     /// Spare this many of the newest images of each repository.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(max = 10000))]
@@ -309,6 +332,6 @@ fn default_retries() -> u32 {
     2
 }
 
-fn default_node_timeout() -> Duration {
+pub(super) fn default_node_timeout() -> Duration {
     Duration::seconds(30 * 60)
 }

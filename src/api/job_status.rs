@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, Progress, Reason, is_default, lenient, text};
+use super::{Conditions, NodeSet, Progress, Reason, is_default, lenient, text};
 
 /// How far the job has come, and what it did.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -65,6 +65,10 @@ pub struct ImageJobStatus {
     /// Why the scanner condemned an image, or could not read it: up to 100 images.
     #[serde(skip_serializing_if = "is_default")]
     pub findings: Vec<Finding>,
+    /// For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "String")]
+    pub ready_nodes: NodeSet,
     /// The counts and sizes as `kubectl get` shows them.
     pub summary: Option<Columns>,
     /// The controller's own notes. Their form may change.
@@ -74,6 +78,9 @@ pub struct ImageJobStatus {
 }
 
 impl ImageJobStatus {
+    /// The most rows in `images`.
+    pub const MAX_ROWS: usize = 200;
+
     /// The nodes that have been counted. Anyone may have written the counts, so all arithmetic on them saturates.
     pub fn done(&self) -> i64 {
         self.succeeded.saturating_add(self.failed).saturating_add(self.skipped)

@@ -1,6 +1,9 @@
 //! Names for kinds of object, and for single objects.
 
+use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet, Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::batch::v1::{CronJob, Job};
 use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Namespace, Node, Pod, Secret};
+use k8s_openapi::api::node::v1::RuntimeClass;
 
 use super::{Meta, Owner};
 
@@ -20,6 +23,15 @@ impl Kind {
     pub const NODE: Self = Self::of::<Node>();
     pub const POD: Self = Self::of::<Pod>();
     pub const SECRET: Self = Self::of::<Secret>();
+    pub const CONTROLLER_REVISION: Self = Self::of::<ControllerRevision>();
+    pub const CRON_JOB: Self = Self::of::<CronJob>();
+    pub const DAEMON_SET: Self = Self::of::<DaemonSet>();
+    pub const DEPLOYMENT: Self = Self::of::<Deployment>();
+    pub const JOB: Self = Self::of::<Job>();
+    pub const REPLICA_SET: Self = Self::of::<ReplicaSet>();
+    pub const RUNTIME_CLASS: Self = Self::of::<RuntimeClass>();
+    pub const STATEFUL_SET: Self = Self::of::<StatefulSet>();
+    pub const IMAGE_PULL: Self = Self::new("stowage.dev/v1alpha1", "ImagePull", "imagepulls");
     pub const IMAGE_JOB: Self = Self::new("eraser.sh/v1", "ImageJob", "imagejobs");
     pub const IMAGE_LIST: Self = Self::new("eraser.sh/v1", "ImageList", "imagelists");
     pub const CHECK_CONFIG: Self = Self::new("stowage.dev/v1alpha1", "ImageCheckConfig", "imagecheckconfigs");

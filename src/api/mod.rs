@@ -17,7 +17,9 @@ mod meta;
 mod node_sets;
 mod policy;
 mod progress;
+mod pull;
 mod reason;
+mod request;
 mod schema;
 mod selection;
 pub mod text;
@@ -35,8 +37,10 @@ pub use meta::{Labels, Meta, Object, Owner, Store};
 pub use node_sets::{Members, NodeSet};
 pub use policy::*;
 pub use progress::*;
+pub use pull::*;
 pub use reason::Reason;
-pub use selection::{NodeChoice, Operator, Requirement, Term};
+pub use request::*;
+pub use selection::{NodeChoice, Operator, Requirement, Term, Toleration};
 
 /// The most entries in any list that a user writes.
 pub const MAX_ENTRIES: usize = 500;

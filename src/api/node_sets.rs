@@ -39,16 +39,18 @@ impl Members {
     }
 }
 
-/// Nodes that a policy is pacing. A stranger that passed for one would only wait longer, so 32 bits are enough.
+/// Nodes that are being paced, or counted. A stranger that passed for one would only wait longer, or miss one pull in
+/// a million, so 32 bits are enough.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
-pub struct NodeSet(BTreeSet<String>);
+pub struct NodeSet(BTreeSet<u32>);
 
 impl NodeSet {
+    /// In hex digits.
     const WIDTH: usize = 8;
 
     pub fn contains(&self, uid: &str) -> bool {
-        !self.0.is_empty() && self.0.contains(&text::digest(&[uid], Self::WIDTH))
+        !self.0.is_empty() && self.0.contains(&Self::mark(uid))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,25 +58,48 @@ impl NodeSet {
     }
 
     pub fn insert(&mut self, uid: &str) {
-        self.0.insert(text::digest(&[uid], Self::WIDTH));
+        self.0.insert(Self::mark(uid));
+    }
+
+    /// Roughly how many bytes it holds on the heap.
+    pub fn heap_bytes(&self) -> usize {
+        self.0.len() * 8
+    }
+
+    fn mark(uid: &str) -> u32 {
+        u32::from_str_radix(&text::digest(&[uid], Self::WIDTH), 16).unwrap_or_default()
+    }
+}
+
+impl<'a> FromIterator<&'a str> for NodeSet {
+    fn from_iter<I: IntoIterator<Item = &'a str>>(uids: I) -> Self {
+        Self(uids.into_iter().map(Self::mark).collect())
     }
 }
 
 impl From<String> for NodeSet {
     fn from(packed: String) -> Self {
-        Self(packed.as_bytes().chunks(Self::WIDTH).map(|mark| String::from_utf8_lossy(mark).into_owned()).collect())
+        let mark = |digits| u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+        Self(packed.as_bytes().chunks(Self::WIDTH).filter_map(mark).collect())
     }
 }
 
 impl From<NodeSet> for String {
     fn from(set: NodeSet) -> Self {
-        set.0.into_iter().collect()
+        set.0.into_iter().map(|mark| format!("{mark:08x}")).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_set_is_stored_as_sorted_hashes() {
+        let stored = String::from(NodeSet::from_iter(["a", "b"]));
+        assert_eq!(stored, text::digest(&["b"], 8) + &text::digest(&["a"], 8));
+        assert_eq!(["a", "b", "c"].map(|uid| NodeSet::from(stored.clone()).contains(uid)), [true, true, false]);
+    }
 
     #[test]
     fn members_are_read_in_each_form_that_was_ever_stored() {

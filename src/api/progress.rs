@@ -41,6 +41,12 @@ pub struct Progress {
     /// How many Events tell of attempts that were repeated.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_events: u32,
+    /// For a team's job: the positions in `spec.pull` that one node has yet to try alone, in order.
+    #[serde(skip_serializing_if = "is_default")]
+    pub trials: Vec<usize>,
+    /// For a team's job: the position of an image that is missing or denied, which ends the job.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bad_image: Option<usize>,
     /// Why what was stored cannot be decoded. All else is empty then.
     #[serde(skip)]
     pub damage: Option<String>,
@@ -106,6 +112,15 @@ pub struct NodeTask {
     /// The `serial` of a worker that is done with its own pulls, and runs on beside this task's later pulling pods.
     #[serde(skip_serializing_if = "is_default")]
     pub companion: Option<u32>,
+    /// Positions in `spec.pull` that wait until the node has tried one image alone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub later: ImageIndexes,
+    /// When that trial began.
+    #[serde(skip_serializing_if = "is_default")]
+    pub trial_began: Option<Timestamp>,
+    /// The team's namespace cannot use Stowage's image, so its helper has none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_bare: bool,
 }
 
 /// A stage of a task. Each has a pod of its own, except for `AwaitScans`.

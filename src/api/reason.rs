@@ -34,26 +34,33 @@ reasons! {
     // A node that failed.
     ImageNotFound PullDenied NoPlatformMatch PullFailed DiskFull SecretNotFound SecretInvalid RuntimeUnreachable
     RemoveFailed ProtectionUnknown OrderExpired PodRefused NodeFull PodCannotStart WorkerFailed Timeout TemplateGone
-    CannotScan ScannerFailed DiskTargetNotMet SharingUnavailable PinFailed
+    CannotScan ScannerFailed DiskTargetNotMet SharingUnavailable PinFailed TooManyReferences
     // A node that was skipped.
     NotLinux VirtualNode NodeNotReady NodeGone Filtered DiskPressure
     // An AdmissionCheck.
     Active ConfigNotFound InvalidParameters Probing ProbeSucceeded CachesCurrent CacheStale
     // A Workload.
     Pulling ImagesPresent ImagesPulled NothingToPull NoCandidates TooManyCandidates WaitingForNodes Placing
-    WaitingForRoom NodeLeftCold BadImage MalformedImage Rejected Warming Warmed WarmingFailed Requeued TooManyImages
+    WaitingForRoom NodeLeftCold BadImage MalformedImage Rejected Warming Warmed PartlyWarmed WarmingFailed Requeued TooManyImages
     Unreadable Recorded
     // Eraser's resources.
     Ignored InvalidEntry ConfigLoaded InvalidConfig UnusedFields ConfigIncomplete
     // A NodeImagePolicy.
     NodesReady NodesPending BackingOff Suspended Scheduled InvalidSchedule JobCreated ImagesEvicted
     TaintLifted StartupTimeout Permitted PermissionMissing ImagesPinned PinsPending CannotPin
+    // An ImagePull.
+    WorkloadNotFound
 }
 
 impl Reason {
     /// Whether a job can fail on a node for this.
     pub fn fails_a_node(self) -> bool {
         (Self::ImageNotFound..=Self::ScannerFailed).contains(&self) || self == Self::DiskPressure
+    }
+
+    /// Whether the registry has said that an image is missing, or not for these credentials.
+    pub fn is_bad_image(self) -> bool {
+        matches!(self, Self::ImageNotFound | Self::PullDenied)
     }
 
     /// Whether the same attempt could go better later.

@@ -96,3 +96,36 @@ impl From<&Requirement> for NodeSelectorRequirement {
         Self { key: key.clone(), operator: operator.to_owned(), values: (!values.is_empty()).then(|| values.clone()) }
     }
 }
+
+/// A toleration of a pod. An empty field was not set.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(description = "")]
+pub struct Toleration {
+    /// The taint's key. With the operator `Exists`, an empty key stands for every taint.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 317))]
+    pub key: String,
+    /// `Equal`, which is the default, or `Exists`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 6), regex(pattern = "^(Equal|Exists)?$"))]
+    pub operator: String,
+    /// The taint's value, for `Equal`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 63))]
+    pub value: String,
+    /// `NoSchedule`, `PreferNoSchedule` or `NoExecute`. If it is empty, every effect is tolerated.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 16), regex(pattern = "^(NoSchedule|PreferNoSchedule|NoExecute)?$"))]
+    pub effect: String,
+    /// It has no effect on a pull. It is accepted so that a pod's tolerations can be copied as they are.
+    #[serde(rename = "tolerationSeconds", skip_serializing_if = "Option::is_none")]
+    pub toleration_seconds: Option<i64>,
+}
+
+impl From<Toleration> for k8s_openapi::api::core::v1::Toleration {
+    fn from(Toleration { key, operator, value, effect, .. }: Toleration) -> Self {
+        let (key, operator, value, effect) = (Some(key), Some(operator), Some(value), Some(effect));
+        Self { key, operator, value, effect, toleration_seconds: None }
+    }
+}

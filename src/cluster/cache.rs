@@ -201,6 +201,12 @@ impl<T: Cacheable> Cache<T> {
         self.replace(Contents::default());
     }
 
+    /// For a kind that is no longer watched. It frees the objects, and is as if it had never been listed.
+    pub fn forget(&self) {
+        self.state.write().contents = Contents::default();
+        self.await_list();
+    }
+
     /// For a kind that has just been installed. That is no cause for a warning.
     pub fn await_list(&self) {
         self.set_health(Some(not_listed(&self.what)), true);

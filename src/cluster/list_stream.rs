@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::client::ApiClient;
 use super::error::Error;
+use crate::api::Labels;
 use crate::pods::Pod;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -21,10 +22,28 @@ const ITEM_DEPTH: usize = 2;
 
 impl ApiClient {
     /// Calls `visit` with each pod that is bound to a node. On an error, some may have been visited and others not.
-    pub async fn for_each_pod_on(&self, node: &str, mut visit: impl FnMut(Pod)) -> Result<(), Error> {
+    pub async fn for_each_pod_on(&self, node: &str, visit: impl FnMut(Pod)) -> Result<(), Error> {
+        self.for_each_pod(None, ListParams::default().fields(&format!("spec.nodeName={node}")), visit).await
+    }
+
+    /// The same for the pods of a namespace that have these labels. With no label, there are none.
+    pub async fn for_each_pod_in(&self, namespace: &str, labels: &Labels, visit: impl FnMut(Pod)) -> Result<(), Error> {
+        let selector: kube::core::Selector =
+            labels.iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+        if selector.selects_all() {
+            return Ok(());
+        }
+        self.for_each_pod(Some(namespace), ListParams::default().labels_from(&selector), visit).await
+    }
+
+    async fn for_each_pod(
+        &self,
+        namespace: Option<&str>,
+        params: ListParams,
+        mut visit: impl FnMut(Pod),
+    ) -> Result<(), Error> {
         let unanswered = |error: &dyn std::fmt::Display| Error::Unanswered(error.to_string());
-        let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        let request = kube::core::Request::new(corev1::Pod::url_path(&(), None)).list(&params);
+        let request = kube::core::Request::new(corev1::Pod::url_path(&(), namespace)).list(&params);
         let request = request.map_err(|error| unanswered(&error))?;
         let read = async {
             let body = self.client().request_stream(request).await?;

@@ -36,6 +36,13 @@ pub struct JobEnd {
     pub failed: i64,
 }
 
+/// What an ImagePull has just become.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PullOutcome {
+    Ready { seconds: f64 },
+    Stalled,
+}
+
 /// The series of one controller.
 pub struct ReconcileMetrics {
     pub controller: &'static str,
@@ -69,6 +76,9 @@ pub struct Metrics {
     failures: Labelled<Counter>,
     verdicts: Labelled<Counter>,
     verdict_seconds: Histogram,
+    admitted_pods: Labelled<Counter>,
+    image_pulls: Labelled<Counter>,
+    image_pull_seconds: Histogram,
     policy_desired: Labelled<Gauge>,
     policy_ready: Labelled<Gauge>,
     policy_evictions: Labelled<Gauge>,
@@ -113,6 +123,19 @@ impl Default for Metrics {
             failures: add(all, "failures", "Failures of ImageJobs on nodes, by reason", Family::default()),
             verdicts: add(all, "verdicts", "Answers to Kueue, by state and reason", Family::default()),
             verdict_seconds: add(all, "verdict_duration_seconds", "Time from quota to the answer", seconds()),
+            admitted_pods: add(
+                all,
+                "admitted_pods",
+                "Checked pods that landed on a warm or a cold node",
+                Family::default(),
+            ),
+            image_pulls: add(all, "imagepulls", "ImagePulls that became Ready or Stalled", Family::default()),
+            image_pull_seconds: add(
+                all,
+                "imagepull_duration_seconds",
+                "How long ImagePulls took to be Ready",
+                seconds(),
+            ),
             policy_desired: add(all, "policy_nodes_desired", "Nodes that a policy serves", Family::default()),
             policy_ready: add(all, "policy_nodes_ready", "Nodes that have a policy's images", Family::default()),
             policy_evictions: add(
@@ -126,6 +149,9 @@ impl Default for Metrics {
         };
         for phase in [Phase::Completed, Phase::Failed] {
             metrics.jobs(phase);
+        }
+        for condition in ["Ready", "Stalled"] {
+            metrics.image_pulls(condition);
         }
         for reason in Reason::ALL.iter().filter(|reason| reason.fails_a_node()) {
             metrics.failures(*reason);
@@ -155,8 +181,17 @@ impl Metrics {
         }
     }
 
+    /// For a watch that has been stopped on purpose, which is no fault.
+    pub fn forget_watch(&self, cache: &str) {
+        self.watch_up.remove(&vec![("cache", cache.to_owned())]);
+    }
+
     pub fn verdicts(&self, state: impl Debug, reason: Reason) -> Counter {
         self.verdicts.get_or_create_owned(&vec![("state", format!("{state:?}")), ("reason", reason.to_string())])
+    }
+
+    pub fn admitted_pods(&self, is_warm: bool) -> Counter {
+        self.admitted_pods.get_or_create_owned(&vec![("node", if is_warm { "warm" } else { "cold" }.to_owned())])
     }
 
     fn failures(&self, reason: Reason) -> Counter {
@@ -165,6 +200,20 @@ impl Metrics {
 
     fn jobs(&self, phase: Phase) -> Counter {
         self.jobs.get_or_create_owned(&vec![("phase", format!("{phase:?}"))])
+    }
+
+    fn image_pulls(&self, condition: &str) -> Counter {
+        self.image_pulls.get_or_create_owned(&vec![("condition", condition.to_owned())])
+    }
+
+    pub fn image_pull_settled(&self, outcome: PullOutcome) {
+        match outcome {
+            PullOutcome::Ready { seconds } => {
+                self.image_pulls("Ready").inc();
+                self.image_pull_seconds.observe(seconds);
+            }
+            PullOutcome::Stalled => drop(self.image_pulls("Stalled").inc()),
+        }
     }
 
     pub fn job_advanced(&self, added: &JobMetrics) {

@@ -19,6 +19,7 @@ use crate::kueue::Kueue;
 use crate::limits::Slots;
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
+use crate::tenants::Tenants;
 
 /// Any tenant can put Stowage's label on its own pods.
 const POD_BYTES_PER_NAMESPACE: usize = 16 << 20;
@@ -44,6 +45,7 @@ pub struct Context {
     pub policies: Arc<Cache<NodeImagePolicy>>,
     pub lists: Arc<Cache<ImageList>>,
     pub eraser: Arc<Eraser>,
+    pub tenants: Tenants,
     /// `None` if the Kueue check is turned off.
     pub kueue: Option<Arc<Kueue>>,
     pub workers: Workers,
@@ -53,7 +55,13 @@ pub struct Context {
 
 impl Context {
     /// The caches are empty until their watches run.
-    pub fn new(api: ApiClient, eraser: Arc<Eraser>, kueue: Option<Arc<Kueue>>, otlp: otlp::Exporter) -> Arc<Self> {
+    pub fn new(
+        api: ApiClient,
+        eraser: Arc<Eraser>,
+        tenants: Tenants,
+        kueue: Option<Arc<Kueue>>,
+        otlp: otlp::Exporter,
+    ) -> Arc<Self> {
         fn cache<T: Cacheable>(api: &ApiClient, kind: Kind) -> Arc<Cache<T>> {
             Cache::new(kind.plural).written_through(api, kind)
         }
@@ -71,6 +79,7 @@ impl Context {
             api,
             metrics: Metrics::default(),
             eraser,
+            tenants,
             kueue,
             workers: Workers::default(),
             otlp,
@@ -92,15 +101,35 @@ impl Context {
         for lists in self.eraser.exclusions.values() {
             self.forward(lists, |list| Change::ExclusionList(list));
         }
+        self.forward(&self.tenants.pulls, |pull| Change::ImagePull(pull));
+        self.forward(&self.tenants.limits, |_| Change::KueueSetup("a LimitRange"));
+        self.forward(&self.tenants.runtime_classes, |_| Change::RuntimeClass);
+        for apps in &self.tenants.apps {
+            self.forward(apps, |app| Change::App(app));
+        }
+        self.note_needs_on_change(&self.jobs);
+        self.note_needs_on_change(&self.tenants.pulls);
         let Some(kueue) = &self.kueue else { return };
+        self.tenants.forget_references_on_change(&kueue.workloads);
         self.forward(&kueue.checks, |check| Change::AdmissionCheck(check));
         self.forward(&kueue.workloads, |workload| Change::Workload(workload));
+        self.forward(&kueue.queued_pods, |pod| Change::KueuePod(pod));
+        self.forward(&kueue.job_pods, |pod| Change::KueuePod(pod));
+        self.forward(&kueue.stateful_sets, |set| Change::StatefulSet(set));
         self.forward(&kueue.configs, |_| Change::KueueSetup("an ImageCheckConfig"));
         self.forward(&kueue.cluster_queues, |_| Change::KueueSetup("a ClusterQueue"));
         self.forward(&kueue.local_queues, |_| Change::KueueSetup("a LocalQueue"));
         self.forward(&kueue.flavors, |_| Change::KueueSetup("a ResourceFlavor"));
         self.forward(&kueue.namespaces, |_| Change::KueueSetup("a Namespace"));
-        self.forward(&kueue.limits, |_| Change::KueueSetup("a LimitRange"));
+    }
+
+    fn note_needs_on_change<T: Cacheable>(self: &Arc<Self>, cache: &Cache<T>) {
+        let context = Arc::downgrade(self);
+        cache.on_change(move |_| {
+            if let Some(context) = context.upgrade() {
+                context.tenants.note_needs(&context.jobs.all());
+            }
+        });
     }
 
     fn forward<T: Cacheable>(
@@ -158,6 +187,7 @@ impl Context {
             policies: self.policies.snapshot(),
             lists: self.lists.snapshot(),
             eraser: self.eraser.state(),
+            tenants: self.tenants.state(),
             kueue: self.kueue.as_ref().map(|kueue| kueue.state()).unwrap_or_default(),
         }
     }

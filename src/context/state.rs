@@ -3,14 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::api::{AdmissionCheck, ImageJob, ImageList, NodeImagePolicy};
+use crate::api::{AdmissionCheck, ImageJob, ImageList, ImagePull, NodeImagePolicy};
 use crate::cluster::{Cached, Versions};
 use crate::eraser::exclusions::ExclusionList;
 use crate::eraser::{ConfigMap, EraserState};
-use crate::kueue::{KueueState, Workload};
+use crate::kueue::{KueuePod, KueueState, StatefulSet, Workload};
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
+use crate::protocol::ImageHash;
 use crate::settings::Settings;
+use crate::tenants::{AppImages, ReferencedImages, Referrer, TenantState};
 
 /// Every cache at one moment. It is cheap to make, and must not be kept across an `await`.
 #[derive(Debug, Default)]
@@ -23,7 +25,35 @@ pub struct ClusterState {
     pub policies: Cached<NodeImagePolicy>,
     pub lists: Cached<ImageList>,
     pub eraser: EraserState,
+    pub tenants: TenantState,
     pub kueue: KueueState,
+}
+
+impl ClusterState {
+    /// What `keepReferenced` spares, or why that is not known. It is `None` until the workloads have been listed.
+    pub fn referenced_images(&self) -> Option<Result<&ReferencedImages, String>> {
+        let TenantState { apps, revisions, known_references, .. } = &self.tenants;
+        if apps.iter().any(|cache| cache.is_listing) || revisions.iter().any(|cache| cache.is_listing) {
+            return None;
+        }
+        let reasons = apps.iter().map(|it| &it.stale_reason).chain(revisions.iter().map(|it| &it.stale_reason));
+        if let Some(reason) = reasons.flatten().next() {
+            return Some(Err(reason.to_string()));
+        }
+        Some(Ok(known_references.get_or_init(|| {
+            let images_of = |workload: &Workload| -> Vec<_> {
+                let members = workload.pod_sets.iter().flat_map(|pod_set| &pod_set.members);
+                members.map(|member| ImageHash::of_reference(&member.image)).collect()
+            };
+            let workloads: Vec<_> = self.kueue.workloads.values().map(|it| (&it.metadata, images_of(it))).collect();
+            let queued = workloads.iter().map(|(meta, images)| Referrer {
+                namespace: &meta.namespace,
+                created: meta.creation_timestamp.as_second(),
+                images,
+            });
+            ReferencedImages::of(apps.iter().map(|it| &**it), revisions.iter().map(|it| &**it), queued)
+        })))
+    }
 }
 
 /// Something that may call for a reconcile. Each controller's `triggers` says of which objects.
@@ -39,11 +69,17 @@ pub enum Change<'a> {
     WorkerReport(&'a str),
     Policy(&'a Versions<'a, NodeImagePolicy>),
     List(&'a Versions<'a, ImageList>),
+    ImagePull(&'a Versions<'a, ImagePull>),
+    /// A Deployment, or another kind that an ImagePull can be for.
+    App(&'a Versions<'a, AppImages>),
+    RuntimeClass,
     EraserConfig(&'a Versions<'a, ConfigMap>),
     EraserState,
     ExclusionList(&'a Versions<'a, ExclusionList>),
     AdmissionCheck(&'a Versions<'a, AdmissionCheck>),
     Workload(&'a Versions<'a, Workload>),
+    KueuePod(&'a Versions<'a, KueuePod>),
+    StatefulSet(&'a Versions<'a, StatefulSet>),
     /// One of the other objects that the Kueue check reads, in words.
     KueueSetup(&'static str),
 }
@@ -52,8 +88,10 @@ impl Change<'_> {
     /// Whether it may change the answer for every workload, or the conditions of every check.
     pub fn affects_all_of_kueue(&self) -> bool {
         match self {
-            Self::Startup | Self::AdmissionCheck(_) | Self::KueueSetup(_) => true,
+            Self::Startup | Self::AdmissionCheck(_) | Self::KueueSetup(_) | Self::RuntimeClass => true,
             Self::Workload(workload) => workload.is_health_change(),
+            Self::KueuePod(pod) => pod.is_health_change(),
+            Self::StatefulSet(set) => set.is_health_change(),
             _ => false,
         }
     }
@@ -78,11 +116,16 @@ impl fmt::Display for Change<'_> {
             Self::WorkerReport(_) => "a worker reported".to_owned(),
             Self::Policy(policy) => describe("NodeImagePolicy", policy, |policy| policy.metadata.key()),
             Self::List(list) => describe("ImageList", list, |list| list.metadata.key()),
+            Self::ImagePull(pull) => describe("ImagePull", pull, |pull| pull.metadata.key()),
+            Self::App(app) => describe("workload", app, |app| app.key.to_string()),
+            Self::RuntimeClass => "a RuntimeClass changed".to_owned(),
             Self::EraserConfig(config) => describe("ConfigMap", config, |config| config.metadata.key()),
             Self::EraserState => "the stored state of Eraser's schedule changed".to_owned(),
             Self::ExclusionList(list) => describe("ConfigMap", list, |list| list.metadata.key()),
             Self::AdmissionCheck(check) => describe("AdmissionCheck", check, |check| check.metadata.key()),
             Self::Workload(workload) => describe("Workload", workload, |workload| workload.metadata.key()),
+            Self::KueuePod(pod) => describe("a workload's pod in", pod, |pod| pod.namespace.to_string()),
+            Self::StatefulSet(_) => "a StatefulSet changed".to_owned(),
             Self::KueueSetup(what) => format!("{what} changed"),
         })
     }

@@ -8,6 +8,7 @@ pub mod check;
 pub mod job;
 pub mod list;
 pub mod policy;
+pub mod pull;
 pub mod schedule;
 pub mod unpin;
 pub mod workload;
@@ -23,6 +24,7 @@ pub async fn run(context: &Arc<Context>) {
     let mut controllers = vec![
         job::run(context.clone()).boxed_local(),
         policy::run(context.clone()).boxed_local(),
+        pull::run(context.clone()).boxed_local(),
         unpin::run(context.clone()).boxed_local(),
         list::run(context.clone()).boxed_local(),
         schedule::run(context.clone()).boxed_local(),
@@ -36,12 +38,15 @@ pub async fn run(context: &Arc<Context>) {
 
 /// Makes the controllers' series, at zero, before any of them runs.
 pub fn register_metrics(context: &Context) {
-    for name in [job::NAME, policy::NAME, unpin::NAME, list::NAME, schedule::NAME, schedule::report::NAME] {
+    for name in [job::NAME, policy::NAME, pull::NAME, unpin::NAME, list::NAME, schedule::NAME, schedule::report::NAME] {
         context.metrics.reconciles(name);
     }
     if context.kueue.is_some() {
         for name in [check::NAME, workload::NAME] {
             context.metrics.reconciles(name);
+        }
+        for is_warm in [true, false] {
+            context.metrics.admitted_pods(is_warm);
         }
         for (state, reason) in workload::final_answers() {
             context.metrics.verdicts(state, reason);

@@ -7,16 +7,19 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::discovery::{Discovery, Version};
-use super::{ClusterQueue, Flavor, LimitRange, LocalQueue, Namespace, Staleness, Workload, limits};
+use super::pods::{JOB_PODS, QUEUED_PODS, UNFINISHED};
+use super::{ClusterQueue, Flavor, KueuePod, LocalQueue, Namespace, Staleness, StatefulSet, Workload, limits};
 use crate::api::{AdmissionCheck, ImageCheckConfig, Kind, Store};
 use crate::cluster::metrics::Metrics;
 use crate::cluster::{ApiClient, Budget, Cache, Cacheable, Query, Watch};
 use crate::protocol::Rule;
+use crate::tenants::{LimitRange, RuntimeClass, Tenants};
 
 // The most that one namespace may keep in each cache of objects that tenants create.
 const WORKLOAD_BYTES: usize = 24 << 20;
+const POD_BYTES: usize = 16 << 20;
+const STATEFUL_SET_BYTES: usize = 2 << 20;
 const LOCAL_QUEUE_BYTES: usize = 1 << 20;
-const LIMIT_RANGE_BYTES: usize = 256 << 10;
 
 /// The caches of Kueue's resources, and of the others that only the Kueue check reads.
 pub struct Kueue {
@@ -27,7 +30,12 @@ pub struct Kueue {
     pub local_queues: Cache<LocalQueue>,
     pub flavors: Cache<Flavor>,
     pub namespaces: Cache<Namespace>,
-    pub limits: Cache<LimitRange>,
+    pub queued_pods: Cache<KueuePod>,
+    pub job_pods: Cache<KueuePod>,
+    pub stateful_sets: Cache<StatefulSet>,
+    /// [`Tenants`] keeps this and the next current. The check needs them too, so they count in its health.
+    limits: Arc<Cache<LimitRange>>,
+    runtime_classes: Arc<Cache<RuntimeClass>>,
     discovery: Discovery,
     /// It is replaced with an empty one whenever a cache changes.
     protection: Arc<Mutex<Arc<OnceLock<Rule>>>>,
@@ -44,7 +52,11 @@ pub struct KueueState {
     pub local_queues: Arc<Store<LocalQueue>>,
     pub flavors: Arc<Store<Flavor>>,
     pub namespaces: Arc<Store<Namespace>>,
-    pub limits: Arc<Store<LimitRange>>,
+    /// The pods that Kueue queues themselves.
+    pub queued_pods: Arc<Store<KueuePod>>,
+    /// The pods of admitted Jobs and their like.
+    pub job_pods: Arc<Store<KueuePod>>,
+    pub stateful_sets: Arc<Store<StatefulSet>>,
     /// Set while any of them is out of date.
     pub stale: Option<Staleness>,
     /// Keeps the result of [`Self::protection`], which is the same for every node, and costly with long queues.
@@ -61,7 +73,7 @@ pub struct CacheHealth {
 }
 
 impl Kueue {
-    pub fn new(api: &ApiClient) -> Arc<Self> {
+    pub fn new(api: &ApiClient, tenants: &Tenants) -> Arc<Self> {
         // Only a kind's plural matters here, which is the same in both versions.
         let (check, workload) = (Version::Beta2.check(), Version::Beta2.workload());
         let workload_budget =
@@ -74,8 +86,12 @@ impl Kueue {
             local_queues: Cache::new("localqueues").with_budget(Budget::new(LOCAL_QUEUE_BYTES, LocalQueue::footprint)),
             flavors: Cache::new("resourceflavors"),
             namespaces: Cache::new(Kind::NAMESPACE.plural),
-            limits: Cache::new(Kind::LIMIT_RANGE.plural)
-                .with_budget(Budget::new(LIMIT_RANGE_BYTES, LimitRange::footprint)),
+            queued_pods: Cache::new("queued pods").with_budget(Budget::new(POD_BYTES, KueuePod::footprint)),
+            job_pods: Cache::new("jobs' pods").with_budget(Budget::new(POD_BYTES, KueuePod::footprint)),
+            stateful_sets: Cache::new(Kind::STATEFUL_SET.plural)
+                .with_budget(Budget::new(STATEFUL_SET_BYTES, StatefulSet::footprint)),
+            limits: tenants.limits.clone(),
+            runtime_classes: tenants.runtime_classes.clone(),
             discovery: Discovery::default(),
             protection: Arc::default(),
         };
@@ -86,6 +102,8 @@ impl Kueue {
         kueue.forget_protection_on_change(&kueue.local_queues);
         kueue.forget_protection_on_change(&kueue.flavors);
         kueue.forget_protection_on_change(&kueue.namespaces);
+        kueue.forget_protection_on_change(&kueue.queued_pods);
+        kueue.forget_protection_on_change(&kueue.stateful_sets);
         Arc::new(kueue)
     }
 
@@ -94,7 +112,7 @@ impl Kueue {
         cache.on_change(move |_| *protection.lock() = Arc::default());
     }
 
-    pub fn health(&self) -> [CacheHealth; 8] {
+    pub fn health(&self) -> [CacheHealth; 12] {
         fn of<T: Cacheable>(resource: &'static str, cache: &Cache<T>) -> CacheHealth {
             let (stale_reason, stale_since) = (cache.stale_reason(), cache.stale_since());
             CacheHealth { resource, stale_reason, stale_since, is_listing: cache.is_listing() }
@@ -108,6 +126,10 @@ impl Kueue {
             of("resourceflavors", &self.flavors),
             of(Kind::NAMESPACE.plural, &self.namespaces),
             of(Kind::LIMIT_RANGE.plural, &self.limits),
+            of(Kind::RUNTIME_CLASS.plural, &self.runtime_classes),
+            of("queued-pods", &self.queued_pods),
+            of("job-pods", &self.job_pods),
+            of("queued-statefulsets", &self.stateful_sets),
         ]
     }
 
@@ -136,7 +158,9 @@ impl Kueue {
             local_queues: self.local_queues.all(),
             flavors: self.flavors.all(),
             namespaces: self.namespaces.all(),
-            limits: self.limits.all(),
+            queued_pods: self.queued_pods.all(),
+            job_pods: self.job_pods.all(),
+            stateful_sets: self.stateful_sets.all(),
             stale: self.staleness(),
             known_protection: self.protection.lock().clone(),
         }
@@ -153,11 +177,19 @@ impl Kueue {
             Watch::new(cache, api, kind, Query::default(), metrics.watch(kind.plural))
         }
         let discovery = &self.discovery;
+        let pods = |cache, labels: &str, name| {
+            let query = Query { labels: labels.to_owned(), fields: UNFINISHED.to_owned(), ..Query::default() };
+            Watch::new(cache, api, Kind::POD, query, metrics.watch(name))
+        };
+        let series = metrics.watch("queued-statefulsets");
+        let stateful_sets = Watch::new(&self.stateful_sets, api, Kind::STATEFUL_SET, Query::default(), series);
         tokio::select! {
             never = discovery.run(api) => never,
+            never = pods(&self.queued_pods, QUEUED_PODS, "queued-pods").run() => never,
+            never = pods(&self.job_pods, JOB_PODS, "job-pods").run() => never,
+            never = stateful_sets.run() => never,
             never = watch(&self.configs, Kind::CHECK_CONFIG, api, metrics).run() => never,
             never = watch(&self.namespaces, Kind::NAMESPACE, api, metrics).run() => never,
-            never = watch(&self.limits, Kind::LIMIT_RANGE, api, metrics).run() => never,
             never = discovery.watch(&self.checks, Version::check, api, metrics) => never,
             never = discovery.watch(&self.workloads, Version::workload, api, metrics) => never,
             never = discovery.watch(&self.cluster_queues, Version::cluster_queue, api, metrics) => never,

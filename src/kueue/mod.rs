@@ -2,10 +2,9 @@
 
 mod caches;
 mod discovery;
-mod lenient;
-mod limit_range;
 mod limits;
-mod pod_set;
+mod owners;
+mod pods;
 mod queues;
 mod staleness;
 mod topology;
@@ -13,14 +12,14 @@ mod workload;
 
 pub use caches::{CacheHealth, Kueue, KueueState};
 pub use discovery::Version;
-pub use limit_range::LimitRange;
-pub use pod_set::{Access, Member, PodSet, Requirements, Stage};
+pub use owners::{OwnerKind, Source};
+pub use pods::{KueuePod, StatefulSet};
 pub use queues::{ClusterQueue, Flavor, LocalQueue, Namespace, QueueHead};
 pub use staleness::Staleness;
 pub use topology::Topology;
 pub use workload::{
-    Assignment, CHECK_PROGRESS, CheckEntry, CheckState, IMAGES_READY, OurConditions, Reservation, Workload,
-    WorkloadPhase,
+    Assignment, CHECK_PROGRESS, CheckEntry, CheckState, IMAGES_READY, OurConditions, Outlook, PARKED_ANNOTATION,
+    Parking, Reservation, Workload, WorkloadPhase,
 };
 
 use crate::api::{AdmissionCheck, CheckSettings, ImageCheckConfig, Kind, Outcome, Reason, Store};
@@ -77,7 +76,8 @@ impl KueueState {
                 self.entries(workload, CONTROLLER_NAME).next().is_some()
             }
             WorkloadPhase::Queued => {
-                workload.images_ready().is_some_and(|it| it.because(Reason::Warming) || it.because(Reason::Warmed))
+                let warm = [Reason::Warming, Reason::Warmed, Reason::PartlyWarmed];
+                workload.images_ready().is_some_and(|ours| warm.into_iter().any(|reason| ours.because(reason)))
             }
             WorkloadPhase::Leaving | WorkloadPhase::Idle => false,
         };
@@ -92,7 +92,10 @@ impl KueueState {
         });
         let mut images = TenantImages::default();
         for workload in workloads {
-            let members = workload.pod_sets.iter().flat_map(|pod_set| &pod_set.members);
+            // An admitted workload's pods are no longer waiting, and there may be thousands of workloads to match.
+            let source = (workload.phase != WorkloadPhase::Admitted).then(|| self.source_of(workload));
+            let current = source.iter().flat_map(|source| workload.pod_sets.iter().flat_map(|it| source.specs_of(it)));
+            let members = current.chain(&workload.pod_sets).flat_map(|pod_set| &pod_set.members);
             images.add(&workload.metadata.namespace, members.map(|member| &*member.image));
         }
         images.into_rule("a Kueue workload needs it", Outcome::Kept)

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::limits::strings_bytes;
 use crate::api::Labels;
+use crate::tenants::pod_set::strings_bytes;
 
 /// Room for 20,000 hosts. A short encoding can stand for far more, since a prefix is repeated for each domain.
 const MAX_BYTES: usize = 2 << 20;

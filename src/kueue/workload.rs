@@ -6,15 +6,17 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::lenient::{Lenient, at_most, truncated};
+use super::Topology;
 use super::limits::{self, MAX_POD_SETS};
-use super::{PodSet, Topology};
-use crate::api::{Condition, ConditionStatus, Labels, Meta, Object, Reason, text};
-use crate::nodes::Toleration;
+use crate::api::{Condition, ConditionStatus, Duration, Labels, Meta, Object, Reason, Toleration, text};
+use crate::tenants::PodSet;
+use crate::tenants::lenient::{Lenient, at_most, truncated};
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
 /// The condition in whose message the check keeps what it must remember across evictions.
 pub const CHECK_PROGRESS: &str = "stowage.dev/CheckProgress";
+/// On a workload that Stowage has deactivated for a bad image, and will reactivate: since when.
+pub const PARKED_ANNOTATION: &str = "stowage.dev/parked";
 
 /// Kueue allows 8.
 const MAX_CHECKS: usize = 32;
@@ -38,13 +40,55 @@ pub struct Workload {
     pub queued_since: Timestamp,
     /// It replaces a running workload, which an eviction would stop.
     pub is_slice: bool,
+    /// None are kept of a workload that has finished.
     pub pod_sets: Box<[PodSet]>,
     pub reservation: Option<Box<Reservation>>,
     pub checks: Box<[CheckEntry]>,
     pub ours: Option<Box<OurConditions>>,
     pub requeue_at: Option<Timestamp>,
+    /// Set while it bears [`PARKED_ANNOTATION`], and is neither finished nor being deleted.
+    pub parking: Option<Parking>,
+    pub outlook: Outlook,
     /// Why it has no pod sets here: a field cannot be decoded, or it is too large. The check lets it through.
     pub unreadable: Option<Box<str>>,
+}
+
+/// Where a workload that Stowage has parked stands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Parking {
+    Since(Timestamp),
+    /// Someone else has reactivated it, and left the annotation.
+    Overruled,
+}
+
+/// What Kueue has said of a waiting workload's chances.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Outlook {
+    /// Its scheduler has not come to it.
+    #[default]
+    Unknown,
+    /// It waits for quota that others hold.
+    Waiting,
+    /// It is held or gated, or it asks for what its queue can never give.
+    Blocked,
+}
+
+impl Outlook {
+    fn of(metadata: &Meta, conditions: &[Condition]) -> Self {
+        let find = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
+        let is_gated = metadata.annotations.get("kueue.x-k8s.io/admission-gated-by").is_some_and(|it| !it.is_empty())
+            || find("WaitingForReplacementPods").is_some_and(|it| it.status == ConditionStatus::True);
+        // Kueue gives these causes only in words, one for each flavor that it has tried.
+        let lasting = ["maximum capacity", "unavailable in ClusterQueue", "validation failed", "satisfy LimitRange"];
+        let is_hopeless =
+            |message: &str| lasting.iter().any(|words| message.contains(words)) && !message.contains("unused quota");
+        match find("QuotaReserved") {
+            _ if is_gated => Self::Blocked,
+            Some(quota) if quota.reason == "OnHold" || is_hopeless(&quota.message) => Self::Blocked,
+            Some(_) => Self::Waiting,
+            None => Self::Unknown,
+        }
+    }
 }
 
 /// The conditions that Stowage sets on a Workload.
@@ -81,11 +125,11 @@ impl Workload {
         self.ours.as_ref().map(|ours| &ours.images_ready)
     }
 
-    /// Whether it waits for a check's answer, or holds one that is left over from an earlier reservation.
+    /// Whether it waits for a check's answer, holds one that is left over from an earlier reservation, or is parked.
     pub fn concerns_checks(&self) -> bool {
         let has_leftover =
             self.phase == WorkloadPhase::Queued && self.checks.iter().any(|entry| entry.state != CheckState::Pending);
-        self.phase == WorkloadPhase::Reserved && !self.checks.is_empty() || has_leftover
+        self.phase == WorkloadPhase::Reserved && !self.checks.is_empty() || has_leftover || self.parking.is_some()
     }
 
     /// What is kept of a workload whose namespace has used up its share of the cache: enough to answer Kueue.
@@ -131,6 +175,8 @@ pub struct Reservation {
     pub key: String,
     pub since: Timestamp,
     pub admitted: Option<Timestamp>,
+    /// When its `maximumExecutionTimeSeconds` runs out, once it is admitted.
+    pub deadline: Option<Timestamp>,
     pub assignments: Vec<Assignment>,
 }
 
@@ -204,6 +250,7 @@ struct Spec {
     queue_name: Lenient<String>,
     priority: Lenient<i32>,
     pod_sets: Lenient<PodSets>,
+    maximum_execution_time_seconds: Lenient<Option<u32>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -218,6 +265,9 @@ struct Status {
     admission_checks: Vec<EncodedEntry>,
     requeue_state: Lenient<RequeueState>,
     scheduling_stats: Lenient<Statistics>,
+    /// `v1beta1` has a letter too many.
+    #[serde(alias = "accumulatedPastExexcutionTimeSeconds")]
+    accumulated_past_execution_time_seconds: Lenient<Option<u32>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -326,18 +376,34 @@ impl From<Object<Spec, Status>> for Workload {
             let key =
                 text::digest(&[&metadata.uid, &since.to_string(), &evictions.to_string(), &admission.to_string()], 10);
             let admitted = held("Admitted").map(|admitted| admitted.last_transition_time);
-            Box::new(Reservation { key, since, admitted, assignments: assignments_of(&admission, &mut problem) })
+            let used = status.accumulated_past_execution_time_seconds.or_default().unwrap_or(0);
+            let left = spec.maximum_execution_time_seconds.or_default().map(|most| most.saturating_sub(used));
+            let deadline = admitted.zip(left).map(|(start, left)| Duration::seconds(left.into()).after(start));
+            Box::new(Reservation {
+                key,
+                since,
+                admitted,
+                deadline,
+                assignments: assignments_of(&admission, &mut problem),
+            })
         });
         let sent_back =
             held("Evicted").filter(|evicted| matches!(evicted.reason.as_str(), "AdmissionCheck" | "PodsReadyTimeout"));
         let entries = status.admission_checks.into_iter().take(MAX_CHECKS);
+        let is_over = held("Finished").is_some() || metadata.is_deleting();
+        let parking = metadata.annotations.get(PARKED_ANNOTATION).filter(|_| !is_over).map(|since| match is_inactive {
+            true => Parking::Since(since.parse().unwrap_or_default()),
+            false => Parking::Overruled,
+        });
         let workload = Self {
             phase,
+            parking,
+            outlook: Outlook::of(&metadata, &conditions),
             queue: truncated(spec.queue_name.or_note("spec.queueName", &mut problem), MAX_NAME_BYTES).into(),
             priority: spec.priority.or_note("spec.priority", &mut problem),
             queued_since: sent_back.map_or(metadata.creation_timestamp, |evicted| evicted.last_transition_time),
             is_slice: metadata.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for").is_some(),
-            pod_sets: if phase == WorkloadPhase::Idle { Box::default() } else { pod_sets.into() },
+            pod_sets: if held("Finished").is_some() { Box::default() } else { pod_sets.into() },
             reservation,
             ours: OurConditions::among(&conditions).map(Box::new),
             requeue_at: status.requeue_state.or_note("status.requeueState", &mut problem).requeue_at,

@@ -14,5 +14,6 @@ mod task;
 pub use schedule::Wait;
 pub use slots::{Decision, Slots};
 pub use task::{
-    Requester, STARTUP_TAINT_ANNOTATION, TaskPod, Work, is_startup_pull, nodes_under_removal, running_task_pods,
+    Requester, STARTUP_TAINT_ANNOTATION, TEAM_LABEL, TaskPod, URGENT_ANNOTATION, Work, is_startup_pull, is_urgent,
+    nodes_under_removal, running_task_pods,
 };

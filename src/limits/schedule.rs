@@ -21,6 +21,10 @@ pub enum Wait {
     /// A removal knows only of the pulls that were asked for before it began.
     Removal,
     DiskFullRetry,
+    /// A kubelet may pull one image at a time, so teams' helpers must not queue up in front of real pods.
+    Helper,
+    /// One team's pulls must not take all of a node's slots.
+    SameTeam,
 }
 
 impl std::fmt::Display for Wait {
@@ -30,6 +34,8 @@ impl std::fmt::Display for Wait {
             Self::MaxTasksPerNode => "it runs as many tasks as the chart's maxTasksPerNode allows",
             Self::Removal => "a removal is running there",
             Self::DiskFullRetry => "another pull that lacked disk space is being tried again there",
+            Self::Helper => "its kubelet is pulling for another helper pod",
+            Self::SameTeam => "another pull of this namespace is running there",
         })
     }
 }
@@ -77,7 +83,7 @@ impl<'a> Load<'a> {
     /// Why the task's node cannot take it now, if it cannot.
     pub fn wait_for_node(&self, task: &TaskPod) -> Option<Wait> {
         // A job's next pod on a node shares the slot of its worker that serves there.
-        self.wait_among(task, |other| other.work != Work::Serve || other.requester != task.requester)
+        self.wait_among(task, |other| other.job != task.job || other.work != Work::Serve && !task.has_slot)
     }
 
     fn wait_among(&self, task: &TaskPod, counts: impl Fn(&TaskPod) -> bool) -> Option<Wait> {
@@ -88,7 +94,16 @@ impl<'a> Load<'a> {
         let is_full = others.len() > limit
             || !task.is_urgent && others.iter().filter(|other| !other.is_urgent).count() >= limit
             || others.iter().filter(|other| other.requester == task.requester).count() >= limit;
-        if task.work != Work::Other && runs(Work::Remove) {
+        let can_wait_for_teams = matches!(task.requester, Requester::Namespace(_)) && !task.is_urgent;
+        let is_same_team =
+            |other: &&&TaskPod| other.requester == task.requester && other.job != task.job && other.work != Work::Serve;
+        if can_wait_for_teams && task.work != Work::Other && runs(Work::Helper) {
+            Some(Wait::Helper)
+        } else if task.has_slot {
+            None
+        } else if can_wait_for_teams && others.iter().any(is_same_team) {
+            Some(Wait::SameTeam)
+        } else if task.work != Work::Other && runs(Work::Remove) {
             Some(Wait::Removal)
         } else if task.work == Work::PullAfterDiskFull && runs(Work::PullAfterDiskFull) {
             Some(Wait::DiskFullRetry)
@@ -102,7 +117,7 @@ impl<'a> Load<'a> {
     }
 
     /// Gives the free slots to waiting tasks, and returns those. Urgent tasks go first, then those of the job that
-    /// has the fewest, then those that have waited longest. Each queue is one requester's, in that same order.
+    /// has the fewest, then those that have waited longest. Each queue is one job's, in that same order.
     pub fn fill(&mut self, mut queues: Vec<&'a [TaskPod]>) -> Vec<&'a TaskPod> {
         let mut line: BinaryHeap<_> =
             queues.iter_mut().enumerate().filter_map(|(index, queue)| self.next_turn(index, queue)).collect();
@@ -110,6 +125,7 @@ impl<'a> Load<'a> {
         while let Some(Reverse(Turn { queue: index, .. })) = line.pop() {
             let queue = &mut queues[index];
             let Some(task) = queue.split_off_first() else { continue };
+            // Only a task that holds a slot already can start now, and those are at the front of their queues.
             if self.is_at_max_nodes(task) {
                 continue;
             }
@@ -138,8 +154,7 @@ impl<'a> Load<'a> {
                 && self.wait_among(task, |other| other.work != Work::Serve && other.deleted.is_none()).is_none()
                 && self.wait_among(task, |other| other.deleted.is_none()).is_some();
             let mut others = self.by_node.get(task.node.as_str()).filter(|_| would_start)?.iter().copied();
-            others
-                .find(|other| other.work == Work::Serve && other.deleted.is_none() && other.requester != task.requester)
+            others.find(|other| other.work == Work::Serve && other.deleted.is_none() && other.job != task.job)
         };
         waiting.iter().filter_map(server_for).collect()
     }
@@ -187,6 +202,8 @@ mod tests {
             pod: format!("{job}-{node}"),
             node: node.to_string(),
             requester: Requester::Job(job.to_owned()),
+            job: job.to_owned(),
+            has_slot: false,
             work: Work::Pull,
             is_urgent: false,
             since: at(0),

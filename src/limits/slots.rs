@@ -81,7 +81,7 @@ impl Slots {
         if tasks.is_empty() {
             return Decision::default();
         }
-        tasks.sort_by_key(|task| (!task.is_urgent, task.since));
+        tasks.sort_by_key(|task| (!task.has_slot, !task.is_urgent, task.since));
 
         let running = running_task_pods(pods, settings);
         let mut load = Load::new(running.iter().chain(self.reserved.values().map(|it| &it.task)), settings, now);
@@ -166,6 +166,8 @@ mod tests {
                 pod: format!("own/{job}"),
                 node: "node".into(),
                 requester: Requester::Job(job.into()),
+                job: job.into(),
+                has_slot: false,
                 work: Work::Pull,
                 is_urgent: false,
                 since: at(if job == "patient" { 0 } else { 1 }),

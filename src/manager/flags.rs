@@ -71,6 +71,12 @@ pub struct Flags {
     /// Serve Kueue's admission checks
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub kueue: bool,
+    /// Serve teams' ImagePulls
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    pub image_pulls: bool,
+    /// How full an ImagePull may make a node's image disk, if that is less than --max-disk-percent
+    #[arg(long, value_parser = clap::value_parser!(u32).range(..=100))]
+    pub image_pull_max_disk_percent: Option<u32>,
     /// The ConfigMap that holds Eraser's configuration
     #[arg(long, env = "ERASER_CONFIGMAP_NAME", default_value = "eraser-manager-config")]
     pub eraser_config: String,
@@ -113,6 +119,9 @@ impl Flags {
             max_nodes: self.max_nodes.into(),
             max_tasks_per_node: self.max_tasks_per_node.into(),
             max_disk_percent: self.max_disk_percent,
+            serves_kueue: self.kueue,
+            serves_image_pulls: self.image_pulls,
+            image_pull_max_disk_percent: self.image_pull_max_disk_percent.filter(|it| *it < self.max_disk_percent),
             share: self.share,
             min_shared_bytes: self.share_min_size,
             assigns_users: self.cluster_assigns_users,

@@ -22,6 +22,7 @@ use crate::controllers;
 use crate::eraser::{Eraser, otlp};
 use crate::kueue::Kueue;
 use crate::settings::Settings;
+use crate::tenants::Tenants;
 use crate::worker::launcher::stopped;
 
 /// Runs until the process is told to stop.
@@ -33,8 +34,9 @@ pub async fn run(flags: Flags) -> Result<(), String> {
     let channel = flags.pod_ip.map(Channel::new).transpose().map_err(|error| format!("cannot make a key: {error}"))?;
     let settings = Settings { endpoint: channel.as_ref().map(Channel::endpoint), ..flags.settings() };
     let eraser = Eraser::new(settings, &flags.exclusion_namespaces);
-    let kueue = flags.kueue.then(|| Kueue::new(&api));
-    let context = Context::new(api, eraser, kueue, otlp::Exporter::start());
+    let tenants = Tenants::new(&api);
+    let kueue = flags.kueue.then(|| Kueue::new(&api, &tenants));
+    let context = Context::new(api, eraser, tenants, kueue, otlp::Exporter::start());
     controllers::register_metrics(&context);
 
     let identity =

@@ -6,6 +6,6 @@ mod quantity;
 mod selector;
 
 pub use inventory::{InventorySummary, LostImage, Pin};
-pub use node::{Node, Taint, Toleration};
+pub use node::{Node, Taint};
 pub use quantity::{Quantity, Resources};
 pub use selector::{LabelSelector, has_labels, meets_a_term};

@@ -1,10 +1,10 @@
 //! A node, cut down to what planners read.
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::Resources;
-use crate::api::{Labels, Meta, Object, Reason};
+use crate::api::{Labels, Meta, Object, Reason, Toleration};
 use crate::image::Fingerprint;
 
 const SOCKET_ANNOTATION: &str = "stowage.dev/runtime-socket";
@@ -41,6 +41,12 @@ impl Node {
         pod.creation_timestamp >= self.created
     }
 
+    /// Whether it has changed in anything that decides which pods can go to it.
+    pub fn is_scheduled_unlike(&self, other: &Self) -> bool {
+        (&self.uid, &self.labels, &self.taints, &self.allocatable, self.cordoned, self.ready)
+            != (&other.uid, &other.labels, &other.taints, &other.allocatable, other.cordoned, other.ready)
+    }
+
     /// Why no pod of ours can work here, if none can.
     pub fn skip_reason(&self) -> Option<(Reason, &'static str)> {
         let is_virtual = self.labels.get("type") == Some("virtual-kubelet")
@@ -72,23 +78,6 @@ impl Taint {
                 && (toleration.operator == "Exists" || toleration.value == self.value)
         };
         self.effect != "PreferNoSchedule" && !tolerations.iter().any(tolerates)
-    }
-}
-
-/// A toleration of a pod. An empty field was not set.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Toleration {
-    pub key: String,
-    pub operator: String,
-    pub value: String,
-    pub effect: String,
-}
-
-impl From<Toleration> for k8s_openapi::api::core::v1::Toleration {
-    fn from(Toleration { key, operator, value, effect }: Toleration) -> Self {
-        let (key, operator, value, effect) = (Some(key), Some(operator), Some(value), Some(effect));
-        Self { key, operator, value, effect, toleration_seconds: None }
     }
 }
 

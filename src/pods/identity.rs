@@ -10,8 +10,10 @@ pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const MANAGED_BY: &str = "stowage";
 pub const JOB_UID_LABEL: &str = "stowage.dev/job-uid";
 pub const JOB_LABEL: &str = "stowage.dev/job";
-/// What the pod is for: `worker`, `probe`, `helper`, `warmer` or `placeholder`.
+/// What the pod is for: `worker`, `probe`, `helper` or `placeholder`.
 pub const ROLE_LABEL: &str = "stowage.dev/role";
+/// The role of a pod in a team's namespace, for which the kubelet pulls.
+pub const HELPER: &str = "helper";
 
 // A sidecar that a service mesh injects would never exit, and would pull an image of its own.
 const NO_SIDECAR_LABELS: [(&str, &str); 3] = [

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSecurityContext, PodSpec, Re
 use super::identity::Identity;
 use super::spec::{self, INSTALLED_BINARY};
 use crate::api::DiskLimit;
-use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_BYTES_VARIABLE, PULL_CONTAINER};
+use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_CONTAINER};
 use crate::settings::Settings;
 
 const NOBODY: i64 = 65532;
@@ -39,16 +39,9 @@ pub struct KubeletPod<'a> {
     pub secrets: &'a [String],
     /// The fields of the pod's spec that say where it runs, and as which service account.
     pub placement: PodSpec,
+    /// What the init container checks before the kubelet goes on to the images.
     /// `None` for a pod that pulls only Stowage's own image, or what a real pod is about to pull to the same node.
-    pub guard: Option<DiskGuard>,
-}
-
-/// What the pod's init container checks before the kubelet goes on to the images.
-#[derive(Clone, Copy, Debug)]
-pub struct DiskGuard {
-    pub limit: DiskLimit,
-    /// The images' size, as far as it is known.
-    pub bytes: u64,
+    pub guard: Option<DiskLimit>,
 }
 
 impl KubeletPod<'_> {
@@ -73,9 +66,7 @@ impl KubeletPod<'_> {
     }
 
     fn installer(&self, settings: &Settings) -> Container {
-        let variables = |DiskGuard { limit, bytes }| {
-            vec![spec::variable(MAX_DISK_PERCENT_VARIABLE, limit.percent()), spec::variable(PULL_BYTES_VARIABLE, bytes)]
-        };
+        let variables = |limit: DiskLimit| vec![spec::variable(MAX_DISK_PERCENT_VARIABLE, limit.percent())];
         Container {
             // An init container that asks no more than the first container adds nothing to the pod's requests.
             resources: self.pullers.first().and_then(|puller| puller.resources.clone()),

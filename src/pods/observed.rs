@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use crate::api::{Labels, Meta, Object, text};
+use super::identity::{HELPER, JOB_LABEL, JOB_UID_LABEL, ROLE_LABEL};
+use crate::api::{Kind, Labels, Meta, Object, text};
 
 // Any tenant can put Stowage's label on a pod of its own. These limits are far above what a real pod needs.
 const MAX_CONTAINERS: usize = 1000;
@@ -30,6 +31,13 @@ pub struct Pod {
     /// Init containers first.
     pub containers: Vec<Container>,
     pub volume_images: Vec<String>,
+}
+
+/// How a pod names its ImageJob.
+#[derive(Clone, Copy, Debug)]
+pub struct JobOfPod<'a> {
+    pub name: &'a str,
+    pub uid: &'a str,
 }
 
 /// A pod's `status.phase`.
@@ -100,7 +108,20 @@ impl Pod {
     }
 
     pub fn role(&self) -> &str {
-        self.metadata.labels.get(super::identity::ROLE_LABEL).unwrap_or_default()
+        self.metadata.labels.get(ROLE_LABEL).unwrap_or_default()
+    }
+
+    /// The ImageJob that it says it works for. A helper belongs to the job's requester, and so says it in labels.
+    pub fn job(&self) -> Option<JobOfPod<'_>> {
+        let meta = &self.metadata;
+        if self.role() == HELPER {
+            return Some(JobOfPod { name: meta.labels.get(JOB_LABEL)?, uid: meta.labels.get(JOB_UID_LABEL)? });
+        }
+        meta.owner_of_kind(Kind::IMAGE_JOB.name).map(|job| JobOfPod { name: &job.name, uid: &job.uid })
+    }
+
+    pub fn works_for(&self, job: &Meta) -> bool {
+        self.job().is_some_and(|own| own.uid == job.uid)
     }
 
     /// Roughly how many bytes it takes in a cache.
@@ -249,8 +270,7 @@ fn trimmed(mut metadata: Meta) -> Meta {
     metadata.owner_references.truncate(MAX_OWNERS);
     metadata.owner_references.shrink_to_fit();
     if metadata.labels.heap_bytes() > MAX_LABEL_BYTES {
-        let read_by_planners =
-            [super::identity::ROLE_LABEL, super::identity::JOB_LABEL, super::identity::JOB_UID_LABEL];
+        let read_by_planners = [ROLE_LABEL, JOB_LABEL, JOB_UID_LABEL];
         metadata.labels = metadata.labels.iter().filter(|(key, _)| read_by_planners.contains(key)).collect();
     }
     if metadata.annotations.heap_bytes() > MAX_LABEL_BYTES {

@@ -31,8 +31,7 @@ pub const SOCKET_PATH: &str = "/run/cri/cri.sock";
 /// Where a custom scanner's pipes are.
 pub const PIPES_DIR: &str = "/run/eraser.sh/shared-data";
 pub const SCRATCH_DIR: &str = "/tmp";
-/// The variables that tell a kubelet-pull pod's init container of the disk guard.
+/// The variable that tells a kubelet-pull pod's init container of the disk guard.
 pub const MAX_DISK_PERCENT_VARIABLE: &str = "STOWAGE_MAX_DISK_PERCENT";
-pub const PULL_BYTES_VARIABLE: &str = "STOWAGE_PULL_BYTES";
 /// Names the containers of kubelet-pull pods, whose images are not in use once they have exited.
 pub const PULL_CONTAINER: &str = "stowage-pull-";

@@ -154,6 +154,17 @@ pub struct Selection {
     /// Spare what has been active after this.
     pub active_after: Option<Timestamp>,
     pub keep_newest: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_resort: Option<LastResort>,
+}
+
+/// Images that a clean of a full disk takes after all others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastResort {
+    pub rule: Rule,
+    /// They go only while the disk is fuller than this.
+    pub disk_percent: u32,
 }
 
 /// The removal that a worker is to do.

@@ -28,6 +28,8 @@ pub struct NodeImages {
 pub struct Choice<'a> {
     /// With the reason for each; the longest unused first.
     pub to_remove: Vec<(&'a StoredImage, String)>,
+    /// The same for those that go only if the disk is still full after the others.
+    pub last_resort: Vec<(&'a StoredImage, String)>,
     /// Images that match, and stay.
     pub spared: Vec<Item>,
 }
@@ -87,6 +89,9 @@ pub fn choose<'a>(
         }
     }
     choice.to_remove.sort_by_key(|(image, _)| (last_active(image), Reverse(image.bytes), &image.id));
+    if let Some(last) = &selection.last_resort {
+        choice.last_resort = choice.to_remove.extract_if(.., |(image, _)| last.rule.covers(image)).collect();
+    }
     choice
 }
 

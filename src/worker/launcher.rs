@@ -6,25 +6,22 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{TERMINATION_LOG, disk};
 use crate::limits::disk::DiskLimit;
-use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_BYTES_VARIABLE, Record};
+use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, Record};
 
 /// The init container's work: it keeps the kubelet from pulling to a full disk, and copies this binary into a folder
 /// that the other containers mount.
 #[derive(Debug, clap::Args)]
 pub struct Install {
     folder: PathBuf,
-    /// Fail if the image disk is this full, or would be with `pull_bytes` more
+    /// Fail if the image disk is this full
     #[arg(long, env = MAX_DISK_PERCENT_VARIABLE, default_value_t = 100)]
     max_disk_percent: u32,
-    /// The size of the pod's images, as far as it is known
-    #[arg(long, env = PULL_BYTES_VARIABLE, default_value_t = 0)]
-    pull_bytes: u64,
 }
 
 impl Install {
     pub fn run(&self) -> Result<(), String> {
         if let Some((limit, disk)) = DiskLimit::new(self.max_disk_percent).zip(disk::measure())
-            && let Err(fault) = limit.check(&disk, self.pull_bytes)
+            && let Err(fault) = limit.check(&disk, 0)
         {
             let message = Record::stopped_by(fault.clone()).summary.to_message();
             std::fs::write(TERMINATION_LOG, message).map_err(|error| format!("{fault}; and {error}"))?;

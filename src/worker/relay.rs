@@ -31,7 +31,8 @@ pub async fn relay(
     record: &mut Record,
 ) -> Result<(), Fault> {
     let node = node_images(runtime, usage, selection).await?;
-    let candidates = choose(&node, selection, None).to_remove;
+    let choice = choose(&node, selection, None);
+    let candidates = [choice.to_remove, choice.last_resort].concat();
     let offer = candidates.iter().map(|(image, _)| Offered {
         image_id: image.id.clone(),
         names: image.tags.clone(),

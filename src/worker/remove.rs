@@ -52,7 +52,8 @@ pub async fn survey(
     record: &mut Record,
 ) -> Result<(), Fault> {
     let node = node_images(runtime, usage, selection).await?;
-    for (image, why) in choose(&node, selection, None).to_remove {
+    let choice = choose(&node, selection, None);
+    for (image, why) in choice.to_remove.into_iter().chain(choice.last_resort) {
         say(&format!("To scan {} {why}", image.title()));
         record.candidates.push(short_id(&image.id).to_owned());
     }
@@ -65,13 +66,16 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
     choice.spared.into_iter().for_each(|spared| report(record, spared));
     // A dry run cannot watch the disk, so it takes each image's size for the space that it would free.
     let mut imagined = 0;
-    let above_target = |imagined: u64| match (task.target_disk_percent, runtime.disk()) {
+    let above = |target: Option<u32>, imagined: u64| match (target, runtime.disk()) {
         (None, _) => Ok(None),
         (Some(_), None) => Err(Fault::new(Reason::WorkerFailed, "the image disk cannot be measured")),
         (Some(target), Some(disk)) => Ok(is_above(&disk, imagined, target).then_some(disk)),
     };
-    for batch in choice.to_remove.chunks(if task.target_disk_percent.is_some() { 1 } else { BATCH }) {
-        if task.target_disk_percent.is_some() && above_target(imagined)?.is_none() {
+    let (target, last_target) =
+        (task.target_disk_percent, task.selection.last_resort.as_ref().map(|it| it.disk_percent));
+    let batches = choice.to_remove.chunks(if target.is_some() { 1 } else { BATCH }).map(|batch| (batch, target));
+    for (batch, target) in batches.chain(choice.last_resort.chunks(1).map(|batch| (batch, last_target))) {
+        if target.is_some() && above(target, imagined)?.is_none() {
             batch.iter().for_each(|(image, _)| report(record, item(image, Outcome::Kept, "the disk target is met")));
         } else if task.dry_run {
             imagined += batch.iter().map(|(image, _)| image.bytes).sum::<u64>();
@@ -80,7 +84,7 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
             remove_batch(runtime, usage, &node, batch, record).await?;
         }
     }
-    if let (Some(target), Some(disk)) = (task.target_disk_percent, above_target(imagined)?) {
+    if let (Some(target), Some(disk)) = (target, above(target, imagined)?) {
         record.summary.warning = Some(target_missed(&disk, target, &node.images, &record.items));
     }
     Ok(())

@@ -125,6 +125,7 @@ oomScoreAdj: 0
 maxPods: ${CLUSTER_NODE_PODS:-110}
 serializeImagePulls: $([ "$i" = 1 ] && echo true || echo false)
 evictionPressureTransitionPeriod: 5s
+featureGates: {$(feature_gates ": ")}
 imageMinimumGCAge: ${CLUSTER_NODE_IMAGE_AGE:-2m}
 $(disk_thresholds)
 E

@@ -100,7 +100,8 @@ role_control_plane() {
       --client-ca-file=ca.crt --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key \
       --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
       --service-account-key-file=sa.key --service-account-signing-key-file=sa.key --authorization-mode=RBAC \
-      --enable-admission-plugins=OwnerReferencesPermissionEnforcement --allow-privileged --enable-aggregator-routing \
+      --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration \
+      --allow-privileged --enable-aggregator-routing --feature-gates="$(feature_gates =)" \
       --audit-policy-file=audit.yaml --audit-log-path=log/audit.log --audit-log-maxsize=10000 &
   wait_for "the API server" kubectl get --raw /readyz
   kube-controller-manager --kubeconfig=admin.conf --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \

@@ -14,6 +14,9 @@ choose_kubernetes() {
   PATH=$KUBERNETES_TOOLS/bin:$PATH
 }
 
+# feature_gates SEPARATOR: prints the gates that the tests need and this Kubernetes has.
+feature_gates() { [ "$CLUSTER_KUBERNETES" != 1.34 ] || echo "ImageVolume${1}true"; }
+
 # Takes the containerd that was asked for, or else the newest that is installed.
 choose_containerd() {
   REQUESTED_CONTAINERD=${REQUESTED_CONTAINERD-${CLUSTER_CONTAINERD:-}}

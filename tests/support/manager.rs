@@ -82,6 +82,9 @@ pub fn helm_values(values: Value) -> Undo {
                 values[key] = value.clone();
             }
         }
+        if values["imagePull"]["enabled"].is_null() {
+            values["imagePull"]["enabled"] = json!(true);
+        }
         let arguments = ["upgrade", "stowage", CHART, "-n", NAMESPACE, "--force-conflicts", "-f", "-"];
         super::attempt("helm", &arguments, &values.to_string()).unwrap();
         until_manager_settles();

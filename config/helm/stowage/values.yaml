@@ -41,10 +41,17 @@ openshift:
   # Let OpenShift choose the users of unprivileged pods, and let the worker use the privileged SCC, as spc_t.
   enabled: false
 
+imagePull:
+  # Let teams pre-pull for themselves. This adds ImagePull to the built-in edit and view roles, and lets the manager
+  # create pods in every namespace.
+  enabled: false
+  # A level of the image disk that ImagePulls do not cross. The lower of this and maxDiskPercent applies.
+  maxDiskPercent: 100
+
 kueue:
   # Serve admission checks. This lets the manager create pods in every namespace.
   enabled: true
-  # Limit those pods to the helper's shape, with a ValidatingAdmissionPolicy.
+  # Limit those pods, and those for ImagePulls, to the helper's shape, with a ValidatingAdmissionPolicy.
   confinePods: true
 
 startupTaint:

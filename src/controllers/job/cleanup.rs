@@ -1,16 +1,18 @@
 //! Which of a job's pods to delete, and which to let run on. Pure.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::names::{companion_name, pod_name};
 use super::view::View;
-use crate::api::{Duration, Kind, NodeTask, Target};
+use crate::api::{Duration, ImageJob, Kind, NodeTask, Target};
 use crate::cluster::{Effect, Requeue};
+use crate::context::ClusterState;
 use crate::limits::Work;
-use crate::pods::{MANAGER_ANNOTATION, ORDER_MAP_ANNOTATION, Pod, State};
+use crate::pods::{HELPER, MANAGER_ANNOTATION, ORDER_MAP_ANNOTATION, Pod, State};
 
 const KEPT_PODS: usize = 50;
 /// How long a pod that succeeded stays for its log. One that failed stays as long as its job.
@@ -32,7 +34,10 @@ pub fn tidy_pods(
     for pod in view.pods.values().copied().filter(|pod| !pod.metadata.is_deleting()) {
         let is_labelled = Work::of_worker(&pod.metadata) == Work::Serve;
         let may_serve = pod.is_live() && (is_labelled || view.reports.landed.contains(&pod.metadata.uid));
-        if needed.contains(&pod.metadata.name) {
+        if pod.role() == HELPER {
+            // It may hold a part of the team's ResourceQuota, and its log says nothing.
+            effects.extend((!needed.contains(&pod.metadata.name)).then(|| force_delete(pod)));
+        } else if needed.contains(&pod.metadata.name) {
             effects.extend(point_at_this_manager(view, pod));
         } else if may_serve && !job_end.is_some_and(|end| requeue.reached_or_requeue(LEAVING.after(end), now)) {
             effects.extend(point_at_this_manager(view, pod));
@@ -43,6 +48,28 @@ pub fn tidy_pods(
     }
     effects.extend(delete_spare_pods(view, spare, requeue, now));
     effects
+}
+
+/// Deletes the helpers that name a job of this name, and that no such job has made. A helper belongs to its job's
+/// requester, so the garbage collector does not take it with the job.
+pub fn stray_helpers(state: &ClusterState, name: &str) -> Vec<Effect> {
+    let job = state.jobs.get(name).filter(|job| !job.metadata.is_deleting());
+    let is_stray = |pod: &&Arc<Pod>| {
+        let meta = &pod.metadata;
+        let is_its_own = |job: &Arc<ImageJob>| {
+            pod.works_for(&job.metadata) && job.request().is_some_and(|it| it.namespace == meta.namespace)
+        };
+        pod.job().is_some_and(|job| job.name == name)
+            && pod.role() == HELPER
+            && !meta.is_deleting()
+            && !job.is_some_and(is_its_own)
+    };
+    let may_delete = state.settings.makes_helpers() && !state.jobs.is_stale();
+    state.pods.values().filter(|_| may_delete).filter(is_stray).map(|pod| force_delete(pod)).collect()
+}
+
+fn force_delete(pod: &Pod) -> Effect {
+    Effect::ForceDelete(Kind::POD.target(&pod.metadata))
 }
 
 /// For a worker that an earlier manager started.

@@ -43,6 +43,10 @@ fn outcome(spec: &ImageJobSpec, Results { status, progress, .. }: &Results) -> (
     if let Some(fault) = &progress.scanner_fault {
         return (Reason::ScannerFailed, format!("{counts}. {fault}"));
     }
+    if let Some(image) = progress.bad_image.and_then(|index| spec.pulling.pull.get(index)) {
+        let cause = status.failures.iter().position(|problem| problem.image == image.as_str()).unwrap_or(0);
+        return (Reason::BadImage, format!("Given up on all nodes{}", first(&status.failures[cause..])));
+    }
     if desired == 0 && needed > 0 {
         return (Reason::NoNodes, "No node matches".to_owned());
     }

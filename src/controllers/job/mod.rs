@@ -2,7 +2,8 @@
 //!
 //! This file does the I/O around [`plan`], which decides.
 
-mod cleanup;
+mod advice;
+pub mod cleanup;
 mod conclusion;
 pub mod inventory;
 mod key;
@@ -19,6 +20,7 @@ mod results;
 mod scans;
 #[cfg(test)]
 mod tests;
+mod trials;
 mod turns;
 pub mod view;
 
@@ -90,6 +92,8 @@ fn error_policy(job: Arc<ObjectKey>, error: &Error, context: Arc<JobContext>) ->
 
 async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue, Error> {
     let (shared, api) = (&context.shared, &context.shared.api);
+    let strays = cleanup::stray_helpers(&shared.state(), name);
+    api.apply(strays).await?;
     let Some(job) = shared.jobs.get(name) else { return Ok(Requeue::default()) };
     let reports = read_reports(&job, context).await?;
 
@@ -185,7 +189,9 @@ impl PodStarter<'_> {
         let Some(node) = view::node_of(&self.context.nodes.all(), self.status, task) else { return Ok(Applied::Done) };
         let builder = PodBuilder { job: self.job, status: self.status, task, node: &node, settings: &settings };
         let (protection, template) = (Protection::Known(Vec::new()), self.reports.template.as_ref());
-        let mut inputs = Inputs { protection, inventory: None, template, sizes: self.sizes };
+        let limit_ranges = &self.context.tenants.limits.all();
+        let mut inputs =
+            Inputs { protection, inventory: None, template, sizes: self.sizes, last_resort: None, limit_ranges };
         if builder.needs_protection() {
             // The protection is worked out last, so that it is as fresh as it can be.
             let mut from_reads = self.pods_bound_to(&node).await;
@@ -202,6 +208,7 @@ impl PodStarter<'_> {
                 return Ok(Applied::Refused);
             };
             inputs.protection = from_reads.and(from_caches);
+            inputs.last_resort = protection::last_resort(&self.context.state(), self.job);
         }
         match builder.build(inputs, Timestamp::now()) {
             Ok(pod) => self.create(pod).await,

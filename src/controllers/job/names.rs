@@ -1,11 +1,25 @@
 //! The names of a job's children. Pure.
 
 use crate::api::{ImageJob, NodeTask, Step, text};
+use crate::settings::Settings;
 
 /// It follows from what the status records, so creating the pod twice is harmless, and a new manager finds it.
 pub fn pod_name(job: &ImageJob, task: &NodeTask) -> String {
     let (meta, serial) = (&job.metadata, task.serial.to_string());
     text::child_name(&[&meta.name, &task.node, task.step.name()], &[&meta.uid, &task.node, &serial])
+}
+
+/// A team's helper runs in the team's namespace, and every other pod in Stowage's.
+pub fn pod_namespace<'a>(job: &'a ImageJob, task: &NodeTask, settings: &'a Settings) -> &'a str {
+    match job.request() {
+        Some(request) if task.step == Step::KubeletPull => &request.namespace,
+        _ => &settings.namespace,
+    }
+}
+
+/// The pod's key in the cache.
+pub fn pod_key(job: &ImageJob, task: &NodeTask, settings: &Settings) -> String {
+    format!("{}/{}", pod_namespace(job, task, settings), pod_name(job, task))
 }
 
 /// The pod of the task's [`NodeTask::companion`].

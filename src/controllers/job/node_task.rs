@@ -2,10 +2,12 @@
 
 use jiff::Timestamp;
 
+use super::advice::{helper_advice, worker_advice};
 use super::names::pod_name;
 use super::pulls::PullSteps;
 use super::results::{Next, NodeResult, Results};
 use super::scans::ScanSteps;
+use super::trials;
 use super::view::{STALL, View};
 use crate::api::{Duration, ImageJobSpec, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds};
 use crate::cluster::Requeue;
@@ -51,6 +53,8 @@ impl TaskPlanner<'_> {
         } else if task.todo.is_empty() && self.spec.pinned_by.is_none() {
             self.pulls(&mut task).after_pulls()
         } else {
+            let all = std::mem::take(&mut task.todo);
+            trials::assign(&mut task, all, &mut self.results.progress, self.now);
             Next::Step(Step::Pull)
         };
         self.go_on(task, first);
@@ -70,6 +74,10 @@ impl TaskPlanner<'_> {
             Next::Wait => return self.results.progress.tasks.push(task),
             Next::Finish(result) => {
                 self.scans(&mut task).release_claims();
+                let is_ready = result == NodeResult::Succeeded && task.failed.is_empty();
+                if let Some(node) = self.view.nodes.get(&task.node).filter(|_| is_ready && self.is_for_team()) {
+                    self.results.status.ready_nodes.insert(&node.uid);
+                }
                 return self.results.count_node(self.spec, &task, result);
             }
             Next::Step(step) => {
@@ -84,6 +92,16 @@ impl TaskPlanner<'_> {
         task.serial = task.serial.wrapping_add(1);
         task.due = whole_seconds(delay.after(self.now));
         self.advance(task);
+    }
+
+    fn is_for_team(&self) -> bool {
+        self.spec.requested_by.is_some()
+    }
+
+    /// A namespace may be unable to use Stowage's image. The kubelet pulls just as well for a helper without it.
+    fn without_launcher(&self, task: &mut NodeTask) -> Option<Next> {
+        let is_first_time = self.is_for_team() && !std::mem::replace(&mut task.is_bare, true);
+        is_first_time.then_some(Next::Step(Step::KubeletPull))
     }
 
     fn pulls<'t>(&'t mut self, task: &'t mut NodeTask) -> PullSteps<'t> {
@@ -143,9 +161,19 @@ impl TaskPlanner<'_> {
             return next;
         }
         if let Some(refusal) = self.view.refusals.get(&pod_name(self.view.job, task)) {
+            // A webhook has rewritten our image's name, and our own admission policy no longer knows it.
+            if refusal.fault.message.contains("stowage-helper-pods")
+                && let Some(next) = self.without_launcher(task)
+            {
+                return next;
+            }
             let deadline = self.spec.pace.node_timeout.after(refusal.first);
             if refusal.definite || self.requeue.reached_or_requeue(deadline, self.now) {
-                return self.after_fault(task, with_advice(&refusal.fault));
+                let is_helper = self.is_for_team() && task.step == Step::KubeletPull;
+                let advice =
+                    if is_helper { Some(helper_advice(&refusal.fault)) } else { worker_advice(&refusal.fault) };
+                let message = advice.map_or(String::new(), |advice| format!("{advice}. ")) + &refusal.fault.message;
+                return self.after_fault(task, Fault::new(refusal.fault.reason, message));
             }
         }
         if self.requeue.reached_or_requeue(task.due, self.now) {
@@ -190,6 +218,11 @@ impl TaskPlanner<'_> {
     fn after_pod(&mut self, task: &mut NodeTask, pod: &Pod) -> Option<Next> {
         let outcome = match task.step {
             Step::KubeletPull => {
+                if pod.lacks_launcher()
+                    && let Some(next) = self.without_launcher(task)
+                {
+                    return Some(next);
+                }
                 return match pull_states(pod) {
                     Ok(states) => self.pulls(task).after_kubelet_pod(pod, states),
                     Err(fault) => Some(self.after_fault(task, fault)),
@@ -321,14 +354,4 @@ impl TaskPlanner<'_> {
             }
         }
     }
-}
-
-/// Pod Security and GKE Autopilot both refuse a worker for its socket.
-fn with_advice(refusal: &Fault) -> Fault {
-    if !refusal.message.to_lowercase().contains("hostpath") {
-        return refusal.clone();
-    }
-    let advice = "workers need the runtime's socket, so allow host paths in Stowage's namespace; where that cannot \
-        be done, as on GKE Autopilot, only pullMethod: Kubelet works";
-    Fault::new(refusal.reason, format!("{advice}. {}", refusal.message))
 }

@@ -5,25 +5,26 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
 
-use super::names::{pod_name, secret_name};
+use super::names::{pod_key, pod_name, pod_namespace, secret_name};
 use super::rate_limit::Allowance;
 use super::scans;
 use crate::api::{
     Duration, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, InventoryImage, Kind, NodeTask, PullMethod,
-    Scanner, Step, Store, short_id,
+    Request, Scanner, Step, Store, short_id,
 };
 use crate::image::{Pattern, StoredImage};
-use crate::limits::{Requester, TaskPod, Work, is_startup_pull};
+use crate::limits::{Requester, TaskPod, Work, is_urgent};
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::{
-    self, DiskGuard, Identity, JOB_LABEL, JOB_UID_LABEL, JobPod, KubeletPod, Launcher, PullContainer, WorkerPod,
+    self, HELPER, Identity, JOB_LABEL, JOB_UID_LABEL, JobPod, KubeletPod, Launcher, PullContainer, WorkerPod,
 };
 use crate::protect::Protection;
 use crate::protocol::{
-    ChannelTerms, Fetch, ImageToPull, LeaseTerms, Order, Pins, PullTask, RemoveTask, Rule, Selection, Task, TrivyTask,
-    VERSION,
+    ChannelTerms, Fetch, ImageToPull, LastResort, LeaseTerms, Order, Pins, PullTask, RemoveTask, Rule, Selection, Task,
+    TrivyTask, VERSION,
 };
 use crate::settings::{Settings, TYPE_LABEL};
+use crate::tenants::{LimitRange, least_resources};
 
 const SHORTEST_LEASE: Duration = Duration::seconds(3600);
 const LONGEST_LEASE: Duration = Duration::seconds(24 * 3600);
@@ -32,17 +33,23 @@ const LONGEST_LEASE: Duration = Duration::seconds(24 * 3600);
 pub fn task_pod(job: &ImageJob, task: &NodeTask, node: &Node, settings: &Settings) -> TaskPod {
     let work = match task.step {
         _ if job.effective_spec().removal.dry_run => Work::Other,
+        Step::KubeletPull if job.request().is_some() => Work::Helper,
         Step::Pull | Step::KubeletPull if task.lacked_room => Work::PullAfterDiskFull,
         Step::Pull | Step::KubeletPull => Work::Pull,
         Step::Remove => Work::Remove,
         Step::Measure | Step::Survey | Step::AwaitScans | Step::Scan | Step::Template => Work::Other,
     };
     TaskPod {
-        pod: format!("{}/{}", settings.namespace, pod_name(job, task)),
+        pod: pod_key(job, task, settings),
         node: task.node.clone(),
-        requester: Requester::Job(job.metadata.uid.clone()),
+        requester: match job.request() {
+            Some(request) => Requester::Namespace(request.namespace.clone()),
+            None => Requester::Job(job.metadata.uid.clone()),
+        },
+        job: job.metadata.uid.clone(),
+        has_slot: false,
         work,
-        is_urgent: is_startup_pull(&job.metadata, node),
+        is_urgent: is_urgent(&job.metadata, node),
         since: task.due,
         deleted: None,
     }
@@ -76,6 +83,9 @@ pub struct Inputs<'a> {
     pub template: Option<&'a PodTemplateSpec>,
     /// See [`known_sizes`].
     pub sizes: &'a BTreeMap<usize, u64>,
+    /// What a clean of a full disk takes last.
+    pub last_resort: Option<Rule>,
+    pub limit_ranges: &'a Store<LimitRange>,
 }
 
 impl PodBuilder<'_> {
@@ -115,7 +125,11 @@ impl PodBuilder<'_> {
                 return Ok(WorkerPod { pod: pod.templated(template), config_map: None });
             }
             (Step::KubeletPull, _) => {
-                return Ok(WorkerPod { pod: self.kubelet_pod(images, secrets), config_map: None });
+                let pod = match self.job.request() {
+                    Some(request) => self.helper_pod(images, request, inputs.limit_ranges),
+                    None => self.kubelet_pod(images, secrets),
+                };
+                return Ok(WorkerPod { pod, config_map: None });
             }
             (Step::Pull, _) => Task::Pull(PullTask {
                 images,
@@ -201,10 +215,44 @@ impl PodBuilder<'_> {
         let pullers = images.into_iter().map(puller).collect();
         // The worker before this pod has weighed the sizes, and knew which images the node has. The disk may have
         // filled since, or no worker may be able to run there.
-        let limit = self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent);
-        let (identity, guard) = (self.identity(), limit.map(|limit| DiskGuard { limit, bytes: 0 }));
-        KubeletPod { identity, pullers, launcher: Launcher::Exit, secrets: &secrets, placement, guard }
+        let guard = self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent);
+        KubeletPod { identity: self.identity(), pullers, launcher: Launcher::Exit, secrets: &secrets, placement, guard }
             .build(self.settings)
+    }
+
+    /// It has the team's credentials and none of Stowage's, and admission judges it as one of the team's own pods.
+    fn helper_pod(&self, images: Vec<ImageToPull>, request: &Request, limit_ranges: &Store<LimitRange>) -> Pod {
+        let (job, helper) = (&self.job.metadata, &request.helper);
+        let own = [pods::label(JOB_UID_LABEL, &job.uid), pods::label(JOB_LABEL, &job.name)].into_iter().flatten();
+        let identity = Identity {
+            name: pod_name(self.job, self.task),
+            namespace: pod_namespace(self.job, self.task, self.settings).to_owned(),
+            role: HELPER,
+            owners: request.helper_owners(),
+            labels: own.chain(task_pod(self.job, self.task, self.node, self.settings).labels()).collect(),
+        };
+        let resources = Some((&least_resources(limit_ranges, &request.namespace)).into());
+        let puller = |wanted: ImageToPull| PullContainer {
+            image: wanted.image.as_written().to_owned(),
+            always: wanted.always,
+            resources: resources.clone(),
+        };
+        let placement = PodSpec {
+            node_name: Some(self.node.name.clone()),
+            node_selector: Some(helper.node_selector.clone()),
+            tolerations: Some(helper.tolerations.iter().cloned().map(Into::into).collect()),
+            service_account_name: Some(helper.service_account_name.clone()),
+            ..PodSpec::default()
+        };
+        KubeletPod {
+            identity,
+            pullers: images.into_iter().map(puller).collect(),
+            launcher: if self.task.is_bare { Launcher::Missing } else { Launcher::Exit },
+            secrets: &helper.image_pull_secrets,
+            placement,
+            guard: self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent),
+        }
+        .build(self.settings)
     }
 
     fn selection(&self, spec: &ImageJobSpec, inputs: Inputs<'_>, now: Timestamp) -> Result<Selection, String> {
@@ -245,6 +293,10 @@ impl PodBuilder<'_> {
                 .collect(),
             active_after: spec.removal.unused_for.filter(|age| !age.as_std().is_zero()).map(|age| age.before(now)),
             keep_newest: spec.removal.keep_newest,
+            last_resort: inputs
+                .last_resort
+                .zip(spec.full_disk_percent)
+                .map(|(rule, disk_percent)| LastResort { rule, disk_percent }),
         })
     }
 }

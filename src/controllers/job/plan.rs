@@ -6,7 +6,7 @@ use super::node_task::TaskPlanner;
 use super::results::Results;
 use super::turns::{self, Turns};
 use super::view::{View, asker};
-use super::{cleanup, conclusion, pulling};
+use super::{cleanup, conclusion, pulling, trials};
 use crate::api::{Duration, ImageJobSpec, ImageJobStatus, Members, Mode, NodeTask, Phase, Reason, whole_seconds};
 use crate::cluster::metrics::JobMetrics;
 use crate::cluster::{Effect, Plan, Requeue};
@@ -47,7 +47,7 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
     pulling::update(&mut results, &spec, &view.reports.pulls, &mut requeue, now);
     let pod_changes =
         cleanup::tidy_pods(view, &results.progress.tasks, results.status.completion_time, &mut requeue, now);
-    let Results { mut status, progress, mut effects, metrics, target } = results;
+    let Results { mut status, progress, mut effects, metrics, target, .. } = results;
     status.progress = (status.phase == Phase::Running).then_some(progress);
     effects.extend(pod_changes);
     // A job that Eraser finished keeps its status as it is.
@@ -79,6 +79,7 @@ fn begin(view: &View<'_>, spec: &ImageJobSpec, mode: Mode, now: Timestamp) -> Re
     let mut results =
         Results::new(view.job, ImageJobStatus { desired, mode: Some(mode), start_time, ..Default::default() });
     results.progress.members = Members::of(members.into_iter());
+    results.progress.trials = trials::needed(view, spec);
     let work = match mode {
         Mode::Spec => "",
         Mode::PodTemplate => ", with the PodTemplate of the job's name",
@@ -119,6 +120,12 @@ fn advance(
     }
     turns::take_nodes(&mut planner);
     let due = planner.due;
+    if let Some(warning) = view.references_warning {
+        results.note_warning("", "", &Fault::new(Reason::TooManyReferences, warning));
+    }
+    if results.progress.bad_image.is_some() {
+        results.fail_remaining_nodes();
+    }
 
     if results.status.done() >= results.status.desired {
         // Only counts that someone else wrote can leave a task over.

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use super::rate_limit::Allowance;
 use super::results::{Next, NodeResult, Results};
+use super::trials;
 use crate::api::{ImageIndexes, ImageJobSpec, NodeTask, Outcome, Problem, Reason, Scanner, Step};
 use crate::image::PullFailure;
 use crate::pods::{Pod, PullState, State};
@@ -73,6 +74,8 @@ impl PullSteps<'_> {
     /// After a look at what the kubelet pulled.
     pub fn after_measuring(&mut self, summary: &Summary, record: Option<&Record>) -> Next {
         let mut lacking: ImageIndexes = summary.retry.union(&summary.failed).copied().collect();
+        // A webhook that renames a helper's images does the same to the team's own pods, so the kubelet's word stands.
+        lacking.retain(|_| self.spec.requested_by.is_none());
         if self.task.timed_out {
             // An image that is as it was may be the very one whose registry never answered.
             let is_pulled = |name: &str| {
@@ -166,6 +169,9 @@ impl PullSteps<'_> {
         for each in result.image_faults.iter().filter(|each| each.index.is_some_and(|index| failed.contains(&index))) {
             let fault = self.with_context(&each.fault);
             self.results.note_failure(&self.task.node, &each.image, &fault);
+            if let Some(index) = each.index.filter(|_| fault.reason.is_bad_image()) {
+                trials::note_bad_image(self.results, self.spec, self.task, index);
+            }
             reported = true;
         }
         if let Some((_, image)) = failed.pick(&self.spec.pulling.pull).next().filter(|_| !reported) {
@@ -251,10 +257,15 @@ impl PullSteps<'_> {
         }
     }
 
-    /// Goes on to the removal, if the job has one.
+    /// Goes on to the images that waited for a trial, or to the removal, if the job has one.
     pub fn after_pulls(&mut self) -> Next {
         (self.task.todo, self.task.kubelet, self.task.known, self.task.timed_out) = Default::default();
         self.task.companion = None;
+        let later = std::mem::take(&mut self.task.later);
+        if !later.is_empty() && self.task.failed.is_empty() {
+            trials::assign(self.task, later, &mut self.results.progress, self.now);
+            return Next::Step(Step::Pull);
+        }
         match &self.spec.removal.scan {
             _ if self.spec.remove.is_empty() => Next::Finish(NodeResult::Succeeded),
             Some(scan) if scan.scanner == Scanner::Trivy => Next::Step(Step::Survey),

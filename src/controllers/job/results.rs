@@ -10,7 +10,6 @@ use crate::cluster::Effect;
 use crate::cluster::metrics::JobMetrics;
 use crate::protocol::{Fault, Item, Summary};
 
-const MAX_ROWS: usize = 200;
 const MAX_OTHER_TAG_BYTES: usize = 32 << 10;
 const MAX_PROBLEMS: usize = 20;
 /// A registry that is down fails every attempt of every node, and Events take room in etcd.
@@ -50,13 +49,16 @@ pub struct Results {
     pub progress: Progress,
     pub effects: Vec<Effect>,
     pub metrics: JobMetrics,
+    /// Whether any node had yet to have its turn when this reconcile began.
+    pub has_untaken_nodes: bool,
 }
 
 impl Results {
     pub fn new(job: &ImageJob, mut status: ImageJobStatus) -> Self {
         let progress = status.progress.take().filter(|_| !job.is_finished()).unwrap_or_default();
         let target = Kind::IMAGE_JOB.target(&job.metadata);
-        Self { target, status, progress, effects: Vec::new(), metrics: JobMetrics::default() }
+        let has_untaken_nodes = status.untaken(progress.tasks.len()) > 0;
+        Self { target, status, progress, effects: Vec::new(), metrics: JobMetrics::default(), has_untaken_nodes }
     }
 
     /// Anyone who may write the status can put any number there.
@@ -77,6 +79,12 @@ impl Results {
         let count = self.untaken();
         self.status.skipped = self.status.skipped.saturating_add(count);
         self.note_skip("", Reason::NodeGone, &format!("{count} nodes were deleted before their turn"));
+    }
+
+    /// For a team's job that gives up on an image.
+    pub fn fail_remaining_nodes(&mut self) {
+        self.progress.tasks.clear();
+        self.status.failed = self.status.failed.saturating_add(self.untaken().max(0));
     }
 
     pub fn count_node(&mut self, spec: &ImageJobSpec, task: &NodeTask, result: NodeResult) {
@@ -140,7 +148,7 @@ impl Results {
         rows.insert(place, row);
         // Dropping by the size on one node means that a dropped row cannot come back with a short count.
         let rank = |row: &ImageRow| (row.outcome == Outcome::Failed, row.bytes / row.nodes.max(1));
-        if rows.len() > MAX_ROWS
+        if rows.len() > ImageJobStatus::MAX_ROWS
             && let Some(least) = (0..rows.len()).min_by_key(|at| (rank(&rows[*at]), Reverse(&rows[*at].image)))
         {
             rows.remove(least);

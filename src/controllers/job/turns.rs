@@ -9,10 +9,11 @@ use super::node_task::TaskPlanner;
 use super::order::task_pod;
 use super::rate_limit::{Allowance, TRIAL};
 use super::results::Results;
+use super::trials;
 use super::view::{View, asker};
 use crate::api::{ImageJobSpec, Kind, NodeTask, Progress, Reason, Step, text};
 use crate::cluster::{Effect, Requeue};
-use crate::limits::{Slots, Wait, is_startup_pull};
+use crate::limits::{Slots, TaskPod, Wait, is_startup_pull};
 
 /// Keeps the status small. Further nodes with a startup taint are taken when the cursor has caught up.
 const MAX_TAKEN_EARLY: usize = 500;
@@ -25,6 +26,9 @@ pub fn take_nodes(planner: &mut TaskPlanner<'_>) {
     let mut tainted = in_order.clone().filter(|(_, node)| is_startup_pull(&view.job.metadata, node));
     while planner.results.untaken() > 0 && planner.results.progress.tasks.len() < limit {
         let progress = &mut planner.results.progress;
+        if progress.bad_image.is_some() || trials::hold_other_nodes(progress, planner.requeue, planner.now) {
+            return;
+        }
         let has_room = progress.taken_early.len() < MAX_TAKEN_EARLY;
         if has_room && let Some((name, node)) = tainted.find(|(name, node)| progress.is_untaken(name, &node.uid)) {
             progress.taken_early.insert(name.clone());
@@ -78,10 +82,11 @@ impl Turns {
         requeue: &mut Requeue,
         now: Timestamp,
     ) {
-        let pod_of = |task: &NodeTask| Some(task_pod(view.job, task, view.nodes.get(&task.node)?, view.settings));
-        // A task's companion holds its slot.
-        let wanted: Vec<_> =
-            self.starts.iter().filter(|task| !view.has_live_companion(task)).filter_map(pod_of).collect();
+        let pod_of = |task: &NodeTask| {
+            let pod = task_pod(view.job, task, view.nodes.get(&task.node)?, view.settings);
+            Some(TaskPod { has_slot: view.has_live_companion(task), ..pod })
+        };
+        let wanted: Vec<_> = self.starts.iter().filter_map(pod_of).collect();
         let decision =
             slots.request(&asker(&view.job.metadata.name), wanted.clone(), view.all_pods, view.settings, now);
         for pod in wanted {

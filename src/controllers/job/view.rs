@@ -6,13 +6,13 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, PodTemplateSpec};
 
-use super::names::{companion_name, pod_name};
-use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Members, Mode, NodeTask, Step, Store, in_namespace};
+use super::names::{companion_name, pod_key, pod_name};
+use crate::api::{Duration, ImageJob, ImageJobStatus, Members, Mode, NodeTask, Step, Store, in_namespace};
 use crate::cluster::Refusals;
 use crate::context::{Change, ClusterState};
 use crate::limits::Slots;
-use crate::nodes::Node;
-use crate::pods::{Pod, State, WORKER};
+use crate::nodes::{InventorySummary, Node};
+use crate::pods::{HELPER, Pod, State, WORKER};
 use crate::protocol::Record;
 use crate::settings::Settings;
 use crate::share::RunningPull;
@@ -30,14 +30,17 @@ pub fn asker(job: &str) -> String {
 pub fn triggers(change: &Change<'_>, state: &ClusterState, slots: &Slots) -> Vec<String> {
     let unfinished = || state.jobs.iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name.clone());
     match change {
-        Change::Startup => state.jobs.keys().cloned().chain(slots.askers(ASKER_PREFIX)).collect(),
+        Change::Startup => {
+            let owners = state.pods.values().filter_map(|pod| Some(pod.job()?.name.to_owned()));
+            state.jobs.keys().cloned().chain(owners).chain(slots.askers(ASKER_PREFIX)).collect()
+        }
         // A job that ends or goes may free slots for the others.
         Change::Job(job) => job.iter().map(|job| job.metadata.name.clone()).chain(unfinished()).collect(),
         Change::WorkerReport(job) => vec![(*job).to_owned()],
         Change::Node(_) => unfinished().collect(),
         Change::Pod(pod) => {
-            let owners = pod.iter().filter_map(|pod| pod.metadata.owner_of_kind(Kind::IMAGE_JOB.name));
-            owners.map(|job| job.name.clone()).chain(slots.askers(ASKER_PREFIX)).collect()
+            let owners = pod.iter().filter_map(|pod| pod.job());
+            owners.map(|job| job.name.to_owned()).chain(slots.askers(ASKER_PREFIX)).collect()
         }
         _ => Vec::new(),
     }
@@ -47,29 +50,40 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState, slots: &Slots) -> Vec
 pub struct View<'a> {
     pub job: &'a ImageJob,
     pub nodes: &'a Store<Node>,
-    /// The pods that the job owns, by name.
+    /// The pods that work for the job, by name.
     pub pods: BTreeMap<&'a str, &'a Pod>,
     pub reports: &'a PodReports,
     pub refusals: &'a Refusals,
     /// All of Stowage's pods, which show who holds a slot.
     pub all_pods: &'a Store<Pod>,
+    pub inventories: &'a Store<InventorySummary>,
+    /// For a job with `keepReferenced`: that some of the images are past the limit, and not spared.
+    pub references_warning: Option<&'a str>,
     pub settings: &'a Settings,
 }
 
 impl<'a> View<'a> {
     pub fn new(state: &'a ClusterState, job: &'a ImageJob, reports: &'a PodReports, refusals: &'a Refusals) -> Self {
-        let owned =
-            in_namespace(&state.pods, &state.settings.namespace).filter(|pod| pod.metadata.is_owned_by(&job.metadata));
+        let ClusterState { nodes, pods: all_pods, inventories, settings, .. } = state;
+        // A tenant's pod can name any job, so only a helper is taken from the team's namespace.
+        let of_team = job.request().into_iter().flat_map(|request| in_namespace(all_pods, &request.namespace));
+        let all = of_team.filter(|pod| pod.role() == HELPER).chain(in_namespace(all_pods, &settings.namespace));
+        let owned = all.filter(|pod| pod.works_for(&job.metadata));
         let pods = owned.map(|pod| (pod.metadata.name.as_str(), pod)).collect();
-        Self { job, nodes: &state.nodes, pods, reports, refusals, all_pods: &state.pods, settings: &state.settings }
+        let keeps_referenced = !job.is_finished() && job.effective_spec().removal.keep_referenced;
+        let referenced = keeps_referenced.then(|| state.referenced_images()?.ok()).flatten();
+        let references_warning = referenced.and_then(|referenced| referenced.warning.as_deref());
+        Self { job, nodes, pods, reports, refusals, all_pods, inventories, references_warning, settings }
     }
 
     pub fn pod_of(&self, task: &NodeTask) -> Option<&'a Pod> {
-        self.pods.get(pod_name(self.job, task).as_str()).copied()
+        let (pod, is_helper) = (self.pods.get(pod_name(self.job, task).as_str())?, task.step == Step::KubeletPull);
+        Some(*pod).filter(|pod| is_helper || pod.role() != HELPER)
     }
 
     pub fn has_live_companion(&self, task: &NodeTask) -> bool {
-        companion_name(self.job, task).is_some_and(|name| self.pods.get(name.as_str()).is_some_and(|pod| pod.is_live()))
+        let companion = companion_name(self.job, task).and_then(|name| self.pods.get(name.as_str()));
+        companion.is_some_and(|pod| pod.is_live() && pod.role() != HELPER)
     }
 }
 
@@ -125,8 +139,8 @@ pub enum WorkerState {
 /// The step and the pod of each of the job's tasks that has a pod.
 pub fn task_pods(state: &ClusterState, job: &ImageJob) -> Vec<(Step, Arc<Pod>)> {
     let with_pod = |task: &NodeTask| {
-        let pod = state.pods.get(&format!("{}/{}", state.settings.namespace, pod_name(job, task)))?;
-        pod.metadata.is_owned_by(&job.metadata).then(|| (task.step, pod.clone()))
+        let pod = state.pods.get(&pod_key(job, task, &state.settings))?;
+        pod.works_for(&job.metadata).then(|| (task.step, pod.clone()))
     };
     let progress = job.status.as_ref().and_then(|status| status.progress.as_ref());
     progress.iter().flat_map(|progress| &progress.tasks).filter_map(with_pod).collect()
@@ -149,6 +163,7 @@ pub fn logs_to_read(
 ) -> Vec<WorkerLog> {
     let timeout = job.effective_spec().pace.node_timeout;
     let log_of = |(step, pod): (Step, Arc<Pod>)| match pod.container(WORKER)?.state {
+        _ if step == Step::KubeletPull => None,
         State::Exited { at, .. } => Some(WorkerLog { pod, state: WorkerState::Exited(at) }),
         // The API server gives no log before the kubelet has reported the container as running.
         State::Running if landed.contains(&pod.metadata.uid) => Some(WorkerLog { pod, state: WorkerState::Landed }),

@@ -183,6 +183,13 @@ pub fn manifest(
     {
         *target = now.saturating_sub(ROOM_STEP).min(*target);
     }
+    if matches!(origin.purpose, Purpose::Disk | Purpose::Room) {
+        let level = match origin.purpose {
+            Purpose::Room => disk_percent.map(|now| now.saturating_sub(ROOM_STEP)),
+            _ => policy.spec.clean.as_ref().and_then(|clean| clean.when_disk_above_percent),
+        };
+        spec.full_disk_percent = spec.removal.target_disk_percent.or(level).or(Some(100));
+    }
     let taint =
         policy.spec.startup_taint.as_ref().filter(|_| !spec.pulling.pull.is_empty() || origin.purpose == Purpose::Room);
     let labels = [label(POLICY_LABEL, &meta.name), label(PURPOSE_LABEL, origin.purpose.word())];
@@ -210,6 +217,7 @@ fn work_of(policy: &PolicySpec, purpose: Purpose) -> ImageJobSpec {
             } else if !purpose.cleans() {
                 // Only a look at the node, which is not worth a scan or a warning about the disk.
                 (removal.dry_run, removal.scan, removal.target_disk_percent) = (true, None, None);
+                removal.keep_referenced = false;
             }
         }
         _ => {

@@ -1,7 +1,7 @@
 //! What the check must remember of a workload across evictions. Pure.
 //!
 //! Kueue erases a check's entry at an eviction, and keeps other controllers' conditions. So this is stored as the
-//! message of the condition `stowage.dev/CheckProgress`, in the form `reservation=KEY tries=2`.
+//! message of the condition `stowage.dev/CheckProgress`, in the form `reservation=KEY timeouts=2`.
 
 use std::fmt;
 
@@ -15,8 +15,7 @@ pub struct CheckProgress {
     /// The key of the reservation that the check's entries answer. It is empty until one has been written.
     pub reservation: String,
     pub placeholders: PlaceholderPhase,
-    /// How often the workload has been sent back for a bad image.
-    pub tries: u32,
+    /// When an image was first found to be bad.
     pub bad_since: Option<Timestamp>,
     /// How often it has been sent back after `timeout`.
     pub timeouts: u32,
@@ -32,7 +31,7 @@ pub enum PlaceholderPhase {
     Aside,
     /// They have been deleted, to make room for an older workload's.
     Yielded,
-    /// They did not work, so helpers do the pulling.
+    /// They did not work, so ImageJobs do the pulling.
     Abandoned,
 }
 
@@ -61,7 +60,6 @@ impl CheckProgress {
                     let phase = PlaceholderPhase::STORED.into_iter().find(|phase| phase.stored_name() == Some(value));
                     progress.placeholders = phase.unwrap_or_default();
                 }
-                "tries" => progress.tries = value.parse().unwrap_or_default(),
                 "since" => progress.bad_since = value.parse().ok(),
                 "timeouts" => progress.timeouts = value.parse().unwrap_or_default(),
                 _ => {}
@@ -72,7 +70,7 @@ impl CheckProgress {
 
     /// After a final answer, a later reservation starts with no tries behind it.
     pub fn forget_tries(&mut self) {
-        (self.tries, self.bad_since, self.timeouts) = (0, None, 0);
+        (self.bad_since, self.timeouts) = (None, 0);
     }
 }
 
@@ -82,7 +80,6 @@ impl fmt::Display for CheckProgress {
         let entries = [
             ("reservation", Some(self.reservation.clone()).filter(|key| !key.is_empty())),
             ("gang", self.placeholders.stored_name().map(str::to_owned)),
-            ("tries", count(self.tries)),
             ("since", self.bad_since.map(|time| time.to_string())),
             ("timeouts", count(self.timeouts)),
         ];

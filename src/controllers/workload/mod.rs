@@ -1,13 +1,17 @@
-//! The Workload controller. It answers Kueue for workloads that hold quota, and warms those that are next.
+//! The Workload controller. It answers Kueue for workloads that hold quota, warms those that are next, and parks those
+//! with a bad image. It pulls through ImageJobs.
 //!
 //! Warming looks at all queues together, so it has one key of its own, which names no object.
 
+mod advice;
 mod check_progress;
-mod helpers;
-mod names;
+mod children;
+mod parking;
+mod placeholder_pods;
 mod placeholders;
 pub mod plan;
 pub mod presence;
+mod pulls;
 pub mod report;
 mod reservation;
 mod targets;
@@ -17,6 +21,7 @@ pub mod triggers;
 mod verdict;
 pub mod view;
 pub mod warming;
+mod wide;
 
 pub use reservation::final_answers;
 
@@ -29,7 +34,7 @@ use parking_lot::Mutex;
 use tracing::instrument;
 
 use self::report::WorkloadPlan;
-use self::triggers::{Memory, WARMING, asker};
+use self::triggers::{Memory, WARMING};
 use self::view::View;
 use crate::api::{Duration, Kind};
 use crate::cluster::{Error, ObjectKey, Requeue, Triggers};
@@ -52,9 +57,14 @@ struct WorkloadContext {
 pub async fn run(shared: Arc<Context>) {
     let (triggers, keys, store) = Triggers::new(KIND, shared.metrics.reconciles(NAME));
     let memory = Arc::new(Mutex::new(Memory::default()));
-    let listening = memory.clone();
-    shared.subscribe(&triggers, move |change, state, slots| {
-        listening.lock().triggers(change, state, slots, Timestamp::now())
+    let (listening, [cold, warm]) =
+        (memory.clone(), [false, true].map(|is_warm| shared.metrics.admitted_pods(is_warm)));
+    shared.subscribe(&triggers, move |change, state, _| {
+        let (mut memory, now) = (listening.lock(), Timestamp::now());
+        if let Some(is_warm) = memory.has_landed_warm(change, state, now) {
+            if is_warm { &warm } else { &cold }.inc();
+        }
+        memory.triggers(change, state, now)
     });
     Controller::for_stream_with(keys, store, KIND)
         .with_config(Config::default().concurrency(CONCURRENCY))
@@ -69,7 +79,6 @@ async fn reconcile(workload: Arc<ObjectKey>, context: Arc<WorkloadContext>) -> R
 }
 
 fn error_policy(workload: Arc<ObjectKey>, error: &Error, context: Arc<WorkloadContext>) -> Action {
-    context.shared.api.slots.write().withdraw(&asker(&workload.key()));
     Action::requeue(context.triggers.back_off(&workload, error))
 }
 
@@ -77,7 +86,7 @@ async fn observe_plan_apply(key: &str, context: &WorkloadContext) -> Result<Requ
     let api = &context.shared.api;
     let plans = {
         let (state, memory, refusals) = (context.shared.state(), context.memory.lock(), api.refusals.read());
-        plan::plan_key(&View::new(&state, &memory.recent, &refusals), key, &mut api.slots.write(), Timestamp::now())
+        plan::plan_key(&View::new(&state, &memory.recent, &refusals), key, Timestamp::now())
     };
     let mut requeue = Requeue::default().with_pause(Duration::milliseconds(if key == WARMING { 250 } else { 20 }));
     for outcome in futures::future::join_all(plans.into_iter().map(|plan| apply(plan, context))).await {

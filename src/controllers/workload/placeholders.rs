@@ -3,21 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Affinity, NodeAffinity, NodeSelector, PodSpec};
 
 use super::check_progress::{CheckProgress, PlaceholderPhase};
-use super::helpers::{DesiredPods, NewPod, PodLookup, PullProgress, force_delete, least_resources};
-use super::names;
+use super::children::{Children, PullProgress};
+use super::placeholder_pods::PlaceholderPods;
+use super::pulls::{Terms, pull};
 use super::targets::{PodSetScope, Reach, Targets};
-use super::verdict::{CheckFinding, PodReport, by_helpers, combine, has_passed_trial};
+use super::verdict::{CheckFinding, Findings, combine};
 use super::view::View;
 use crate::api::{CheckSettings, Duration, Reason};
 use crate::cluster::Requeue;
-use crate::image::Reference;
-use crate::kueue::{PROVISIONING, Requirements, Stage, Workload, WorkloadPhase};
-use crate::pods::{Launcher, Pod, PullContainer};
+use crate::kueue::{PROVISIONING, Workload, WorkloadPhase};
+use crate::pods::{Pod, waiting_cause};
 
-pub const ROLE: &str = "placeholder";
+pub use super::placeholder_pods::ROLE;
+
+/// A missing image shows within this of a job's or a pod's creation, so a trial that is still pulling has passed.
+const TRIAL: Duration = Duration::seconds(15);
 const MAX_PODS: u64 = 1000;
 /// Of all the pods together, counting only what a placeholder copies.
 const MAX_BYTES: u64 = 4 << 20;
@@ -27,7 +29,7 @@ const PLACING_GRACE: Duration = Duration::seconds(10);
 const HANDOVER: Duration = Duration::seconds(15);
 
 /// Why this workload cannot have placeholders, if it cannot.
-pub fn obstacle(desired: &DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> Option<&'static str> {
+pub fn obstacle(children: &Children<'_>, scopes: &[PodSetScope<'_>]) -> Option<&'static str> {
     let mut assignments = scopes.iter().filter_map(|scope| scope.assignment);
     let bytes: u64 = scopes.iter().map(|scope| u64::from(scope.count) * scope.pod_set.footprint() as u64).sum();
     let obstacles = [
@@ -36,13 +38,17 @@ pub fn obstacle(desired: &DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> Option
             "Kueue places its pods by topology",
         ),
         (
-            desired.view.kueue.entries(desired.workload, PROVISIONING).next().is_some(),
+            children.view.kueue.entries(children.workload, PROVISIONING).next().is_some(),
             "a ProvisioningRequest holds its room",
         ),
-        (desired.workload.is_slice, "it resizes a running job"),
+        (children.workload.is_slice, "it resizes a running job"),
         (scopes.iter().map(|scope| u64::from(scope.count)).sum::<u64>() > MAX_PODS, "it has over 1,000 pods"),
         (bytes > MAX_BYTES, "its pods are too large for their number"),
         (scopes.iter().any(|scope| scope.images.is_empty()), "a pod set has no image to pull"),
+        (
+            scopes.windows(2).any(|pair| pair[0].pod_set.name == pair[1].pod_set.name),
+            "its pods differ in their credentials",
+        ),
         (scopes.is_empty(), "no pod set is to be warmed"),
     ];
     obstacles
@@ -53,52 +59,54 @@ pub fn obstacle(desired: &DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> Option
 
 /// Fails, with the cause, if placeholders turn out not to work.
 pub fn place(
-    desired: &mut DesiredPods<'_>,
+    children: &mut Children<'_>,
     scopes: &[PodSetScope<'_>],
     settings: &CheckSettings,
+    terms: Terms,
     check_progress: &mut CheckProgress,
-) -> Result<(CheckFinding, Vec<String>), String> {
+) -> Result<Findings, String> {
+    let mut placeholders = PlaceholderPods::new(&check_progress.reservation, settings);
     if check_progress.placeholders == PlaceholderPhase::Unplaced
-        && let Some(finding) = trial(desired, scopes, settings)?
+        && let Some(finding) = trial(children, &mut placeholders, scopes, settings, terms)?
     {
-        return Ok((finding, Vec::new()));
+        return Ok(finding.into());
     }
-    let (rival, is_handover) = (older_rival(desired, scopes), is_handover_near(desired, scopes));
+    let (rival, is_handover) = (older_rival(children, scopes), is_handover_near(children, scopes));
     // The other workload is not named: it may be another tenant's.
     let waiting =
         || CheckFinding::Waiting(Reason::WaitingForRoom, "Waiting for an earlier workload to take its room".to_owned());
     if check_progress.placeholders == PlaceholderPhase::Yielded && (rival.is_some() || is_handover) {
-        return Ok((waiting(), Vec::new()));
+        return Ok(waiting().into());
     }
-    desired.wanted.clear();
+    children.wanted_pods.clear();
+    children.wanted_jobs.clear();
     let (mut reports, mut pods) = (Vec::new(), Vec::new());
     for scope in scopes {
-        let containers = containers(desired, scope);
-        for index in 0..scope.count {
-            let (report, pod) = placeholder(desired, scope, &containers, index, settings)?;
+        for (report, pod) in placeholders.want(children, scope, 0..scope.count)? {
             reports.push(report);
             pods.extend(pod);
         }
     }
+    let delay = pods.iter().find_map(|pod| waiting_cause(pod));
     let (placed, unplaced): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| !pod.node.is_empty());
     if is_handover
         && (check_progress.placeholders == PlaceholderPhase::Aside || unplaced.iter().any(|pod| is_unschedulable(pod)))
     {
         check_progress.placeholders = PlaceholderPhase::Aside;
-        desired.creations.clear();
-        desired.wanted = placed.iter().map(|pod| pod.metadata.name.clone()).collect();
-        return Ok((waiting(), Vec::new()));
+        children.creations.clear();
+        children.wanted_pods = placed.iter().map(|pod| pod.metadata.name.clone()).collect();
+        return Ok(waiting().into());
     }
     check_progress.placeholders = PlaceholderPhase::Placing;
     if let (Some(_), Some(stuck)) = (rival, unplaced.first())
         && !placed.is_empty()
-        && desired.requeue.reached_or_requeue(PLACING_GRACE.after(stuck.metadata.creation_timestamp), desired.now)
+        && children.requeue.reached_or_requeue(PLACING_GRACE.after(stuck.metadata.creation_timestamp), children.now)
     {
         check_progress.placeholders = PlaceholderPhase::Yielded;
-        (desired.wanted, desired.creations) = Default::default();
-        return Ok((waiting(), Vec::new()));
+        (children.wanted_pods, children.creations) = Default::default();
+        return Ok(waiting().into());
     }
-    let (open, cold) = combine(desired, &mut reports, "placeholders");
+    let (open, cold) = combine(children, &mut reports, "placeholders");
     let finding = match open {
         Some(CheckFinding::Waiting(_, progress)) if !unplaced.is_empty() => {
             CheckFinding::Waiting(Reason::Placing, format!("{progress}; {} wait for a node", unplaced.len()))
@@ -109,48 +117,46 @@ pub fn place(
         }
         None => CheckFinding::Done(Reason::NodeLeftCold, format!("The placeholders are placed; {}", cold[0])),
     };
-    Ok((finding, cold))
+    Ok(Findings { finding, cold, delay })
 }
 
 /// Placeholders can preempt pods and buy nodes, so an image that no node has is tried on one node first.
 fn trial(
-    desired: &mut DesiredPods<'_>,
+    children: &mut Children<'_>,
+    pods: &mut PlaceholderPods<'_>,
     scopes: &[PodSetScope<'_>],
     settings: &CheckSettings,
+    terms: Terms,
 ) -> Result<Option<CheckFinding>, String> {
-    let targets = Targets::of(desired.view, desired.workload, scopes, settings, Reach::Trial, desired.now);
-    if let (finding @ (CheckFinding::Waiting(..) | CheckFinding::Bad { .. }), _) = by_helpers(desired, &targets) {
-        return Ok(Some(finding));
-    }
+    let Children { view, workload, now, .. } = *children;
+    let targets = Targets::of(view, workload, scopes, settings, Reach::TrialOfUnknown, now);
+    let mut reports = pull(children, scopes, &targets.pulls, terms);
     // With no node to try it on, one placeholder goes ahead and brings one.
-    let mut reports = Vec::new();
     for scope in scopes {
-        if scope.candidates(desired.view).is_empty()
-            && scope.images.iter().any(|image| !desired.view.is_known(desired.workload, image, desired.now))
-        {
-            let containers = containers(desired, scope);
-            let (mut report, pod) = placeholder(desired, scope, &containers, 0, settings)?;
-            if report.progress == PullProgress::Pulling(None)
-                && pod.is_some_and(|pod| pod.has_started() && has_passed_trial(desired, pod))
-            {
-                report.progress = PullProgress::Warm;
-            }
+        if scope.candidates(view).is_empty() && scope.images.iter().any(|image| !view.is_known(workload, image, now)) {
+            let (mut report, pod) = pods.want(children, scope, 0..1)?.remove(0);
+            report.since = pod.filter(|pod| pod.has_started()).and(report.since);
             reports.push(report);
         }
     }
-    let (open, _) = combine(desired, &mut reports, "trial placeholders");
+    for report in reports.iter_mut().filter(|report| report.progress == PullProgress::Pulling(None)) {
+        if report.since.is_some_and(|since| children.requeue.reached_or_requeue(TRIAL.after(since), now)) {
+            report.progress = PullProgress::Warm;
+        }
+    }
+    let (open, _) = combine(children, &mut reports, "trial nodes");
     Ok(open)
 }
 
 /// The oldest workload with an earlier claim on some of the same nodes, and placeholders that have none yet.
-fn older_rival<'a>(desired: &DesiredPods<'a>, scopes: &[PodSetScope<'_>]) -> Option<&'a Workload> {
-    let view = desired.view;
+fn older_rival<'a>(children: &Children<'a>, scopes: &[PodSetScope<'_>]) -> Option<&'a Workload> {
+    let view = children.view;
     let age = |workload: &Workload| (workload.reservation.as_ref().map(|it| it.since), workload.metadata.uid.clone());
     let unplaced =
         view.pods.values().filter(|pod| pod.role() == ROLE && pod.node.is_empty() && !pod.metadata.is_deleting());
     let mut rivals: Vec<_> =
         unplaced.filter_map(|pod| view.workload_of(pod)).filter(|it| it.phase == WorkloadPhase::Reserved).collect();
-    rivals.retain(|rival| age(rival) < age(desired.workload));
+    rivals.retain(|rival| age(rival) < age(children.workload));
     rivals.sort_by_cached_key(|rival| age(rival));
     rivals.dedup_by_key(|rival| &rival.metadata.uid);
     rivals.into_iter().find(|rival| shares_nodes(view, scopes, rival))
@@ -173,11 +179,11 @@ pub fn handover_end(workload: &Workload) -> Option<Timestamp> {
     (CheckProgress::of(workload).placeholders == PlaceholderPhase::Placing).then(|| HANDOVER.after(admitted))
 }
 
-fn is_handover_near(desired: &mut DesiredPods<'_>, scopes: &[PodSetScope<'_>]) -> bool {
-    let mut others = desired.view.kueue.workloads.values();
+fn is_handover_near(children: &mut Children<'_>, scopes: &[PodSetScope<'_>]) -> bool {
+    let mut others = children.view.kueue.workloads.values();
     others.any(|other| {
-        handover_end(other).is_some_and(|end| !desired.requeue.reached_or_requeue(end, desired.now))
-            && shares_nodes(desired.view, scopes, other)
+        handover_end(other).is_some_and(|end| !children.requeue.reached_or_requeue(end, children.now))
+            && shares_nodes(children.view, scopes, other)
     })
 }
 
@@ -193,101 +199,4 @@ pub fn awaits_handover(view: &View<'_>, workload: &Workload, requeue: &mut Reque
         requeue.by(Duration::seconds(1).after(now));
     }
     waits
-}
-
-fn placeholder<'a>(
-    desired: &mut DesiredPods<'a>,
-    scope: &PodSetScope<'_>,
-    containers: &[(Reference, Requirements)],
-    index: u32,
-    settings: &CheckSettings,
-) -> Result<(PodReport, Option<&'a Pod>), String> {
-    // Another check may yet narrow the nodes, and then these pods are in the wrong place.
-    let name =
-        desired.name(ROLE, &[&scope.pod_set.name, &index.to_string(), &names::selector_identity(&scope.selector)]);
-    let unstarted = PodReport { node: String::new(), progress: PullProgress::Unstarted, since: None };
-    let pod = match desired.find(&name) {
-        PodLookup::Pod(pod) if pod.gated => {
-            return Err("Kueue would queue them, since it does not know the workload's owner".to_owned());
-        }
-        PodLookup::Pod(pod) if pod.lacks_launcher() => {
-            return Err("Stowage's image cannot be pulled in this namespace".to_owned());
-        }
-        PodLookup::Pod(pod) => pod,
-        PodLookup::Refused(fault) => return Err(fault.message),
-        PodLookup::Delayed => return Ok((unstarted, None)),
-        PodLookup::Absent if !desired.may_create() => return Ok((unstarted, None)),
-        PodLookup::Absent => {
-            let pullers = containers.iter().map(|(image, resources)| PullContainer {
-                image: image.as_written().to_owned(),
-                resources: Some(resources.into()),
-                ..PullContainer::default()
-            });
-            let (pullers, placement) = (pullers.collect(), placement(scope, settings));
-            // The real pod will pull the same images to the same node, so there is no disk guard.
-            let pod = NewPod { role: ROLE, name, pullers, launcher: Launcher::Hold, placement, guard: None };
-            desired.create(pod, &scope.pod_set.access);
-            return Ok((unstarted, None));
-        }
-    };
-    // Preempted, or turned away by its kubelet: it holds no room, and is made again.
-    if pod.is_finished() || pod.metadata.is_deleting() {
-        if desired.requeue.reached_or_requeue(Duration::seconds(5).after(pod.metadata.creation_timestamp), desired.now)
-        {
-            desired.creations.extend(force_delete(pod));
-        }
-        return Ok((unstarted, None));
-    }
-    let progress = desired.progress_of(pod, containers.iter().map(|(image, _)| image));
-    Ok((PodReport { node: pod.node.clone(), progress, since: Some(pod.metadata.creation_timestamp) }, Some(pod)))
-}
-
-/// The real pod's running containers with their resources, and then its other images. What an init container needs
-/// beyond those is added to the first, so that the pod asks for the same in all.
-fn containers(desired: &DesiredPods<'_>, scope: &PodSetScope<'_>) -> Vec<(Reference, Requirements)> {
-    let least = least_resources(desired.view, &desired.workload.metadata.namespace);
-    let mut containers = Vec::new();
-    for member in scope.pod_set.members.iter().filter(|member| member.stage == Stage::Main) {
-        let image = member.image.parse().ok().filter(|_| !member.preloaded).or(scope.images.first().cloned());
-        containers.extend(image.map(|image| (image, member.resources.clone())));
-    }
-    let running = containers
-        .iter()
-        .fold(Default::default(), |sum, (_, resources)| resources.asked().merge(&sum, u64::saturating_add));
-    let lacking = scope.pod_set.requests().merge(&running, u64::saturating_sub);
-    if let Some((_, first)) = containers.first_mut().filter(|_| scope.pod_set.pod_resources.is_none()) {
-        first.requests = first.asked().merge(&lacking, u64::saturating_add);
-        // An extended resource's limit must equal its request, and no limit may be below one.
-        let raised = first.requests.iter().filter(|(name, _)| {
-            first.limits.get(name).is_some() || name.contains('/') || name.starts_with("hugepages")
-        });
-        first.limits = first.limits.merge(&raised.collect(), u64::max);
-    }
-    let others: Vec<_> =
-        scope.images.iter().filter(|image| containers.iter().all(|(own, _)| own != *image)).cloned().collect();
-    containers.extend(others.into_iter().map(|image| (image, least.clone())));
-    containers
-}
-
-/// The fields that make the scheduler treat a placeholder as it would the real pod.
-fn placement(scope: &PodSetScope<'_>, settings: &CheckSettings) -> PodSpec {
-    let pod_set = scope.pod_set;
-    let node_affinity = NodeAffinity {
-        required_during_scheduling_ignored_during_execution: Some(NodeSelector {
-            node_selector_terms: pod_set.terms.iter().map(Into::into).collect(),
-        }),
-        ..NodeAffinity::default()
-    };
-    PodSpec {
-        node_selector: Some(scope.selector.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()),
-        affinity: (!pod_set.terms.is_empty())
-            .then(|| Affinity { node_affinity: Some(node_affinity), ..Affinity::default() }),
-        tolerations: Some(scope.tolerations.iter().cloned().map(Into::into).collect()),
-        priority_class_name: pod_set.priority_class.as_deref().map(str::to_owned),
-        runtime_class_name: pod_set.runtime_class.as_deref().map(str::to_owned),
-        resources: pod_set.pod_resources.as_ref().map(Into::into),
-        // This ends a placed one even if the manager is down.
-        active_deadline_seconds: i64::try_from(settings.timeout.as_secs() + 60).ok(),
-        ..PodSpec::default()
-    }
 }

@@ -1,30 +1,22 @@
-//! What one workload needs, by its phase: an answer, the reset of an old one, or its pods deleted. Pure.
+//! What one workload needs, by its phase: an answer, the reset of an old one, a trial, or its children deleted. Pure.
 
 use jiff::Timestamp;
 
 use super::check_progress::CheckProgress;
-use super::helpers::{DesiredPods, WARMER, force_delete};
-use super::placeholders;
+use super::children::{Children, delete_job, force_delete};
 use super::report::{WorkloadPlan, WorkloadStatus};
 use super::reservation::ReservationCheck;
-use super::triggers::{WARMING, asker};
+use super::triggers::WARMING;
 use super::view::{View, key_of_owner};
-use super::warming;
-use crate::api::{ConditionStatus, Meta, Reason, Target};
-use crate::cluster::{Plan, SlotRequest, in_namespace};
-use crate::kueue::{CONTROLLER_NAME, CheckState, WorkloadPhase};
-use crate::limits::Slots;
+use super::{parking, placeholders, warming};
+use crate::api::{ConditionStatus, Meta, Reason, RequesterKind};
+use crate::cluster::{Plan, in_namespace};
+use crate::kueue::{CONTROLLER_NAME, CheckState, Parking, WorkloadPhase};
+use crate::tenants::RequestedJob;
 
-/// The plans for one key, less the pods that have to wait for a slot.
-pub fn plan_key(view: &View<'_>, key: &str, slots: &mut Slots, now: Timestamp) -> Vec<WorkloadPlan> {
-    let mut plans = if key == WARMING { warming::plan(view, now) } else { vec![plan(view, key, now)] };
-    let waiting_since = |target: &Target| {
-        let workload = view.kueue.workloads.get(&format!("{}/{}", target.namespace, target.name))?;
-        Some(workload.reservation.as_ref().map_or(workload.queued_since, |reservation| reservation.since))
-    };
-    let timed = plans.iter_mut().map(|it| (&mut it.plan, waiting_since(&it.target).unwrap_or(now))).collect();
-    SlotRequest { asker: &asker(key), pods: view.pods, settings: view.settings, now }.hold_back(slots, timed);
-    plans
+/// The plans for one key.
+pub fn plan_key(view: &View<'_>, key: &str, now: Timestamp) -> Vec<WorkloadPlan> {
+    if key == WARMING { warming::plan(view, now) } else { vec![plan(view, key, now)] }
 }
 
 /// The plan for the workload with this key, which may be gone.
@@ -45,10 +37,28 @@ fn plan_by_phase(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
     let workload = view.kueue.workloads.get(key);
     let mut out = WorkloadPlan::idle(view, workload.map_or(&Meta::default(), |workload| &workload.metadata));
     // The garbage collector waits for all of a pod's owners, and the job may outlive its workload.
-    let pods = in_namespace(view.pods, key.split('/').next().unwrap_or_default());
+    let namespace = key.split('/').next().unwrap_or_default();
+    let pods = in_namespace(view.pods, namespace);
     let orphans = pods.filter(|pod| key_of_owner(pod).as_deref() == Some(key) && view.workload_of(pod).is_none());
     out.plan.effects.extend(orphans.filter_map(force_delete));
+    for job in RequestedJob::all(view.jobs, RequesterKind::Workload, namespace) {
+        if job.request.key() == key && workload.is_none_or(|workload| workload.metadata.uid != job.request.uid) {
+            out.plan.effects.extend(delete_job(&job, &mut out.plan.requeue, now));
+        }
+    }
     let Some(workload) = workload else { return out };
+    let mut children = Children::new(view, workload, now);
+    match workload.parking {
+        Some(Parking::Since(parked)) => {
+            out.plan.effects.extend(children.delete_unwanted_pods());
+            return parking::plan(children, parked, out);
+        }
+        Some(Parking::Overruled) => {
+            out.plan.effects.push(parking::release(&out.target, true));
+            return out;
+        }
+        None => {}
+    }
 
     let entries: Vec<_> = view.kueue.entries(workload, CONTROLLER_NAME).collect();
     let check = entries.iter().map(|entry| &entry.name).min().and_then(|name| view.kueue.check(name, CONTROLLER_NAME));
@@ -60,8 +70,7 @@ fn plan_by_phase(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
             if check_progress.reservation != reservation.key
                 || entries.iter().any(|entry| entry.state == CheckState::Pending)
             {
-                let desired = DesiredPods::new(view, workload, &reservation.key, now);
-                return ReservationCheck { desired, reservation, check, settings, check_progress }.plan(out);
+                return ReservationCheck { children, reservation, check, settings, check_progress }.plan(out);
             }
             // They hold the room while other checks are open.
             keeps_placeholders = entries[0].state == CheckState::Ready
@@ -86,9 +95,12 @@ fn plan_by_phase(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
         }
         _ => {}
     }
-    let spare = view
-        .pods_of(workload)
-        .filter(|pod| pod.role() != WARMER && !(keeps_placeholders && pod.role() == placeholders::ROLE));
+    let spare = view.pods_of(workload).filter(|pod| !(keeps_placeholders && pod.role() == placeholders::ROLE));
     out.plan.effects.extend(spare.filter_map(force_delete));
+    // Warming looks after the jobs of a queued workload.
+    if workload.phase != WorkloadPhase::Queued {
+        out.plan.effects.extend(children.delete_unwanted_jobs(|_| false));
+        out.plan.requeue.merge(children.requeue);
+    }
     out
 }

@@ -4,7 +4,6 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::check_progress::CheckProgress;
-use super::helpers::owner_of;
 use super::presence::PulledImage;
 use super::view::View;
 use crate::api::{ConditionStatus, Conditions, Meta, Reason, Target, text, whole_seconds};
@@ -20,7 +19,7 @@ pub struct WorkloadPlan {
     pub answer: Option<FinalAnswer>,
 }
 
-/// An answer other than `Pending`, for the metrics.
+/// An answer other than `Pending`, for the metrics. Parking counts as `Retry`, since it too gives the quota back.
 #[derive(Clone, Copy, Debug)]
 pub struct FinalAnswer {
     pub state: CheckState,
@@ -57,8 +56,7 @@ impl WorkloadStatus {
     /// What Stowage owns of it now. That includes the check's entries only once it has answered a reservation.
     pub(super) fn of(view: &View<'_>, workload: &Workload, check_progress: &CheckProgress, now: Timestamp) -> Self {
         let entries = view.kueue.entries(workload, CONTROLLER_NAME).filter(|_| !check_progress.reservation.is_empty());
-        let has_backed_off =
-            view.kueue.version == Version::Beta1 && (check_progress.tries > 0 || check_progress.timeouts > 0);
+        let has_backed_off = view.kueue.version == Version::Beta1 && check_progress.timeouts > 0;
         Self {
             admission_checks: entries.cloned().collect(),
             conditions: workload
@@ -126,5 +124,5 @@ pub(super) fn events(view: &View<'_>, workload: &Workload, reason: Reason, messa
         let about = Subject { namespace: workload.metadata.namespace.clone(), object };
         Effect::Event { about, warning, reason, message: message.to_owned() }
     };
-    [itself].into_iter().chain(owner_of(view, workload).cloned()).map(event).collect()
+    [itself].into_iter().chain(view.kueue.owner_of(workload).cloned()).map(event).collect()
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::presence::RecentImages;
-use crate::api::{Store, in_namespace};
+use crate::api::{ImageJob, Store, in_namespace};
 use crate::cluster::Refusals;
 use crate::context::ClusterState;
 use crate::image::{Fingerprint, Reference};
@@ -11,6 +11,7 @@ use crate::kueue::{KueueState, Workload};
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
 use crate::settings::Settings;
+use crate::tenants::{LimitRange, RuntimeClass};
 
 /// All that the planners read, for any workload.
 pub struct View<'a> {
@@ -18,6 +19,9 @@ pub struct View<'a> {
     pub nodes: &'a Store<Node>,
     pub inventories: &'a Store<InventorySummary>,
     pub pods: &'a Store<Pod>,
+    pub jobs: &'a Store<ImageJob>,
+    pub limit_ranges: &'a Store<LimitRange>,
+    pub runtime_classes: &'a Store<RuntimeClass>,
     pub recent: &'a RecentImages,
     pub refusals: &'a Refusals,
     pub settings: &'a Settings,
@@ -25,12 +29,15 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     pub fn new(state: &'a ClusterState, recent: &'a RecentImages, refusals: &'a Refusals) -> Self {
-        let ClusterState { kueue, nodes, inventories, pods, settings, .. } = state;
-        Self { kueue, nodes, inventories, pods, recent, refusals, settings }
+        let ClusterState { kueue, nodes, inventories, pods, jobs, tenants, settings, .. } = state;
+        let (limit_ranges, runtime_classes) = (&tenants.limits, &tenants.runtime_classes);
+        Self { kueue, nodes, inventories, pods, jobs, limit_ranges, runtime_classes, recent, refusals, settings }
     }
 
+    /// Its placeholders. Its helpers are their jobs' concern.
     pub(super) fn pods_of(&self, workload: &'a Workload) -> impl Iterator<Item = &'a Pod> + use<'a> {
-        in_namespace(self.pods, &workload.metadata.namespace).filter(|pod| pod.metadata.is_owned_by(&workload.metadata))
+        let pods = in_namespace(self.pods, &workload.metadata.namespace);
+        pods.filter(|pod| pod.metadata.is_owned_by(&workload.metadata) && pod.job().is_none())
     }
 
     pub(super) fn workload_of(&self, pod: &Pod) -> Option<&'a Workload> {
@@ -50,7 +57,10 @@ impl<'a> View<'a> {
     }
 }
 
-/// The key of the workload that a pod says it belongs to.
+/// The key of the workload that a pod says it belongs to, unless it works for a job.
 pub(super) fn key_of_owner(pod: &Pod) -> Option<String> {
-    pod.metadata.owner_of_kind("Workload").map(|owner| format!("{}/{}", pod.metadata.namespace, owner.name))
+    pod.metadata
+        .owner_of_kind("Workload")
+        .filter(|_| pod.job().is_none())
+        .map(|owner| format!("{}/{}", pod.metadata.namespace, owner.name))
 }

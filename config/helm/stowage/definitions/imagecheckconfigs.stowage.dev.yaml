@@ -56,8 +56,8 @@ spec:
               maxNodes:
                 default: 8
                 description: >-
-                  If the candidate nodes outnumber both this and twice the pods, the images are
-                  only tried on one node.
+                  The earlier name of `warmNodes`, which goes before it. It has nothing to do
+                  with the chart's `maxNodes`.
                 format: int64
                 maximum: 5000
                 minimum: 1
@@ -71,7 +71,7 @@ spec:
                 type: integer
               onBadImage:
                 default: Reject
-                description: "After `badImageGrace`: `Reject` the workload, or `Admit` it all the same."
+                description: "After `badImageGrace`: `Reject` the workload, or `Admit` it all the same. A serving workload is never rejected."
                 enum:
                 - Reject
                 - Admit
@@ -110,6 +110,14 @@ spec:
                 format: int64
                 maximum: 100
                 minimum: 0
+                type: integer
+              warmNodes:
+                description: >-
+                  How many nodes to pull to, where more could run a workload. One with many pods
+                  gets up to two nodes for each. The default is `maxNodes`.
+                format: int64
+                maximum: 5000
+                minimum: 1
                 type: integer
             type: object
         type: object

@@ -56,6 +56,9 @@ spec:
             {{- if include "stowage.openshift" . }}
             - --cluster-assigns-users=true
             {{- end }}
+            {{- $imagePull := .Values.imagePull | default dict }}
+            - --image-pulls={{ dig "enabled" false $imagePull }}
+            - --image-pull-max-disk-percent={{ dig "maxDiskPercent" 100 $imagePull }}
             {{- if hasKey .Values "maxDiskPercent" }}
             - --max-disk-percent={{ .Values.maxDiskPercent }}
             {{- end }}

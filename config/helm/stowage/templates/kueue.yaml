@@ -9,9 +9,9 @@ rules:
     resources: [admissionchecks, workloads, clusterqueues, localqueues, resourceflavors]
     verbs: [list, watch]
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks/status, workloads/status], verbs: [patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [patch]}
   - {apiGroups: [stowage.dev], resources: [imagecheckconfigs], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [namespaces, limitranges], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 ---
 {{ include "stowage.binding" (dict "root" . "name" "stowage-kueue") }}
 {{- if .Values.kueue.confinePods }}
@@ -19,55 +19,41 @@ rules:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: stowage-helper-pods
+  name: stowage-parking
   labels: {{- include "stowage.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, DELETE]}
+      - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], resources: [workloads], operations: [UPDATE]}
   matchConditions:
-    - name: by-stowage-outside-its-namespace
-      expression: >-
-        request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:stowage' &&
-        request.namespace != '{{ .Release.Namespace }}'
+    - name: by-stowage
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:stowage'
   variables:
-    - {name: pod, expression: "request.operation == 'DELETE' ? oldObject : object"}
-    - {name: deleting, expression: "request.operation == 'DELETE'"}
-    - {name: containers, expression: "variables.pod.spec.containers + variables.pod.spec.?initContainers.orValue([])"}
+    - {name: new, expression: "dyn(object)"}
+    - {name: old, expression: "dyn(oldObject)"}
+    - {name: annotations, expression: "variables.new.metadata.?annotations.orValue({})"}
+    - {name: oldAnnotations, expression: "variables.old.metadata.?annotations.orValue({})"}
   validations:
-    - message: Stowage may touch only pods that carry its label
-      expression: variables.pod.metadata.?labels[?'app.kubernetes.io/managed-by'].orValue('') == 'stowage'
-    - message: a helper has no token, and nothing of the host
+    - message: Stowage may change only spec.active and its own annotation
       expression: >-
-        variables.deleting || !object.spec.?automountServiceAccountToken.orValue(true) &&
-        !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false) &&
-        !object.spec.?hostIPC.orValue(false) && object.spec.securityContext.runAsNonRoot &&
-        object.spec.volumes.all(v, !has(v.hostPath) && (v.name != 'stowage' || has(v.emptyDir)))
-    - message: a helper runs nothing but Stowage's own binary
+        variables.new.spec.all(k, k == 'active' || k in variables.old.spec && variables.new.spec[k] == variables.old.spec[k]) &&
+        variables.old.spec.all(k, k == 'active' || k in variables.new.spec) &&
+        variables.annotations.all(k, k == 'stowage.dev/parked' || variables.oldAnnotations[?k] == variables.annotations[?k]) &&
+        variables.oldAnnotations.all(k, k == 'stowage.dev/parked' || k in variables.annotations) &&
+        ['labels', 'finalizers', 'ownerReferences'].all(k, variables.new.metadata[?k] == variables.old.metadata[?k])
+    - message: Stowage may reactivate only a workload that it has parked
       expression: >-
-        variables.deleting || variables.containers.all(c,
-          !has(c.args) && !has(c.lifecycle) && !has(c.startupProbe) && !has(c.livenessProbe) && !has(c.readinessProbe) &&
-          !has(c.ports) && c.terminationMessagePath == '/dev/termination-log' &&
-          !c.securityContext.allowPrivilegeEscalation && !has(c.securityContext.capabilities.add) &&
-          {{- if include "stowage.openshift" . }}
-          c.securityContext.?runAsUser.orValue(1) != 0 && c.securityContext.?runAsNonRoot.orValue(true) &&
-          {{- else }}
-          !has(c.securityContext.runAsUser) && !has(c.securityContext.runAsNonRoot) &&
-          {{- end }}
-          c.volumeMounts.exists(m, m.mountPath == '/.stowage') &&
-          c.volumeMounts.all(m, m.name == 'stowage' ? m.mountPath == '/.stowage' && !has(m.subPath) && !has(m.subPathExpr)
-            : m.mountPath.startsWith('/var/run/secrets/') && !m.mountPath.contains('..')) &&
-          (c.command in [['/.stowage/stowage', 'exit'], ['/.stowage/stowage', 'hold']] ||
-            c.command == ['/stowage', 'install', '/.stowage'] && c.image == '{{ include "stowage.image" . }}'))
+        'stowage.dev/parked' in variables.oldAnnotations ||
+        variables.old.spec.?active.orValue(true) && !variables.new.spec.?active.orValue(true)
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: stowage-helper-pods
+  name: stowage-parking
   labels: {{- include "stowage.labels" . | nindent 4 }}
 spec:
-  policyName: stowage-helper-pods
+  policyName: stowage-parking
   validationActions: [Deny]
 {{- end }}
 {{- end }}

@@ -28,8 +28,13 @@ rules:
   - {apiGroups: [eraser.sh], resources: [imagejobs/finalizers, imagelists/finalizers], verbs: [update]}
   - {apiGroups: [stowage.dev], resources: [imageinventories], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [stowage.dev], resources: [nodeimagepolicies], verbs: [list, watch]}
-  - {apiGroups: [stowage.dev], resources: [imageinventories/status, nodeimagepolicies/status], verbs: [patch]}
+  - {apiGroups: [stowage.dev], resources: [imagepulls], verbs: [list, watch, delete]}
+  - {apiGroups: [stowage.dev], resources: [imageinventories/status, nodeimagepolicies/status, imagepulls/status], verbs: [patch]}
   - {apiGroups: [stowage.dev], resources: [nodeimagepolicies/finalizers], verbs: [update]}
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets, replicasets, controllerrevisions]
+    verbs: [list, watch]
+  - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [list, watch]}
   {{- if .Values.startupTaint.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}
@@ -52,3 +57,16 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [stowage], verbs: [get, update]}
 ---
 {{ include "stowage.binding" (dict "root" . "name" "stowage" "namespace" .Release.Namespace) }}
+---
+# Bound to nobody. It shows every team's images, so it is not a part of the built-in view role.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stowage-viewer
+  labels: {{- include "stowage.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [eraser.sh], resources: [imagejobs, imagelists], verbs: [get, list, watch]}
+  - apiGroups: [stowage.dev]
+    resources: [imageinventories, nodeimagepolicies, imagepulls, imagecheckconfigs]
+    verbs: [get, list, watch]

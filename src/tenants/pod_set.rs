@@ -1,15 +1,18 @@
-//! A workload's pod set, cut down to its images and to where its pods can go.
+//! A pod template, cut down to its images and to where its pods can go.
 
 use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::lenient::at_most;
-use super::limits::{self, MAX_CONTAINERS, MAX_NODE_CONSTRAINTS, MAX_SECRETS, MAX_TOLERATIONS};
-use crate::api::{Labels, Term};
-use crate::nodes::{Resources, Toleration};
+use crate::api::{Labels, Requirement, Term, Toleration};
+use crate::nodes::Resources;
 use crate::pods::ROLE_LABEL;
 
+pub const MAX_CONTAINERS: usize = 2000;
+pub const MAX_TOLERATIONS: usize = 500;
+pub const MAX_SECRETS: usize = 500;
+pub const MAX_NODE_CONSTRAINTS: usize = 200;
 const MAX_VOLUMES: usize = 2000;
 
 /// A group of a workload's pods that share a template.
@@ -18,6 +21,8 @@ const MAX_VOLUMES: usize = 2000;
 pub struct PodSet {
     pub name: Box<str>,
     pub count: u32,
+    /// The fewest pods that partial admission may leave it with.
+    pub min_count: u32,
     pub opted_out: bool,
     pub members: Box<[Member]>,
     pub access: Access,
@@ -28,6 +33,8 @@ pub struct PodSet {
     pub priority_class: Option<Box<str>>,
     pub runtime_class: Option<Box<str>>,
     pub pod_resources: Option<Requirements>,
+    /// Whether its pods get devices through resource claims.
+    pub has_claims: bool,
     /// What about its placement a placeholder cannot copy.
     #[serde(skip)]
     pub uncopyable: Option<&'static str>,
@@ -93,7 +100,7 @@ impl PodSet {
 
     /// Roughly how many bytes it takes in memory.
     pub fn footprint(&self) -> usize {
-        limits::pod_set_bytes(self)
+        pod_set_bytes(self)
     }
 
     pub fn images(&self) -> impl Iterator<Item = &str> {
@@ -101,12 +108,47 @@ impl PodSet {
     }
 }
 
+pub fn requirements(pod_set: &PodSet) -> impl Iterator<Item = &Requirement> {
+    pod_set.terms.iter().flat_map(|term| term.match_expressions.iter().chain(&term.match_fields))
+}
+
+pub fn resources(pod_set: &PodSet) -> impl Iterator<Item = &Requirements> {
+    pod_set.members.iter().map(|member| &member.resources).chain(&pod_set.pod_resources)
+}
+
+pub fn strings_bytes(strings: &[String]) -> usize {
+    size_of_val(strings) + strings.iter().map(String::len).sum::<usize>()
+}
+
+pub fn tolerations_bytes(tolerations: &[Toleration]) -> usize {
+    let text = |it: &Toleration| it.key.len() + it.operator.len() + it.value.len() + it.effect.len();
+    size_of_val(tolerations) + tolerations.iter().map(text).sum::<usize>()
+}
+
+fn pod_set_bytes(set: &PodSet) -> usize {
+    let names = [&set.name, &set.node_name, &set.access.account].into_iter();
+    let names =
+        names.chain(&set.priority_class).chain(&set.runtime_class).chain(set.members.iter().map(|it| &it.image));
+    let requirement_bytes = |it: &Requirement| size_of::<Requirement>() + it.key.len() + strings_bytes(&it.values);
+    size_of::<PodSet>()
+        + size_of_val(&*set.members)
+        + size_of::<Term>() * set.terms.len()
+        + names.map(|name| name.len()).sum::<usize>()
+        + resources(set).map(|it| it.requests.heap_bytes() + it.limits.heap_bytes()).sum::<usize>()
+        + requirements(set).map(requirement_bytes).sum::<usize>()
+        + strings_bytes(&set.access.secrets)
+        + tolerations_bytes(&set.tolerations)
+        + set.selector.heap_bytes()
+}
+
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Encoded {
     #[serde(default)]
     name: Box<str>,
     #[serde(default = "one")]
     count: u32,
+    min_count: Option<u32>,
     #[serde(default)]
     template: Template,
 }
@@ -115,9 +157,10 @@ fn one() -> u32 {
     1
 }
 
+/// A `PodTemplateSpec`, as far as it is read.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Template {
+pub struct Template {
     metadata: TemplateMeta,
     spec: Spec,
 }
@@ -233,8 +276,25 @@ impl Spec {
     }
 }
 
+impl Template {
+    pub(super) fn labels(&self) -> &Labels {
+        &self.metadata.labels
+    }
+
+    /// Kueue's webhooks mark the templates of the Deployments and StatefulSets that it manages.
+    pub fn is_suspended_by_kueue(&self) -> bool {
+        self.metadata.annotations.get("kueue.x-k8s.io/pod-suspending-parent").is_some()
+    }
+}
+
+impl From<Template> for PodSet {
+    fn from(template: Template) -> Self {
+        Encoded { name: Box::default(), count: 1, min_count: None, template }.into()
+    }
+}
+
 impl From<Encoded> for PodSet {
-    fn from(Encoded { name, count, template: Template { metadata, spec } }: Encoded) -> Self {
+    fn from(Encoded { name, count, min_count, template: Template { metadata, spec } }: Encoded) -> Self {
         let in_gang = metadata
             .labels
             .iter()
@@ -256,6 +316,7 @@ impl From<Encoded> for PodSet {
         Self {
             name,
             count,
+            min_count: min_count.unwrap_or(count),
             // A pod of our own that Kueue has queued must not get helpers in turn.
             opted_out: metadata.annotations.get("stowage.dev/warm") == Some("false")
                 || metadata.labels.get(ROLE_LABEL).is_some(),
@@ -277,6 +338,7 @@ impl From<Encoded> for PodSet {
             priority_class: spec.priority_class_name,
             runtime_class: spec.runtime_class_name,
             pod_resources: spec.resources,
+            has_claims: !spec.resource_claims.is_empty(),
             uncopyable,
         }
     }

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use super::Requirements;
+use crate::api::{Store, in_namespace};
 use crate::nodes::{Quantity, Resources};
 
 /// The only resources that a helper asks for.
@@ -21,6 +23,30 @@ impl LimitRange {
     pub(super) fn footprint(&self) -> usize {
         size_of::<Self>() + self.min.heap_bytes() + self.max.heap_bytes() + self.max_limit_request_ratio.heap_bytes()
     }
+}
+
+/// What a helper's container asks for: zero, which a ResourceQuota accepts as stated, unless a LimitRange asks for more.
+pub fn least_resources(ranges: &Store<LimitRange>, namespace: &str) -> Requirements {
+    let limits: Vec<_> = in_namespace(ranges, namespace).collect();
+    let (mut requests, mut ceilings) = (Vec::new(), Vec::new());
+    // With what a container needs to get going, where a limit must be set.
+    for (resource, enough) in [("cpu", 100), ("memory", 32_000 << 20), ("ephemeral-storage", 64_000 << 20)] {
+        let least = limits.iter().filter_map(|limit| limit.min.get(resource)).max();
+        let most = limits.iter().filter_map(|limit| limit.max.get(resource)).min();
+        let has_ratio = limits.iter().any(|limit| limit.max_limit_request_ratio.get(resource).is_some());
+        let is_bound = least.is_some() || most.is_some() || has_ratio;
+        let ceiling = if is_bound {
+            Quantity(enough).min(most.unwrap_or(Quantity(u64::MAX))).max(least.unwrap_or_default())
+        } else {
+            Quantity(0)
+        };
+        // A limit of zero on storage is a real one.
+        if is_bound || resource != "ephemeral-storage" {
+            requests.push((resource, if has_ratio { ceiling } else { least.unwrap_or_default() }));
+            ceilings.push((resource, ceiling));
+        }
+    }
+    Requirements { requests: requests.into_iter().collect(), limits: ceilings.into_iter().collect() }
 }
 
 #[derive(Deserialize)]

@@ -1,0 +1,134 @@
+//! `stowage clean`: a dry run, a question, and a removal.
+
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, ResourceExt};
+
+use super::output::{Format, print, print_json, table};
+use super::session::{Session, decode};
+use super::wait::{Awaited, TimeLimit, until_ended};
+use crate::api::{
+    Duration, ImageJob, ImageJobResource, ImageJobSpec, ImageJobStatus, Kind, NodeChoice, Outcome, Phase,
+    RemovalOptions, text,
+};
+use crate::image::Pattern;
+
+/// A job stays for this long, with its pods' logs. It goes by itself, so that Ctrl-C leaves nothing for good.
+const JOB_TTL_SECONDS: u32 = 600;
+
+/// The arguments of `stowage clean`.
+#[derive(Debug, clap::Args)]
+pub struct Clean {
+    /// The images to remove, such as 'ghcr.io/acme/app:pr-*'. Those in use or protected always stay
+    #[arg(value_name = "PATTERN", default_value = "*")]
+    patterns: Vec<Pattern>,
+    /// Images that stay; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    keep: Vec<Pattern>,
+    /// Spare the images that workloads and their previous revisions name
+    #[arg(long, default_value_t = true, num_args = 0..=1, require_equals = true, default_missing_value = "true", action = clap::ArgAction::Set)]
+    keep_referenced: bool,
+    /// Spare the images that were new or in use more recently than this, such as 72h
+    #[arg(long, value_name = "DURATION")]
+    unused_for: Option<Duration>,
+    /// Labels that a node must have
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = super::pull::label)]
+    node_selector: Vec<(String, String)>,
+    /// Only show what would be removed
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    limit: TimeLimit,
+}
+
+impl Clean {
+    pub async fn run(self, session: &Session) -> Result<(), String> {
+        let preview = run_job(session, "clean-preview-", self.spec(self.patterns.clone(), true), self.limit).await?;
+        let shown: Vec<_> = preview.images.iter().filter(|row| row.outcome == Outcome::WouldRemove).collect();
+        let is_cut_short = preview.images.len() >= ImageJobStatus::MAX_ROWS;
+        let is_last = self.dry_run || shown.is_empty() && !is_cut_short;
+        match session.format {
+            Format::Json if is_last => print_json(&preview)?,
+            Format::Json => eprint!("{}", rows_with(&preview, Outcome::WouldRemove)),
+            Format::Text if shown.is_empty() && !is_cut_short => print("There is nothing to remove\n")?,
+            Format::Text => print(&rows_with(&preview, Outcome::WouldRemove))?,
+        }
+        if is_cut_short {
+            eprintln!("Warning: only the largest images are listed, and smaller ones may be removed too");
+        }
+        if is_last {
+            return outcome(&preview);
+        }
+        if !self.yes && !is_confirmed() {
+            return Err("nothing was removed: answer y, or pass --yes".to_owned());
+        }
+        // An image that has become unused since the question was not agreed to.
+        let agreed = shown.iter().filter_map(|row| Pattern::exactly(&row.image)).collect();
+        let spec = self.spec(if is_cut_short { self.patterns.clone() } else { agreed }, false);
+        let done = run_job(session, "clean-", spec, self.limit).await?;
+        let removed: u64 = done.images.iter().filter(|row| row.outcome == Outcome::Removed).map(|row| row.nodes).sum();
+        match session.format {
+            Format::Json => print_json(&done)?,
+            Format::Text => {
+                print(&format!("Removed {removed} copies of images, {} in all\n", text::size(done.bytes_freed)))?
+            }
+        }
+        outcome(&done)
+    }
+
+    fn spec(&self, remove: Vec<Pattern>, dry_run: bool) -> ImageJobSpec {
+        let (keep_referenced, unused_for) = (self.keep_referenced, self.unused_for);
+        ImageJobSpec {
+            nodes: NodeChoice { node_selector: self.node_selector.iter().cloned().collect(), ..NodeChoice::default() },
+            remove,
+            keep: self.keep.clone(),
+            removal: RemovalOptions { dry_run, keep_referenced, unused_for, ..RemovalOptions::default() },
+            ..ImageJobSpec::default()
+        }
+    }
+}
+
+/// Creates an ImageJob, and returns its status once it has finished, well or not.
+pub async fn run_job(
+    session: &Session,
+    prefix: &str,
+    spec: ImageJobSpec,
+    limit: TimeLimit,
+) -> Result<ImageJobStatus, String> {
+    let metadata = ObjectMeta { generate_name: Some(prefix.to_owned()), ..ObjectMeta::default() };
+    let spec = ImageJobSpec { ttl_seconds_after_finished: Some(JOB_TTL_SECONDS), ..spec };
+    let (jobs, job) = (Api::all(session.client.clone()), ImageJobResource { metadata, spec, status: None });
+    // A CRD of an earlier release would drop `keepReferenced` in silence, and the job would remove too much.
+    let created: ImageJobResource = session.ask(Kind::IMAGE_JOB, jobs.create(&PostParams::default(), &job)).await?;
+    if created.spec.removal != job.spec.removal {
+        return Err("this cluster's Stowage is too old for these options: upgrade its chart".to_owned());
+    }
+    let ended = until_ended(session, &Awaited { kind: Kind::IMAGE_JOB, name: created.name_any() }, limit).await?;
+    Ok(decode::<ImageJob>(&ended.object)?.status.unwrap_or_default())
+}
+
+fn rows_with(status: &ImageJobStatus, outcome: Outcome) -> String {
+    let rows = status.images.iter().filter(|row| row.outcome == outcome).map(|row| {
+        let names = [&row.image].into_iter().chain(&row.other_tags).map(String::as_str).collect::<Vec<_>>();
+        [names.join(", "), row.nodes.to_string(), text::size(row.bytes)]
+    });
+    table(["IMAGE TO REMOVE", "NODES", "TOTAL SIZE"], rows)
+}
+
+fn is_confirmed() -> bool {
+    eprint!("Remove these images? [y/N] ");
+    let answer = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
+}
+
+fn outcome(status: &ImageJobStatus) -> Result<(), String> {
+    for problem in status.skips.iter().chain(&status.warnings) {
+        eprintln!("Warning: {problem}");
+    }
+    match status.conditions.get("Failed").filter(|_| status.phase == Phase::Failed) {
+        Some(failed) => Err(failed.message.clone()),
+        None => Ok(()),
+    }
+}

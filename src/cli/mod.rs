@@ -1,0 +1,82 @@
+//! The command line for people and pipelines. It follows kubectl's habits, and also runs as `kubectl stowage`.
+
+mod clean;
+mod doctor;
+mod inventory;
+mod output;
+mod progress;
+mod pull;
+mod session;
+mod wait;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::output::{Format, print};
+use self::session::{Connection, Session};
+use crate::api::crd;
+
+/// Keeps the right container images on the right Kubernetes nodes.
+#[derive(Debug, Parser)]
+#[command(version, after_help = "Stowage's own pods run `stowage manager` and `stowage worker`.")]
+pub struct Arguments {
+    #[command(flatten)]
+    connection: Connection,
+    /// Print the result as JSON
+    #[arg(short, long, global = true, value_enum, default_value = "text", hide_default_value = true)]
+    output: Format,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Pull images to the nodes that a namespace's pods could use, with that namespace's credentials
+    Pull(pull::Pull),
+    /// Wait for an ImagePull, an ImageJob or a NodeImagePolicy, and fail as soon as it does
+    Wait(wait::Wait),
+    /// Show the nodes that hold an image
+    Where(inventory::Where),
+    /// Show which images take the nodes' space
+    Images(inventory::Images),
+    /// Remove unused images from nodes, after showing which
+    Clean(clean::Clean),
+    /// Try each node and the installation, and say how to fix what is wrong
+    Doctor(doctor::Doctor),
+    /// Print the script that completes these commands in a shell
+    Completion { shell: clap_complete::Shell },
+    /// Print the CustomResourceDefinitions
+    Crds {
+        /// Print only this one, such as imagejobs.eraser.sh. The stand-in admissionchecks.kueue.x-k8s.io is printed
+        /// only when it is named
+        name: Option<String>,
+    },
+}
+
+/// Fails with one sentence, for standard error.
+pub async fn run(Arguments { connection, output, command }: Arguments) -> Result<(), String> {
+    let session = Session::open(&connection, output);
+    match command {
+        Command::Pull(pull) => pull.run(&session.await?).await,
+        Command::Wait(wait) => wait.run(&session.await?).await,
+        Command::Where(search) => search.run(&session.await?).await,
+        Command::Images(images) => images.run(&session.await?).await,
+        Command::Clean(clean) => clean.run(&session.await?).await,
+        Command::Doctor(doctor) => doctor.run(&session.await?).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "stowage", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+        Command::Crds { name } => print_crds(name.as_deref()),
+    }
+}
+
+fn print_crds(name: Option<&str>) -> Result<(), String> {
+    let mut all = crd::ours();
+    if let Some(name) = name {
+        all.push(crd::admission_check());
+        all.retain(|crd| crd["metadata"]["name"] == name);
+        all.first().ok_or(format!("there is no CRD named {name}"))?;
+    }
+    print(&all.iter().map(crd::to_yaml).collect::<Result<String, _>>()?)
+}

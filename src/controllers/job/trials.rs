@@ -1,0 +1,74 @@
+//! Finds a team's mistyped image early. Pure.
+//!
+//! A kubelet reports on none of a pod's images until it is done with all, so a typo would wait for a large image. Each
+//! image is therefore first pulled alone by one node, and the job ends as soon as one proves to be missing or denied.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+
+use super::results::Results;
+use super::view::View;
+use crate::api::{Duration, ImageIndexes, ImageJobSpec, ImageRow, NodeTask, Outcome, Progress, Step, whole_seconds};
+use crate::cluster::Requeue;
+use crate::nodes::InventorySummary;
+
+/// A missing image shows within this, so a trial that runs for longer holds up no other node.
+const TRIAL: Duration = Duration::seconds(10);
+/// One node's failure may be its own, as when it lacks the cloud's credentials.
+const OPINIONS: i64 = 2;
+
+/// The images to try alone, those that no node has first. One that is known to be small hides nothing.
+pub fn needed(view: &View<'_>, spec: &ImageJobSpec) -> Vec<usize> {
+    let images = &spec.pulling.pull;
+    if spec.requested_by.is_none() || images.len() < 2 {
+        return Vec::new();
+    }
+    let size = |index: &usize| InventorySummary::size_anywhere(view.inventories, images[*index].fingerprint());
+    let (mut trials, known): (Vec<_>, Vec<_>) = (0..images.len()).partition(|index| size(index).is_none());
+    if !trials.is_empty() {
+        trials.extend(known.into_iter().filter(|index| size(index) >= Some(view.settings.min_shared_bytes)));
+    }
+    trials
+}
+
+/// Gives a task its next images out of `remaining`: one that is yet to be tried, or else all of them.
+pub fn assign(task: &mut NodeTask, mut remaining: ImageIndexes, progress: &mut Progress, now: Timestamp) {
+    let position = progress.trials.iter().position(|index| remaining.contains(index));
+    let trial = position.map(|position| progress.trials.remove(position));
+    task.trial_began = trial.map(|_| whole_seconds(now));
+    (task.todo, task.later) = match trial {
+        Some(index) => {
+            remaining.remove(&index);
+            (ImageIndexes::from_iter([index]), remaining)
+        }
+        None => (remaining, ImageIndexes::default()),
+    };
+}
+
+/// Whether nodes that would get all images have to wait, since one of them may be needed for a second opinion.
+pub fn hold_other_nodes(progress: &Progress, requeue: &mut Requeue, now: Timestamp) -> bool {
+    let latest = progress.tasks.iter().filter_map(|task| task.trial_began).max();
+    progress.trials.is_empty() && latest.is_some_and(|began| !requeue.reached_or_requeue(TRIAL.after(began), now))
+}
+
+/// After the registry has told `task`'s node that the image at `index` is missing or denied.
+pub fn note_bad_image(results: &mut Results, spec: &ImageJobSpec, task: &NodeTask, index: usize) {
+    let Some(image) = spec.pulling.pull.get(index).map(|image| image.as_str()) else { return };
+    let status = &results.status;
+    let has_landed = |row: &ImageRow| row.image == image && row.outcome != Outcome::Failed;
+    let is_measured = |other: &NodeTask| other.step == Step::Measure && other.kubelet.contains(&index);
+    let is_sound = status.images.iter().any(has_landed)
+        || results.progress.tasks.iter().any(is_measured)
+        || status.pulling.iter().any(|row| row.image == image && row.bytes_total > 0 && row.node != task.node);
+    if spec.requested_by.is_none() || is_sound {
+        return;
+    }
+    let failures = status.failures.iter().filter(|problem| problem.image == image && problem.reason.is_bad_image());
+    let opinions = failures.map(|problem| &problem.node).collect::<BTreeSet<_>>().len() as i64;
+    if task.trial_began.is_some() && opinions < OPINIONS && results.has_untaken_nodes {
+        results.progress.trials.insert(0, index);
+    } else if task.trial_began.is_some() || opinions >= OPINIONS.min(status.desired) {
+        results.progress.bad_image = Some(index);
+    }
+}

@@ -1,0 +1,179 @@
+//! The caches of what teams keep in their namespaces, and their watches.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{AppImages, LimitRange, ReferencedImages, Revision, RuntimeClass};
+use crate::api::{AppKind, ImageJob, ImagePull, Kind, Store};
+use crate::cluster::metrics::Metrics;
+use crate::cluster::{ApiClient, Budget, Cache, Cacheable, Cached, Query, Watch};
+
+// The most that one namespace may keep in each cache.
+const PULL_BYTES: usize = 4 << 20;
+const LIMIT_RANGE_BYTES: usize = 256 << 10;
+const APP_BYTES: usize = 6 << 20;
+const REVISION_KINDS: [Kind; 2] = [Kind::REPLICA_SET, Kind::CONTROLLER_REVISION];
+/// A watch stays for this long after its last use, since one clean is often followed by another.
+const LINGER: Duration = Duration::from_secs(120);
+
+/// The caches of ImagePulls, and of the objects that say where teams' pods go and which images they need.
+pub struct Tenants {
+    pub pulls: Arc<Cache<ImagePull>>,
+    pub limits: Arc<Cache<LimitRange>>,
+    pub runtime_classes: Arc<Cache<RuntimeClass>>,
+    /// In the order of [`AppKind::ALL`]. Like `revisions`, each is filled only while something needs it.
+    pub apps: [Cache<AppImages>; 5],
+    revisions: [Cache<Revision>; 2],
+    /// The plurals of the kinds that something needs.
+    needed: watch::Sender<BTreeSet<&'static str>>,
+    /// It is replaced with an empty one whenever a cache changes.
+    referenced: Arc<Mutex<Arc<OnceLock<ReferencedImages>>>>,
+}
+
+/// All of those caches at one moment.
+#[derive(Debug, Default)]
+pub struct TenantState {
+    pub pulls: Cached<ImagePull>,
+    pub limits: Arc<Store<LimitRange>>,
+    pub runtime_classes: Cached<RuntimeClass>,
+    pub apps: [Cached<AppImages>; 5],
+    pub revisions: [Cached<Revision>; 2],
+    /// Keeps what `keepReferenced` spares, which is the same for every node, and costly with many workloads.
+    pub known_references: Arc<OnceLock<ReferencedImages>>,
+}
+
+impl Tenants {
+    pub fn new(api: &ApiClient) -> Self {
+        fn cache<T: Cacheable>(kind: Kind, bytes: usize, footprint: fn(&T) -> usize) -> Cache<T> {
+            Cache::new(kind.plural).with_budget(Budget::new(bytes, footprint))
+        }
+        let tenants = Self {
+            pulls: cache(Kind::IMAGE_PULL, PULL_BYTES, pull_footprint).written_through(api, Kind::IMAGE_PULL),
+            limits: Arc::new(cache(Kind::LIMIT_RANGE, LIMIT_RANGE_BYTES, LimitRange::footprint)),
+            runtime_classes: Arc::new(Cache::new(Kind::RUNTIME_CLASS.plural)),
+            apps: AppKind::ALL.map(|app| cache(app.kind(), APP_BYTES, AppImages::footprint)),
+            revisions: REVISION_KINDS.map(|kind| cache(kind, APP_BYTES, Revision::footprint)),
+            needed: watch::Sender::default(),
+            referenced: Arc::default(),
+        };
+        tenants.apps.iter().for_each(|cache| tenants.forget_references_on_change(cache));
+        tenants.revisions.iter().for_each(|cache| tenants.forget_references_on_change(cache));
+        tenants
+    }
+
+    /// For each cache whose objects `keepReferenced` reads.
+    pub fn forget_references_on_change<T: Cacheable>(&self, cache: &Cache<T>) {
+        let referenced = self.referenced.clone();
+        cache.on_change(move |_| *referenced.lock() = Arc::default());
+    }
+
+    /// Starts and stops the watches of workloads. To be called when a job or an ImagePull has changed.
+    pub fn note_needs(&self, jobs: &Store<ImageJob>) {
+        let needed = needed_kinds(jobs, &self.pulls.all());
+        self.needed.send_if_modified(|old| std::mem::replace(old, needed) != *old);
+    }
+
+    pub fn state(&self) -> TenantState {
+        TenantState {
+            pulls: self.pulls.snapshot(),
+            limits: self.limits.all(),
+            runtime_classes: self.runtime_classes.snapshot(),
+            apps: self.apps.each_ref().map(Cache::snapshot),
+            revisions: self.revisions.each_ref().map(Cache::snapshot),
+            known_references: self.referenced.lock().clone(),
+        }
+    }
+
+    /// `makes_helpers` says whether this installation pulls for teams at all, and so may read the rules for their pods.
+    pub async fn run_watches(&self, makes_helpers: bool, api: &ApiClient, metrics: &Metrics) -> Infallible {
+        let mut watches = vec![run(&self.pulls, Kind::IMAGE_PULL, api, metrics).boxed_local()];
+        if makes_helpers {
+            watches.push(run(&self.limits, Kind::LIMIT_RANGE, api, metrics).boxed_local());
+            watches.push(run(&self.runtime_classes, Kind::RUNTIME_CLASS, api, metrics).boxed_local());
+        }
+        for (cache, app) in self.apps.iter().zip(AppKind::ALL) {
+            watches.push(self.run_while_needed(cache, app.kind(), api, metrics).boxed_local());
+        }
+        for (cache, kind) in self.revisions.iter().zip(REVISION_KINDS) {
+            watches.push(self.run_while_needed(cache, kind, api, metrics).boxed_local());
+        }
+        futures::future::select_all(watches).await.0
+    }
+
+    async fn run_while_needed<T: Cacheable>(
+        &self,
+        cache: &Cache<T>,
+        kind: Kind,
+        api: &ApiClient,
+        metrics: &Metrics,
+    ) -> Infallible {
+        let mut needed = self.needed.subscribe();
+        // It fails only if the sender is gone, and that is a field of `self`.
+        let mut until = async |is_needed| drop(needed.wait_for(|kinds| kinds.contains(kind.plural) == is_needed).await);
+        loop {
+            until(true).await;
+            let unused = async {
+                until(false).await;
+                while tokio::time::timeout(LINGER, until(true)).await.is_ok() {
+                    until(false).await;
+                }
+            };
+            tokio::select! {
+                never = run(cache, kind, api, metrics) => return never,
+                () = unused => {}
+            }
+            cache.forget();
+            metrics.forget_watch(kind.plural);
+        }
+    }
+}
+
+async fn run<T: Cacheable>(cache: &Cache<T>, kind: Kind, api: &ApiClient, metrics: &Metrics) -> Infallible {
+    Watch::new(cache, api, kind, Query::default(), metrics.watch(kind.plural)).run().await
+}
+
+fn needed_kinds(jobs: &Store<ImageJob>, pulls: &Store<ImagePull>) -> BTreeSet<&'static str> {
+    let keeps = |job: &ImageJob| !job.is_finished() && job.spec.as_ref().is_some_and(|it| it.removal.keep_referenced);
+    if jobs.values().any(|job| keeps(job)) {
+        return AppKind::ALL.map(AppKind::kind).into_iter().chain(REVISION_KINDS).map(|kind| kind.plural).collect();
+    }
+    pulls.values().filter_map(|pull| Some(pull.spec.workload.as_ref()?.kind.kind().plural)).collect()
+}
+
+/// Roughly how many bytes an ImagePull takes in a cache.
+fn pull_footprint(pull: &ImagePull) -> usize {
+    let (spec, status, progress) = (&pull.spec, &pull.status, &pull.status.progress);
+    // Each entry is counted at the most that the CRD allows, or that Stowage writes.
+    let entries = spec.node_selector.len() + spec.tolerations.len() + spec.image_pull_secrets.len();
+    let rows = 2 * spec.images.len() + status.images.len() + status.pulling.len() + 2 * status.failures.len();
+    let sets = [&progress.members, &progress.chosen, &progress.ready, &progress.failed];
+    size_of::<ImagePull>()
+        + pull.metadata.heap_bytes()
+        + 512 * (entries + rows + 2)
+        + sets.iter().map(|set| set.heap_bytes()).sum::<usize>()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::store;
+
+    #[test]
+    fn workloads_are_watched_only_while_a_job_or_an_image_pull_needs_them() {
+        let job = |spec, phase| store([json!({"metadata": {"name": "a"}, "spec": spec, "status": {"phase": phase}})]);
+        let pull = |spec| store([json!({"metadata": {"name": "a"}, "spec": spec})]);
+        let (keeping, plain) = (json!({"remove": ["*"], "keepReferenced": true}), pull(json!({"images": ["app"]})));
+        assert_eq!(needed_kinds(&job(&keeping, "Running"), &plain).len(), 7);
+        assert!(needed_kinds(&job(&keeping, "Completed"), &plain).is_empty());
+        let for_cron_job = pull(json!({"for": {"kind": "CronJob", "name": "nightly"}}));
+        assert_eq!(needed_kinds(&job(&json!({"remove": ["*"]}), "Running"), &for_cron_job), ["cronjobs"].into());
+    }
+}

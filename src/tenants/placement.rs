@@ -1,0 +1,160 @@
+//! Which nodes a pod could be scheduled to, given what admission adds to it. Pure.
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+
+use super::{Access, PodSet};
+use crate::api::{ControllerReference, HelperSpec, Labels, Owner, Store, Term, Toleration};
+use crate::nodes::{Node, Resources, has_labels, meets_a_term};
+
+/// A RuntimeClass, cut down to what it adds to the pods that name it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct RuntimeClass {
+    scheduling: Scheduling,
+    overhead: Overhead,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Scheduling {
+    node_selector: Labels,
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Overhead {
+    pod_fixed: Resources,
+}
+
+/// All that rules nodes out for a pod, as the scheduler would see it.
+#[derive(Clone, Debug)]
+pub struct PodPlacement<'a> {
+    pub selector: Vec<(&'a str, &'a str)>,
+    pub tolerations: Vec<Toleration>,
+    /// See [`extended_resource_tolerations`].
+    assumed_tolerations: Vec<Toleration>,
+    terms: &'a [Term],
+    node_name: &'a str,
+    pub requests: Resources,
+}
+
+impl<'a> PodPlacement<'a> {
+    pub fn of(pod_set: &'a PodSet, runtime_classes: &'a Store<RuntimeClass>) -> Self {
+        let mut placement = Self {
+            selector: pod_set.selector.iter().collect(),
+            tolerations: pod_set.tolerations.to_vec(),
+            assumed_tolerations: extended_resource_tolerations(pod_set),
+            terms: &pod_set.terms,
+            node_name: &pod_set.node_name,
+            requests: pod_set.requests(),
+        };
+        if let Some(class) = pod_set.runtime_class.as_deref().and_then(|name| runtime_classes.get(name)) {
+            placement.selector.extend(class.scheduling.node_selector.iter());
+            placement.tolerations.extend(class.scheduling.tolerations.iter().cloned());
+            placement.requests = placement.requests.merge(&class.overhead.pod_fixed, u64::saturating_add);
+        }
+        placement
+    }
+
+    /// A pod that names its node is held to the same rules, so that no helper gets past a taint by it.
+    pub fn allows(&self, node: &Node) -> bool {
+        (self.node_name.is_empty() || self.node_name == node.name)
+            && !node.cordoned
+            && node.skip_reason().is_none()
+            && has_labels(&node.labels, self.selector.iter().copied())
+            && meets_a_term(node, self.terms)
+            && self.requests.fit_in(&node.allocatable)
+            && !node
+                .taints
+                .iter()
+                .any(|taint| taint.repels(&self.tolerations) && taint.repels(&self.assumed_tolerations))
+    }
+
+    /// A helper carries the selector and the tolerations, so that admission rules judge it as they would the pod.
+    pub fn helper(&self, access: &Access, controller: Option<Owner>) -> HelperSpec {
+        let lasting = |toleration: &Toleration| Toleration { toleration_seconds: None, ..toleration.clone() };
+        HelperSpec {
+            service_account_name: access.account.to_string(),
+            image_pull_secrets: access.secrets.to_vec(),
+            node_selector: self.selector.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+            tolerations: self
+                .tolerations
+                .iter()
+                .chain(&self.assumed_tolerations)
+                .map(lasting)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
+            controller: controller.map(ControllerReference::from),
+        }
+    }
+}
+
+/// What the admission plugin ExtendedResourceToleration adds. No API says whether it is on. Where nodes are tainted
+/// with a resource's name it nearly always is, and elsewhere these tolerations change nothing.
+pub fn extended_resource_tolerations(pod_set: &PodSet) -> Vec<Toleration> {
+    let is_extended = |name: &&str| name.contains('/') && !name.contains("kubernetes.io/");
+    let toleration = |name: &str| Toleration {
+        key: name.to_owned(),
+        operator: "Exists".to_owned(),
+        effect: "NoSchedule".to_owned(),
+        ..Toleration::default()
+    };
+    pod_set.requests().iter().map(|(name, _)| name).filter(is_extended).map(toleration).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{from_json, store};
+
+    fn node(name: &str, taint: Option<&str>, gpus: u32) -> Node {
+        let taints: Vec<_> =
+            taint.iter().map(|key| json!({"key": key, "value": "x", "effect": "NoSchedule"})).collect();
+        from_json(json!({
+            "metadata": {"name": name, "labels": {"pool": name}},
+            "spec": {"taints": taints},
+            "status": {
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "allocatable": {"cpu": "4", "nvidia.com/gpu": gpus},
+            },
+        }))
+    }
+
+    #[test]
+    fn candidates_are_the_nodes_that_the_admitted_pod_could_use() {
+        let nodes = [node("plain", None, 0), node("gpu", Some("nvidia.com/gpu"), 8), node("kata", Some("sandbox"), 0)];
+        let classes = store([json!({
+            "metadata": {"name": "kata"},
+            "scheduling": {"nodeSelector": {"pool": "kata"}, "tolerations": [{"key": "sandbox", "operator": "Exists"}]},
+            "overhead": {"podFixed": {"cpu": "1"}},
+        })]);
+        let asking = |resources: Value| json!([{"image": "app", "resources": resources}]);
+        for (spec, expected) in [
+            (json!({}), &["plain"][..]),
+            (json!({"tolerations": [{"operator": "Exists"}]}), &["plain", "gpu", "kata"]),
+            (json!({"containers": asking(json!({"limits": {"nvidia.com/gpu": 1}}))}), &["gpu"]),
+            (json!({"initContainers": asking(json!({"limits": {"nvidia.com/gpu": 1}}))}), &["gpu"]),
+            (json!({"containers": asking(json!({"limits": {"nvidia.com/gpu": 9}}))}), &[]),
+            (json!({"runtimeClassName": "kata"}), &["kata"]),
+            (json!({"runtimeClassName": "kata", "containers": asking(json!({"requests": {"cpu": 4}}))}), &[]),
+            (json!({"runtimeClassName": "unknown"}), &["plain"]),
+            (
+                json!({"resourceClaims": [{"name": "a"}], "containers": asking(json!({"claims": [{"name": "a"}]}))}),
+                &["plain"],
+            ),
+            (json!({"nodeName": "plain"}), &["plain"]),
+            (json!({"nodeName": "gpu"}), &[]),
+        ] {
+            let pod_set: PodSet = from_json(json!({"template": {"spec": spec}}));
+            let placement = PodPlacement::of(&pod_set, &classes);
+            let allowed: Vec<_> = nodes.iter().filter(|node| placement.allows(node)).map(|node| &node.name).collect();
+            assert_eq!(allowed, expected, "{spec}");
+        }
+    }
+}
