@@ -8,7 +8,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 OUTPUT := $(or $(CARGO_TARGET_DIR),target)/$(TARGET)
 CHART := config/helm/stowage
 CLUSTER := tests/cluster/cluster
-SCRIPTS := .ci/run config/image/pack tests/bench/run tests/fixtures/eraser/scanner.sh $(filter-out %.md,$(wildcard tests/cluster/*))
+SCRIPTS := .ci/run config/image/pack config/samples/deploy.sh tests/bench/run tests/fixtures/eraser/scanner.sh $(filter-out %.md,$(wildcard tests/cluster/*))
 
 # Naming the target keeps static linking away from build scripts and macros.
 export CARGO_BUILD_TARGET := $(TARGET)

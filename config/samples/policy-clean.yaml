@@ -13,4 +13,5 @@ spec:
     targetDiskPercent: 60
     unusedFor: 72h
     keepNewest: 1
+    keepReferenced: true
     dryRun: true

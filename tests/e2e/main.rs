@@ -12,5 +12,6 @@ mod policy;
 mod share;
 #[path = "../support/mod.rs"]
 pub mod support;
+mod teams;
 mod upgrade;
 mod usage;

@@ -52,9 +52,14 @@ mod alone {
         undo(move || set(&rules))
     }
 
+    /// Those that are bound to the manager.
     fn roles() -> Vec<Value> {
         let roles = kubectl(&["get", "clusterroles,roles", "-A", "-l", "app.kubernetes.io/name=stowage", "-o", "json"]);
-        serde_json::from_str::<Value>(&roles).unwrap()["items"].items().to_vec()
+        let is_for_users = |role: &&Value| {
+            let name = role["metadata"]["name"].text();
+            name == "stowage-viewer" || name.starts_with("stowage-imagepulls-")
+        };
+        serde_json::from_str::<Value>(&roles).unwrap()["items"].items().iter().filter(|it| !is_for_users(it)).cloned().collect()
     }
 
     fn is_allowed(attributes: &Value) -> bool {
@@ -140,7 +145,7 @@ mod alone {
         let is_whole_suite = std::env::var_os("WHOLE_SUITE").is_some();
         let _values = helm_values(json!({"startupTaint": {"enabled": true}}));
         let (made, roles, mut shown) = (requests_made(), roles(), 0);
-        let kueue = roles.iter().find(|role| role["metadata"]["name"] == "stowage-kueue").unwrap();
+        let helpers = roles.iter().find(|role| role["metadata"]["name"] == "stowage-helpers").unwrap();
         for (role, permission) in roles.iter().flat_map(|role| permissions(role).into_iter().map(move |it| (role, it)))
         {
             let (resource, namespace) = (permission["resources"][0].text(), &role["metadata"]["namespace"]);
@@ -158,9 +163,9 @@ mod alone {
                 continue;
             }
             eventually(&format!("{what} to be allowed"), works);
-            // Kueue's role is optional, so no other may lean on it.
-            let leans = role != kueue && permissions(kueue).contains(&permission);
-            let _revoked = (revoke(role, &permission), leans.then(|| revoke(kueue, &permission)));
+            // The helpers' role is optional, so no other may lean on it.
+            let leans = role != helpers && permissions(helpers).contains(&permission);
+            let _revoked = (revoke(role, &permission), leans.then(|| revoke(helpers, &permission)));
             eventually(&format!("{what} to be refused"), || !works());
             shown += 1;
         }

@@ -9,6 +9,7 @@ mod sharing;
 mod slow_registry;
 pub mod stand_in;
 pub mod team;
+pub mod tenant;
 
 pub use api::*;
 pub use failing_registry::FailingRegistry;

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering;
 
-use super::stand_in::{BETA1, TEAMS, version};
+use super::stand_in::{BETA1, TEAMS, gate_as_the_webhook_would, is_real, version};
 use super::*;
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
+pub const PARKED: &str = "stowage.dev/parked";
 
 #[derive(Clone)]
 pub struct Setup {
@@ -88,16 +89,57 @@ impl Team {
 
     /// `change` gets the Job's spec.
     pub fn submit_with(&self, name: &str, image: &str, change: impl FnOnce(&mut Value)) -> Task {
+        self.submit_job(name, image, |job| change(&mut job["spec"]))
+    }
+
+    /// `change` gets the whole Job.
+    pub fn submit_job(&self, name: &str, image: &str, change: impl FnOnce(&mut Value)) -> Task {
         let pod = json!({"restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "containers": [{"name": "main", "image": image}]});
-        let mut spec = json!({"suspend": true, "parallelism": 1, "template": {"spec": pod}});
-        change(&mut spec);
-        let metadata =
-            json!({"name": name, "namespace": self.name, "labels": {"kueue.x-k8s.io/queue-name": "default"}});
-        let job = create(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}));
-        let found = until("the workload", || {
-            let mut workloads = list(version(), "Workload", &self.name, "").into_iter();
-            workloads.find(|it| it["metadata"]["ownerReferences"][0]["uid"] == job.uid.as_str()).ok_or("there is none")
-        });
+        let spec = json!({"suspend": true, "parallelism": 1, "template": {"spec": pod}});
+        let mut job = self.queued("batch/v1", "Job", name, spec);
+        change(&mut job);
+        self.task_of(create(job))
+    }
+
+    fn queued(&self, api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
+        let mut manifest = manifest_of(api_version, kind, &self.name, name, spec);
+        manifest["metadata"]["labels"] = json!({"kueue.x-k8s.io/queue-name": "default"});
+        manifest
+    }
+
+    /// A pod that Kueue queues itself. `change` gets its metadata.
+    pub fn submit_pod(&self, name: &str, image: &str, change: impl FnOnce(&mut Value)) -> Object {
+        let spec = json!({"terminationGracePeriodSeconds": 1, "containers": [{"name": "main", "image": image}]});
+        let mut pod = self.queued("v1", "Pod", name, spec);
+        change(&mut pod["metadata"]);
+        if !is_real() {
+            gate_as_the_webhook_would(&mut pod, None);
+        }
+        create(pod)
+    }
+
+    /// A Deployment or a StatefulSet.
+    pub fn serve(&self, kind: &str, name: &str, image: &str, replicas: u32) -> Object {
+        let pod = json!({"terminationGracePeriodSeconds": 1, "containers": [{"name": "main", "image": image}]});
+        let mut template = json!({"metadata": {"labels": {"app": name}}, "spec": pod});
+        if !is_real() {
+            gate_as_the_webhook_would(&mut template, Some(kind));
+        }
+        let mut spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template});
+        if kind == "StatefulSet" {
+            spec["serviceName"] = json!(name);
+        }
+        create(self.queued("apps/v1", kind, name, spec))
+    }
+
+    pub fn workloads(&self) -> Vec<Value> {
+        list(version(), "Workload", &self.name, "")
+    }
+
+    /// Waits for the Workload of a Job or a pod.
+    pub fn task_of(&self, job: Object) -> Task {
+        let is_its = |it: &Value| it["metadata"]["ownerReferences"].items().iter().any(|it| it["uid"] == job.uid.as_str());
+        let found = until("the workload", || self.workloads().into_iter().find(is_its).ok_or("there is none"));
         let workload = Object::named(version(), "Workload", &self.name, found["metadata"]["name"].text());
         Task { team: self.name.clone(), uid: found["metadata"]["uid"].text().to_owned(), job, workload }
     }
@@ -109,7 +151,11 @@ impl Team {
 
     /// Gives a node one unit of it.
     pub fn give_slot(&self, number: usize) -> Undo {
-        let (node, resource) = (node_object(node(number)), self.slot());
+        self.give_slot_to(node(number))
+    }
+
+    pub fn give_slot_to(&self, node: &str) -> Undo {
+        let (node, resource) = (node_object(node), self.slot());
         node.try_patch("/status", &json!({"status": {"capacity": {&resource: "1"}, "allocatable": {&resource: "1"}}}))
             .unwrap();
         undo(move || {
@@ -225,4 +271,8 @@ pub fn nodes_of(pods: &[Value]) -> Vec<&str> {
     let mut nodes: Vec<_> = pods.iter().map(|pod| pod["spec"]["nodeName"].text()).collect();
     nodes.sort_unstable();
     nodes
+}
+
+pub fn is_parked(workload: &Value) -> bool {
+    workload["spec"]["active"] == false && workload["metadata"]["annotations"][PARKED].is_string()
 }

@@ -82,7 +82,7 @@ fn kueue_can_go_and_come_back_as_v1beta1_with_no_restart() {
 
 #[test]
 fn a_stale_cache_is_reported_and_holds_a_workload_only_until_the_timeout() {
-    const STALE: &str = r#"stowage_cache_stale{resource="limitranges"} 1"#;
+    const STALE: &str = r#"stowage_cache_stale{resource="namespaces"} 1"#;
     let team = Team::new("stale", Setup { config: json!({"timeout": "5s", "onTimeout": "Retry"}), ..Setup::default() });
     let check = Object::named(version(), "AdmissionCheck", "", "stale");
     let role = || Object::named("rbac.authorization.k8s.io/v1", "ClusterRole", "", "stowage-kueue");
@@ -92,7 +92,7 @@ fn a_stale_cache_is_reported_and_holds_a_workload_only_until_the_timeout() {
         request("PATCH", &path, "application/merge-patch+json", &json!({"rules": rules})).unwrap();
     };
     let rules = role().get()["rules"].take();
-    set_rules(serde_json::from_str(&rules.to_string().replace("limitranges", "namespaces")).unwrap());
+    set_rules(serde_json::from_str(&rules.to_string().replace("namespaces", "endpoints")).unwrap());
     let restore = undo(move || set_rules(rules));
     // A watch that is open outlives its permission.
     restart_manager();
@@ -101,10 +101,10 @@ fn a_stale_cache_is_reported_and_holds_a_workload_only_until_the_timeout() {
     let removal = start_job("stale-remove", json!({"remove": [image], "nodeNames": [node(1)], "retries": 0}));
     let task = team.submit("task", &image);
     assert_eq!(task.until_admitted(), "CacheStale");
-    task.job.until_event(&["Warning CacheStale", "limitranges"]);
+    task.job.until_event(&["Warning CacheStale", "namespaces"]);
     let stale = check.until("the condition", |check| check.condition("CachesSynced")["reason"] == "CacheStale");
     assert!(holds(&stale, "Active") && manager_page("metrics").contains(STALE));
-    removal.until("removal to be refused", |job| job["status"].to_string().contains("cannot read limitranges"));
+    removal.until("removal to be refused", |job| job["status"].to_string().contains("cannot read namespaces"));
 
     drop(restore);
     check.until("the cache to recover", |check| check.condition("CachesSynced")["reason"] == "CachesCurrent");

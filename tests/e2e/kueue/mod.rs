@@ -2,6 +2,9 @@
 
 mod alone;
 mod check;
+mod owners;
+mod parking;
 mod placeholders;
+mod pools;
 mod tenants;
 mod verdicts;

@@ -22,7 +22,8 @@ pub fn waits_and_warms(name: &str) {
     assert_eq!(first.job.get()["spec"]["suspend"], true);
     gate.open();
     assert_eq!(first.until_admitted(), "ImagesPulled");
-    assert_eq!((holders(&image), pods_of(&first.uid)), (vec![2, 3], vec![]));
+    assert_eq!(holders(&image), [2, 3]);
+    first.until_no_pods();
     let pod = first.until_running().remove(0);
     Object::named("v1", "Pod", name, pod["metadata"]["name"].text()).until_event(&["already present on machine"]);
     first.job.until_event(&["ImagesPulled", "2 of 2 nodes ready"]);
@@ -37,18 +38,15 @@ pub fn waits_and_warms(name: &str) {
         (vec![], vec![2, 3], vec![2, 3])
     );
 
+    let creations = || {
+        let (of_pods, of_jobs) = (format!("create pods {name}-next"), format!("create imagejobs {name}-next"));
+        manager_writes().iter().filter(|it| it.starts_with(&of_pods) || it.starts_with(&of_jobs)).count()
+    };
+    eventually("the jobs to go", || tenant::jobs_of(name).is_empty());
+    let before = creations();
     drop(first);
     assert_eq!(next.until_admitted(), "ImagesPresent");
-    let creations = manager_requests().into_iter().filter(|it| {
-        it["verb"] == "create" && it["objectRef"]["namespace"] == name && it["objectRef"]["resource"] == "pods"
-    });
-    assert_eq!(
-        creations
-            .filter(|it| it["objectRef"]["name"].text().contains("next")
-                && it["objectRef"]["name"].text().contains("helper"))
-            .count(),
-        0
-    );
+    assert!(before > 0 && creations() == before);
     let is_counted = |line: &str| line.contains(r#"{state="Ready",reason="ImagesPresent"}"#) && !line.ends_with(" 0");
     eventually("the answer to be counted", || manager_page("metrics").lines().any(is_counted));
 }
@@ -72,12 +70,11 @@ pub fn typo_is_rejected(name: &str) {
     assert!(reported.elapsed() < Duration::from_secs(15));
     next.until_running();
 
-    typo.workload
-        .until("deactivation", |workload| workload["spec"]["active"] == false && !holds(workload, "QuotaReserved"));
-    assert!(reported.elapsed() > Duration::from_secs(25));
     assert!(typo.until_reason("Rejected").contains(&missing));
+    assert!(reported.elapsed() > Duration::from_secs(25));
+    typo.workload.until("it to stay inactive", |it| it["spec"]["active"] == false && !is_parked(it));
     typo.job.until_event(&["Warning Rejected", &missing, "delete workload"]);
-    assert!((2..=6).contains(&typo.evictions()), "{} evictions", typo.evictions());
+    assert_eq!(typo.evictions(), 1);
     typo.until_no_pods();
 
     sample_at(&missing, 0);
@@ -114,13 +111,13 @@ fn with_no_nodes_or_too_many_a_job_is_admitted_and_told_why() {
 
     let wide = Team::new(
         "wide",
-        Setup { config: json!({"maxNodes": 2, "warmAhead": 0}), nodes: &[1, 2, 3], quota: 2, held: true },
+        Setup { config: json!({"warmNodes": 2, "warmAhead": 0}), nodes: &[1, 2, 3], quota: 2, held: true },
     );
     let image = sample("wide/app:1");
     let task = wide.submit("wide", &image);
-    assert!(task.until_reason("TooManyCandidates").contains("3 nodes"));
+    assert!(task.until_reason("TooManyCandidates").contains("Warm on 2 of 3 candidates"));
     task.until_state("Ready");
-    assert!(holders(&image).len() <= 1, "the trial is on one node");
+    assert_eq!(holders(&image).len(), 2);
     task.let_through();
     task.until_running();
     let opted_out = wide.submit_with("out", "Not An Image", |spec| {

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::capture;
 use crate::eraser::{runs, scheduled_run};
 use crate::local_only;
-use crate::support::team::{IMAGES_READY, Setup, Task, Team};
+use crate::support::team::{IMAGES_READY, Setup, Task, Team, is_parked};
 use crate::support::*;
 
 /// Long enough to outlast the rest of the setup, and the upgrade.
@@ -103,9 +103,12 @@ impl BadImage {
     fn keeps_its_deadline(self, upgraded: Timestamp) {
         let workload = self.task.workload.until("the rejection", |workload| {
             workload.condition(IMAGES_READY)["reason"] == "Rejected"
-                && workload.condition("Evicted")["reason"] == "DeactivatedDueToAdmissionCheck"
+                && workload["spec"]["active"] == false
+                && !is_parked(workload)
         });
-        let rejected: Timestamp = workload.condition("Evicted")["lastTransitionTime"].text().parse().unwrap();
+        let query = format!("fieldSelector=involvedObject.uid={},reason=Rejected", workload["metadata"]["uid"].text());
+        let event = until("its Event", || list("v1", "Event", "grace", &query).pop().ok_or("there is none"));
+        let rejected: Timestamp = event["metadata"]["creationTimestamp"].text().parse().unwrap();
         assert!(upgraded < self.deadline, "the grace period was over before the upgrade");
         assert!(rejected >= self.deadline, "rejected at {rejected}, before {}", self.deadline);
         // A grace period that began again could not end before this.
