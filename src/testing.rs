@@ -1,5 +1,6 @@
 //! Small builders for unit tests.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -8,8 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::api::{Meta, Store};
-use crate::image::StoredImage;
+use crate::api::{Meta, NodeSet, Reason, Store};
+use crate::image::{Reference, StoredImage};
 use crate::nodes::Node;
 use crate::pods::{Container, Pod, State};
 
@@ -83,4 +84,60 @@ pub fn assert_pinned(name: &str, value: &impl Serialize) {
     insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
         insta::assert_snapshot!(name, serde_json::to_string_pretty(&json).unwrap());
     });
+}
+
+/// An ImageJob that a planner has asked for, whose nodes report as a test says.
+pub struct AskedJob {
+    pub manifest: Value,
+    /// By node: the cause of its failure, or `None` if it has the images.
+    reports: BTreeMap<String, Option<Reason>>,
+}
+
+impl AskedJob {
+    pub fn new(mut manifest: Value, now: i64) -> Self {
+        let metadata = &mut manifest["metadata"];
+        (metadata["uid"], metadata["creationTimestamp"]) =
+            (json!(format!("{}-{now}", metadata["name"])), json!(at(now)));
+        Self { manifest, reports: BTreeMap::new() }
+    }
+
+    pub fn name(&self) -> &str {
+        self.manifest["metadata"]["name"].as_str().unwrap()
+    }
+
+    pub fn nodes(&self) -> Vec<String> {
+        from_json(self.manifest["spec"]["nodeNames"].clone())
+    }
+
+    /// Ends the task of one node, or with `""` of all that have not ended. A failure is about the first image.
+    pub fn report(&mut self, node: &str, failure: Option<Reason>, now: i64) {
+        let (nodes, image) = (self.nodes(), self.manifest["spec"]["pull"][0].as_str().unwrap());
+        if self.reports.len() == nodes.len() {
+            return;
+        }
+        for name in nodes.iter().filter(|name| node.is_empty() || *name == node) {
+            self.reports.entry(name.clone()).or_insert(failure);
+        }
+        let image = image.parse::<Reference>().unwrap().to_string();
+        let problem = |node, reason: Reason| json!({"node": node, "image": image, "reason": reason, "message": "why"});
+        let failures: Vec<_> = self.reports.iter().filter_map(|(node, it)| Some(problem(node, (*it)?))).collect();
+        let ready: Vec<_> =
+            self.reports.iter().filter(|(_, it)| it.is_none()).map(|(it, _)| format!("uid-{it}")).collect();
+        let open = nodes.iter().filter(|node| !self.reports.contains_key(*node));
+        let tasks: Vec<_> = open.map(|node| json!({"node": node, "step": "KubeletPull"})).collect();
+        let mut status = json!({
+            "desired": nodes.len(), "succeeded": ready.len(), "failed": failures.len(), "failures": failures,
+            "readyNodes": ready.iter().map(String::as_str).collect::<NodeSet>(),
+        });
+        if tasks.is_empty() {
+            let is_bad = self.reports.values().all(|failure| failure.is_some_and(Reason::is_bad_image));
+            let reason = if is_bad { "BadImage" } else { "NodesFailed" };
+            (status["phase"], status["completionTime"]) =
+                (json!(if failures.is_empty() { "Completed" } else { "Failed" }), json!(at(now)));
+            status["conditions"] = json!([{"type": "Failed", "status": if failures.is_empty() { "False" } else { "True" }, "reason": reason}]);
+        } else {
+            (status["phase"], status["progress"]) = (json!("Running"), json!({"flights": tasks}));
+        }
+        self.manifest["status"] = status;
+    }
 }

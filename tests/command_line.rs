@@ -40,7 +40,9 @@ fn assert_one_sentence(outcome: Result<String, String>, words: &str) {
 #[test]
 fn a_missing_cluster_is_one_sentence() {
     let closed = kubeconfig(&listen());
-    for command in [&["pull", "app"][..], &["wait", "imagejob/a"], &["where", "app"], &["images"], &["clean"], &["doctor"]] {
+    for command in
+        [&["pull", "app"][..], &["wait", "imagejob/a"], &["where", "app"], &["images"], &["clean"], &["doctor"]]
+    {
         assert_one_sentence(stowage("", command), "no cluster is set up");
         assert_one_sentence(stowage(&closed, command), "cannot reach the cluster at http://127.0.0.1:");
     }
@@ -50,7 +52,9 @@ fn a_missing_cluster_is_one_sentence() {
 
 #[test]
 fn a_missing_crd_and_an_expired_login_are_one_sentence() {
-    for (status, words) in [("404 Not Found", "no imagepulls.stowage.dev: install"), ("401 Unauthorized", "log in again")] {
+    for (status, words) in
+        [("404 Not Found", "no imagepulls.stowage.dev: install"), ("401 Unauthorized", "log in again")]
+    {
         let server = listen();
         let config = kubeconfig(&server);
         std::thread::spawn(move || {

@@ -108,6 +108,9 @@ fn with_view<T>(kueue: &KueueState, nodes: usize, planner: impl Fn(&View<'_>) ->
         nodes: &store((0..nodes).map(|n| json!({"metadata": {"name": format!("node{n}")}, "status": ready}))),
         inventories: &Store::new(),
         pods: &Store::new(),
+        jobs: &Store::new(),
+        limit_ranges: &Store::new(),
+        runtime_classes: &Store::new(),
         recent: &RecentImages::default(),
         refusals: &Refusals::default(),
         settings: &Settings::default(),
@@ -264,10 +267,10 @@ fn counts_of_tries_at_the_integer_limit_do_not_overflow() {
     let mut workload = app_with([]);
     workload["status"]["conditions"].as_array_mut().unwrap().push(json!({
         "type": IMAGES_READY, "status": "False", "reason": "Timeout", "lastTransitionTime": Timestamp::UNIX_EPOCH,
-        "message": format!("Late [tries={}]", u32::MAX),
+        "message": format!("Late [timeouts={}]", u32::MAX),
     }));
     let planned = plan_app(&world([workload], json!({"timeout": "1s", "onTimeout": "Retry"})), 1, 5);
-    assert_eq!(planned.plan.status.unwrap().admission_checks[0].state, CheckState::Retry);
+    assert_eq!(planned.plan.status.unwrap().admission_checks[0].state, CheckState::Ready);
 }
 
 fn hostile_image() -> impl Strategy<Value = String> {

@@ -59,7 +59,12 @@ mod alone {
             let name = role["metadata"]["name"].text();
             name == "stowage-viewer" || name.starts_with("stowage-imagepulls-")
         };
-        serde_json::from_str::<Value>(&roles).unwrap()["items"].items().iter().filter(|it| !is_for_users(it)).cloned().collect()
+        serde_json::from_str::<Value>(&roles).unwrap()["items"]
+            .items()
+            .iter()
+            .filter(|it| !is_for_users(it))
+            .cloned()
+            .collect()
     }
 
     fn is_allowed(attributes: &Value) -> bool {

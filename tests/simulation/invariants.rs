@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use stowage::api::{ImageJob, ImageJobStatus, Kind, Meta, NodeImagePolicy, Phase, Reason, Store};
+use stowage::api::{ImageJob, ImageJobStatus, Kind, NodeImagePolicy, Phase, Reason, Store};
 use stowage::eraser::runs;
 use stowage::image::StoredImage;
 use stowage::kueue::{CheckState, Workload, WorkloadPhase};
@@ -42,14 +42,14 @@ struct Account {
 }
 
 impl Ledger {
-    pub fn note_work(&mut self, pod: &Meta, node: &str, what: &str) {
+    pub fn note_work(&mut self, pod: &Pod, node: &str, what: &str) {
         if let Some(account) = self.account_of(pod) {
             account.work.entry(node.to_owned()).or_default().insert(what.to_owned());
         }
     }
 
-    fn account_of(&mut self, pod: &Meta) -> Option<&mut Account> {
-        Some(self.jobs.entry(pod.owner_of_kind(Kind::IMAGE_JOB.name)?.uid.clone()).or_default())
+    fn account_of(&mut self, pod: &Pod) -> Option<&mut Account> {
+        Some(self.jobs.entry(pod.job()?.uid.to_owned()).or_default())
     }
 }
 
@@ -103,7 +103,7 @@ impl Sim {
             let is_undone = work.is_some_and(|images| images.contains(name));
             assert!(!is_undone, "no pull is undone: {name} left {node} while {} ran", job.metadata.name);
         }
-        self.ledger.account_of(&pod.metadata).unwrap().bytes_freed += image.bytes;
+        self.ledger.account_of(pod).unwrap().bytes_freed += image.bytes;
         self.count("images removed");
     }
 
@@ -148,7 +148,7 @@ impl Sim {
         let name = &pod.metadata.name;
         assert!(pod.metadata.controller().is_some(), "no orphan: {name} has no controller");
         self.check_node_limits(pod);
-        let Some(account) = self.ledger.account_of(&pod.metadata) else { return };
+        let Some(account) = self.ledger.account_of(pod) else { return };
         assert!(account.taken.contains(&pod.node), "limits hold: {name} is on a node that its job has not recorded");
         let is_working = |pod: &Pod| pod.role() == "worker" && !pod.has_ended() && !self.is_ownerless(&pod.metadata);
         let working = self.pods.truth.values().map(|it| &**it).chain([pod]).filter(|it| is_working(it)).count();
@@ -160,7 +160,7 @@ impl Sim {
         let others = self.pods.truth.values().filter(|it| it.node == pod.node && is_task(it) && is_task(pod));
         let others: Vec<_> = others.filter(|it| it.role() == "worker" || !it.metadata.is_deleting()).collect();
         let (name, limit) = (&pod.metadata.name, self.settings.max_tasks_per_node);
-        let is_urgent = |it: &Pod| it.role() == "helper" || it.metadata.labels.get("stowage.dev/urgent").is_some();
+        let is_urgent = |it: &Pod| it.metadata.labels.get("stowage.dev/urgent").is_some();
         let ordinary = others.iter().map(|it| &***it).chain([pod]).filter(|it| !is_urgent(it)).count();
         assert!(others.len() <= limit && ordinary <= limit, "limits hold: {name} is one task too many on {}", pod.node);
 
@@ -176,6 +176,10 @@ impl Sim {
 
     pub fn check_new_job(&mut self, job: &ImageJob) {
         let (name, is_scheduled) = (&job.metadata.name, runs::is_scheduled(job));
+        if job.request().is_some() {
+            // Nothing can own it, so `check_end` sees to it that it goes.
+            return self.count("jobs for workloads");
+        }
         assert!(is_scheduled || job.metadata.controller().is_some(), "no orphan: {name} has no controller");
         let overlaps = is_scheduled && self.jobs.truth.values().any(|it| runs::is_scheduled(it) && !it.is_finished());
         let is_repeat = !self.ledger.made.insert(name.clone()) && !self.is_ownerless(&job.metadata);
@@ -210,7 +214,15 @@ impl Sim {
             _ => false,
         };
         assert!(is_right, "no wrong Ready: {state:?} for {image} in pool {}: {}", reservation.pool, ours.message);
-        self.count(if state == CheckState::Ready { "Ready answers" } else { "Retry or Rejected answers" });
+        self.count(if state == CheckState::Ready { "Ready answers" } else { "Retry answers" });
+    }
+
+    /// Called before `spec.active` is set.
+    pub fn check_parking(&mut self, tenant: &Tenant, is_active: bool) {
+        assert!(tenant.image == MISSING, "no wrong parking: {} can be pulled", tenant.image);
+        assert!(tenant.stage != Stage::Admitted, "no wrong parking: the workload runs");
+        assert!(!is_active || tenant.is_parked(), "no wrong parking: it was not Stowage that deactivated the workload");
+        self.count(if tenant.is_parked() { "parked workloads released" } else { "workloads parked" });
     }
 
     pub fn check_admission(&mut self, tenant: &Tenant) {
@@ -225,10 +237,13 @@ impl Sim {
     pub fn check_answers(&self) {
         for (key, tenant) in &self.tenants {
             let (state, is_reserved) = (tenant.entry.state, tenant.stage == Stage::Reserved);
-            assert!(!is_reserved || state != CheckState::Pending, "everything ends: {key} has no answer");
+            assert!(
+                !is_reserved || tenant.is_inactive || state != CheckState::Pending,
+                "everything ends: {key} has no answer"
+            );
             let is_stale = match tenant.stage {
                 Stage::Reserved => tenant.answered != tenant.reservation,
-                Stage::Queued => state != CheckState::Pending && !tenant.is_rejected,
+                Stage::Queued => state != CheckState::Pending && !tenant.is_inactive,
                 Stage::Admitted | Stage::Leaving => false,
             };
             assert!(!is_stale, "no wrong Ready: {key} keeps {state:?} from an earlier reservation");
@@ -239,10 +254,12 @@ impl Sim {
         let ends = |holds: bool, what: &str| assert!(holds, "everything ends: {what}");
         for (name, job) in &self.jobs.truth {
             ends(job.is_finished(), &format!("{name} is not finished"));
+            assert!(job.request().is_none(), "no orphan: {name} is left");
             ends(!runs::is_held(job) || job.metadata.labels.get("eraser.sh/type").is_none(), "a run is never released");
         }
         for (key, tenant) in &self.tenants {
-            ends(tenant.stage == Stage::Admitted || tenant.is_rejected, &format!("{key} is {:?}", tenant.stage));
+            let is_rejected = tenant.is_inactive && !tenant.is_parked();
+            ends(tenant.stage == Stage::Admitted || is_rejected, &format!("{key} is {:?}", tenant.stage));
         }
         for check in self.checks.truth.values() {
             let conditions = &check.status.conditions;

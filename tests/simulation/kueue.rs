@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use stowage::api::{AdmissionCheck, ImageCheckConfig, Store};
 use stowage::controllers::workload::report::WorkloadStatus;
 use stowage::kueue::{
-    CHECK_PROGRESS, CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, KueueState, OurConditions, Version, Workload,
+    CHECK_PROGRESS, CONTROLLER_NAME, CheckEntry, CheckState, IMAGES_READY, KueueState, OurConditions,
+    PARKED_ANNOTATION, Version, Workload,
 };
 
 use crate::nodes::{APPS, MISSING};
@@ -43,7 +44,8 @@ pub struct Tenant {
     metadata: Value,
     pub image: &'static str,
     pub stage: Stage,
-    pub is_rejected: bool,
+    /// Whether `spec.active` is false. Such a workload is rejected, unless it is parked.
+    pub is_inactive: bool,
     pub reservation: Option<Reservation>,
     evictions: u32,
     pub entry: CheckEntry,
@@ -56,6 +58,10 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    pub fn is_parked(&self) -> bool {
+        self.metadata["annotations"][PARKED_ANNOTATION].is_string()
+    }
+
     fn workload(&self) -> Workload {
         let since = self.reservation.map(|it| it.since);
         let holds = [
@@ -71,7 +77,7 @@ impl Tenant {
             json!({"name": "main", "count": 2, "template": {"spec": {"containers": [{"image": self.image}]}}});
         let workload = decode(&json!({
             "metadata": self.metadata,
-            "spec": {"active": !self.is_rejected, "queueName": "local", "podSets": [pod_set]},
+            "spec": {"active": !self.is_inactive, "queueName": "local", "podSets": [pod_set]},
             "status": {
                 "conditions": conditions,
                 "admission": {"podSetAssignments": assignment},
@@ -211,6 +217,16 @@ impl Sim {
         self.tenants.insert(key.to_owned(), tenant);
     }
 
+    pub fn park_or_release(&mut self, key: &str, patch: &Value) {
+        let mut tenant = self.tenants[key].clone();
+        self.check_parking(&tenant, patch["spec"]["active"] == true);
+        tenant.is_inactive = patch["spec"]["active"] == false;
+        tenant.metadata["annotations"] = patch["metadata"]["annotations"].clone();
+        tenant.metadata["generation"] = json!(tenant.metadata["generation"].as_i64().unwrap() + 1);
+        stowage::api::strip_nulls(&mut tenant.metadata);
+        self.publish(key, tenant);
+    }
+
     pub fn next_requeue(&self) -> Option<i64> {
         let times = self.tenants.values().filter_map(|tenant| tenant.requeue_at).map(|time| time.as_millisecond());
         times.filter(|time| *time > self.clock).min()
@@ -223,11 +239,11 @@ impl Sim {
             let can_move = match tenant.stage {
                 Stage::Queued => {
                     has_quota
-                        && !tenant.is_rejected
+                        && !tenant.is_inactive
                         && matches!(tenant.entry.state, CheckState::Pending | CheckState::Ready)
                         && tenant.requeue_at.is_none_or(|time| time <= self.now())
                 }
-                Stage::Reserved => tenant.entry.state != CheckState::Pending,
+                Stage::Reserved => tenant.is_inactive || tenant.entry.state != CheckState::Pending,
                 Stage::Leaving => true,
                 Stage::Admitted => false,
             };
@@ -245,6 +261,7 @@ impl Sim {
                 (tenant.stage, tenant.reservation) = (Stage::Reserved, Some(Reservation { since, evictions, pool }));
             }
             (Stage::Leaving, _) => (tenant.stage, tenant.reservation) = (Stage::Queued, None),
+            _ if tenant.is_inactive => tenant.evict(),
             _ if self.mishap(3) => self.stop_queue(&mut tenant),
             // Another check is still open.
             (_, CheckState::Ready) if self.mishap(2) => return,
@@ -253,7 +270,7 @@ impl Sim {
                 tenant.stage = Stage::Admitted;
             }
             (_, state) => {
-                tenant.is_rejected = state == CheckState::Rejected;
+                tenant.is_inactive = state == CheckState::Rejected;
                 tenant.evict();
             }
         }

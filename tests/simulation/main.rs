@@ -23,7 +23,7 @@ use sim::{Sim, Tally};
 const SCHEDULES: u64 = 10_000;
 const FAILURES_SHOWN: usize = 10;
 /// An invariant holds trivially if what it guards never happens.
-const MUST_HAPPEN: [&str; 17] = [
+const MUST_HAPPEN: [&str; 20] = [
     "restarts",
     "lost requests",
     "lost replies",
@@ -36,7 +36,10 @@ const MUST_HAPPEN: [&str; 17] = [
     "jobs finished",
     "tasks that shared a node",
     "Ready answers",
-    "Retry or Rejected answers",
+    "Retry answers",
+    "jobs for workloads",
+    "workloads parked",
+    "parked workloads released",
     "answers left by Kueue",
     "taints lifted",
     "list runs",

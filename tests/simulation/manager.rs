@@ -29,9 +29,8 @@ impl Key {
     pub fn asker(&self) -> String {
         match self {
             Self::Job(name) => job::view::asker(name),
-            Self::Workload(key) => workload::triggers::asker(key),
             Self::Check(name) => check::view::asker(name),
-            Self::Policy(_) | Self::List(_) | Self::Schedule => String::new(),
+            Self::Workload(_) | Self::Policy(_) | Self::List(_) | Self::Schedule => String::new(),
         }
     }
 }

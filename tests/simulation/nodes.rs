@@ -217,14 +217,14 @@ impl Sim {
     }
 
     fn run_pull_pod(&mut self, pod: &mut Pod) {
-        let (holds, exited) = (pod.role() == "placeholder", self.exited(0, String::new()));
+        let (holds, exited, before) = (pod.role() == "placeholder", self.exited(0, String::new()), pod.clone());
         for (index, container) in pod.containers.iter_mut().enumerate() {
             if container.image == MISSING {
                 container.state = State::Waiting { reason: "ErrImagePull".to_owned(), message: "not found".to_owned() };
                 continue;
             }
             self.machines.get_mut(&*pod.node).unwrap().pull(&container.image);
-            self.ledger.note_work(&pod.metadata, &pod.node, &container.image);
+            self.ledger.note_work(&before, &pod.node, &container.image);
             container.has_image = true;
             container.state = if holds && index > 0 { State::Running } else { exited.clone() };
         }
@@ -274,7 +274,7 @@ impl Sim {
                 summary.image_faults.push(ImageFault { index: Some(index), image: image.to_owned(), fault });
             } else {
                 let is_new = self.machines.get_mut(&*pod.node).unwrap().pull(image);
-                self.ledger.note_work(&pod.metadata, &pod.node, image);
+                self.ledger.note_work(pod, &pod.node, image);
                 summary.bytes_pulled += if is_new { SIZE } else { 0 };
                 record.items.push(item(&stored(image), if is_new { Outcome::Pulled } else { Outcome::Present }, ""));
             }
@@ -300,6 +300,6 @@ impl Sim {
             record.summary.bytes_freed += image.bytes;
             record.items.push(item(image, Outcome::Removed, why));
         }
-        self.ledger.note_work(&pod.metadata, &pod.node, crate::invariants::REMOVAL);
+        self.ledger.note_work(pod, &pod.node, crate::invariants::REMOVAL);
     }
 }

@@ -7,6 +7,7 @@ use stowage::context::{Change, ClusterState};
 use stowage::controllers::{check, job, list, policy, schedule};
 use stowage::eraser::EraserState;
 use stowage::kueue::{KueueState, Staleness};
+use stowage::tenants::TenantState;
 
 use crate::manager::Key;
 use crate::sim::Sim;
@@ -35,6 +36,7 @@ impl Sim {
                 states: self.states.cached(),
                 exclusions: Vec::new(),
             },
+            tenants: TenantState::default(),
             kueue: KueueState {
                 checks: self.checks.cache.clone(),
                 configs: self.configs.cache.clone(),
@@ -103,7 +105,7 @@ impl Sim {
         // A schedule without Kueue runs as with `--kueue=false`.
         if !self.queues.flavors.is_empty() {
             keys.extend(check::view::triggers(change, state).into_iter().map(Key::Check));
-            keys.extend(manager.workloads.triggers(change, state, &manager.slots, now).into_iter().map(Key::Workload));
+            keys.extend(manager.workloads.triggers(change, state, now).into_iter().map(Key::Workload));
         }
         for key in keys {
             manager.due.insert(key, self.clock);

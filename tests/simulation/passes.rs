@@ -37,7 +37,13 @@ impl Sim {
     }
 
     fn read_reports(&mut self, state: &ClusterState, name: &str) -> Option<Pass> {
-        let (job, mut reports, mut pass) = (state.jobs.get(name)?, PodReports::default(), Pass::default());
+        let (mut reports, mut pass) = (PodReports::default(), Pass::default());
+        let strays = sends(job::cleanup::stray_helpers(state, name));
+        let Some(job) = state.jobs.get(name) else {
+            self.manager.slots.withdraw(&job::view::asker(name));
+            pass.chains.push(Chain::new([strays]));
+            return Some(pass);
+        };
         for log in job::view::logs_to_read(job, job::view::task_pods(state, job), &reports.landed, self.now()) {
             let uid = &log.pod.metadata.uid;
             let record = self.manager.logs.get(uid).cloned().unwrap_or_else(|| self.read_log(name, &log.pod));
@@ -46,7 +52,7 @@ impl Sim {
             }
             reports.add_record(&log, record);
         }
-        pass.chains.push(Chain::new([vec![Work::PlanJob(job.metadata.uid.clone(), Box::new(reports))]]));
+        pass.chains.push(Chain::new([strays, vec![Work::PlanJob(job.metadata.uid.clone(), Box::new(reports))]]));
         Some(pass)
     }
 
@@ -115,7 +121,9 @@ impl Sim {
             let from_caches = job::protection::on_node(&state, job, &node).unwrap();
             protection = Protection::Known(vec![bound.into_bound_pods_rule()]).and(from_caches);
         }
-        match builder.build(Inputs { protection, inventory: None, template: None, sizes: &BTreeMap::new() }, now) {
+        let (sizes, limit_ranges) = (&BTreeMap::new(), &state.tenants.limits);
+        let inputs = Inputs { protection, inventory: None, template: None, sizes, last_resort: None, limit_ranges };
+        match builder.build(inputs, now) {
             Ok(built) => {
                 if builder.needs_protection() {
                     self.note_protected(job, &node);
@@ -137,7 +145,7 @@ impl Sim {
     fn plan_workloads(&mut self, state: &ClusterState, key: &str) -> Pass {
         let (mut pass, now, manager) = (Pass::default(), self.now(), &mut self.manager);
         let view = workload::view::View::new(state, &manager.workloads.recent, &manager.refusals);
-        for planned in workload::plan::plan_key(&view, key, &mut manager.slots, now) {
+        for planned in workload::plan::plan_key(&view, key, now) {
             manager.workloads.recent.note_pulls(&planned.target.namespace, planned.pulled, now);
             pass.add(planned.plan, |status| Write::Status(planned.target, Status::Workload(status)));
         }

@@ -119,8 +119,20 @@ impl Sim {
                 // This cache takes in no replies.
                 return update(&mut self.states, &target, false, |state| state.data = decode(&patch["data"]));
             }
+            Effect::Patch(target, patch) if target.kind != Kind::IMAGE_JOB => {
+                if self.workloads.unchanged(&target).is_none() {
+                    return !self.workloads.truth.contains_key(&key_of(&target));
+                }
+                self.park_or_release(&key_of(&target), &patch);
+                self.workloads.reply(is_heard);
+            }
             Effect::Patch(target, mut patch) => {
                 let Some(job) = self.jobs.find(&target) else { return !self.jobs.truth.contains_key(&target.name) };
+                if let Some(annotations) = patch["metadata"].get("annotations") {
+                    self.jobs.edit(&target.name, |job| job.metadata.annotations = decode(annotations));
+                    self.jobs.reply(is_heard);
+                    return true;
+                }
                 let mut spec = serde_json::json!(job.spec);
                 spec.as_object_mut().unwrap().append(patch["spec"].as_object_mut().unwrap());
                 self.jobs.edit(&target.name, |job| {

@@ -170,7 +170,7 @@ impl Sim {
             Role::PullContainer | Role::Remover => &[0, 2, 3, 3],
             Role::Policy => &[0, 1, 3, 4, 4],
             Role::List => &[3, 5],
-            Role::Workload(_) => &[0, 2, 6, 7, 8, 8],
+            Role::Workload(_) => &[0, 2, 3, 6, 7, 8, 8],
             Role::Schedule => &[3, 9, 10],
         };
         self.pick(own)

@@ -138,7 +138,8 @@ impl Team {
 
     /// Waits for the Workload of a Job or a pod.
     pub fn task_of(&self, job: Object) -> Task {
-        let is_its = |it: &Value| it["metadata"]["ownerReferences"].items().iter().any(|it| it["uid"] == job.uid.as_str());
+        let is_its =
+            |it: &Value| it["metadata"]["ownerReferences"].items().iter().any(|it| it["uid"] == job.uid.as_str());
         let found = until("the workload", || self.workloads().into_iter().find(is_its).ok_or("there is none"));
         let workload = Object::named(version(), "Workload", &self.name, found["metadata"]["name"].text());
         Task { team: self.name.clone(), uid: found["metadata"]["uid"].text().to_owned(), job, workload }

@@ -70,7 +70,8 @@ impl Tenant {
     pub fn until_running(&self, deployment: &str, image: &str, replicas: usize) -> Vec<Value> {
         until("the pods to run", || {
             let pods = list("v1", "Pod", &self.name, &format!("labelSelector=app={deployment}"));
-            let runs = |pod: &Value| pod["status"]["phase"] == "Running" && pod["spec"]["containers"][0]["image"] == image;
+            let runs =
+                |pod: &Value| pod["status"]["phase"] == "Running" && pod["spec"]["containers"][0]["image"] == image;
             if pods.len() == replicas && pods.iter().all(runs) { Ok(pods) } else { Err(json!(pods)) }
         })
     }

@@ -255,6 +255,8 @@ mod tests {
                     reports: &reports,
                     refusals,
                     all_pods: &Default::default(),
+                    inventories: &Default::default(),
+                    references_warning: None,
                     settings,
                 },
                 &mut Default::default(),

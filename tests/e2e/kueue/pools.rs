@@ -48,14 +48,19 @@ mod alone {
         let (size, runs) = if is_real() { (6, 5) } else { (3, 1) };
         let _added: Vec<_> = (4..=size).map(|number| add_node(number, &[])).collect();
         let pool: Vec<_> = (1..=size).map(|number| format!("node{number}")).collect();
-        let team = Team::new("full", Setup { config: json!({"maxNodes": 2}), nodes: &[], quota: size as u32, ..Setup::default() });
+        let team = Team::new(
+            "full",
+            Setup { config: json!({"maxNodes": 2}), nodes: &[], quota: size as u32, ..Setup::default() },
+        );
         let _labels: Vec<_> = pool.iter().map(|node| (label(node, "full", "yes"), team.give_slot_to(node))).collect();
         let (resident, images) = (sample("full/resident:1"), (0..runs).map(|run| sample(&format!("full/next:{run}"))));
         let images: Vec<_> = images.collect();
         complete("full-resident", json!({"pull": [resident]}));
         let landed_warm = || {
             let page = manager_page("metrics");
-            page.lines().find_map(|line| line.strip_prefix("stowage_admitted_pods_total{node=\"warm\"} ")?.parse::<usize>().ok())
+            page.lines().find_map(|line| {
+                line.strip_prefix("stowage_admitted_pods_total{node=\"warm\"} ")?.parse::<usize>().ok()
+            })
         };
 
         let mut limits: Vec<_> = (0..size).map(|place| 30 + 20 * place).collect();

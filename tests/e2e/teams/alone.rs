@@ -7,7 +7,8 @@ use crate::local_only;
 fn a_node_that_joins_gets_the_image_and_one_that_is_too_full_for_teams_fails_no_release() {
     local_only!();
     let _values = helm_values(json!({"imagePull": {"maxDiskPercent": 50}}));
-    let (team, images) = (Tenant::new("joining"), ["joining/app:1", "joining/app:2"].map(|it| sample_at(&reference(it), 8)));
+    let (team, images) =
+        (Tenant::new("joining"), ["joining/app:1", "joining/app:2"].map(|it| sample_at(&reference(it), 8)));
     let pull = team.pull("app", json!({"images": [images[0]], "successPercent": 75}));
     until_true(&pull, "Ready");
     let _node = add_node(8, &["CLUSTER_NODE_DISK=600M"]);

@@ -13,7 +13,8 @@ use crate::support::*;
 #[track_caller]
 fn until_true(pull: &Object, kind: &str) -> Value {
     let holds = |it: &Value| {
-        it.condition(kind)["status"] == "True" && it.condition(kind)["observedGeneration"] == it["metadata"]["generation"]
+        it.condition(kind)["status"] == "True"
+            && it.condition(kind)["observedGeneration"] == it["metadata"]["generation"]
     };
     pull.until(kind, holds).condition(kind).clone()
 }

@@ -50,7 +50,10 @@ fn an_image_pull_waits_for_its_workload_follows_its_images_and_goes_after_its_tt
 
     pull.patch(json!({"spec": {"ttlSecondsAfterFinished": 0}}));
     pull.until_gone();
-    assert_says(&team.stowage(&["pull", &first, "--node-selector", "no=such", "--wait"]).unwrap(), &["matches no node"]);
+    assert_says(
+        &team.stowage(&["pull", &first, "--node-selector", "no=such", "--wait"]).unwrap(),
+        &["matches no node"],
+    );
 }
 
 #[test]

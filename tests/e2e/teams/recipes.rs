@@ -26,12 +26,14 @@ fn the_ci_step_changes_a_deployment_only_once_its_image_is_there() {
     let (team, [old, new]) = (Tenant::new("pipeline"), ["pipeline/web:1", "pipeline/web:2"].map(sample));
     let deployment = team.deploy("web", &old, 1, json!({}));
     let mut config: Value = serde_json::from_str(&kubectl(&["config", "view", "--raw", "-o", "json"])).unwrap();
-    (config["users"][0]["user"]["as"], config["contexts"][0]["context"]["namespace"]) = (json!("pipeline"), json!("pipeline"));
+    (config["users"][0]["user"]["as"], config["contexts"][0]["context"]["namespace"]) =
+        (json!("pipeline"), json!("pipeline"));
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
     let path = format!("PATH={}:{}", STOWAGE.strip_suffix("/stowage").unwrap(), env("PATH"));
     let kubeconfig = format!("KUBECONFIG={}", file.path().display());
-    let deploy = |image: &str| attempt("env", &[&path, &kubeconfig, "config/samples/deploy.sh", "web", "main", image], "");
+    let deploy =
+        |image: &str| attempt("env", &[&path, &kubeconfig, "config/samples/deploy.sh", "web", "main", image], "");
 
     assert_says(&deploy(&reference("pipeline/web:typo")).unwrap_err(), &["ImageNotFound"]);
     assert_eq!(deployment.get()["spec"]["template"]["spec"]["containers"][0]["image"], old);

@@ -103,8 +103,7 @@ impl Queued {
         let selector = json!({self.first()["metadata"]["namespace"].text(): "yes"});
         match self {
             Self::Job(job) if job["spec"]["suspend"] == true => {
-                let template =
-                    json!({"metadata": {"labels": {"kueue.x-k8s.io/podset": "main"}}, "spec": {"nodeSelector": selector}});
+                let template = json!({"metadata": {"labels": {"kueue.x-k8s.io/podset": "main"}}, "spec": {"nodeSelector": selector}});
                 let start = json!({"spec": {"suspend": false, "template": template}});
                 let _ = object_of(job, "batch/v1", "Job").try_patch("", &start);
             }
@@ -121,7 +120,9 @@ impl Queued {
     /// Pods that are still gated stay as they are.
     pub fn stop(&self) {
         match self {
-            Self::Job(job) => drop(object_of(job, "batch/v1", "Job").try_patch("", &json!({"spec": {"suspend": true}}))),
+            Self::Job(job) => {
+                drop(object_of(job, "batch/v1", "Job").try_patch("", &json!({"spec": {"suspend": true}})))
+            }
             Self::Pods(pods) => {
                 let started = pods.iter().filter(|pod| pod["spec"]["schedulingGates"].is_null());
                 started.for_each(|pod| object_of(pod, "v1", "Pod").delete("Background"));

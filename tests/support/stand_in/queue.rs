@@ -72,7 +72,8 @@ pub fn step(version: &str) {
         let quota: i64 =
             queue["spec"]["resourceGroups"][0]["flavors"][0]["resources"][0]["nominalQuota"].text().parse().unwrap();
         let mut free = quota - line.iter().filter(|it| is(it, "QuotaReserved")).map(|it| pods(it)).sum::<i64>();
-        let (is_held, is_strict) = (queue["spec"]["stopPolicy"] == "Hold", queue["spec"]["queueingStrategy"] == "StrictFIFO");
+        let (is_held, is_strict) =
+            (queue["spec"]["stopPolicy"] == "Hold", queue["spec"]["queueingStrategy"] == "StrictFIFO");
         let mut waiting_priority = None;
         for old in line {
             let Some(owner) = owners.iter().find(|owner| owner.has(old)) else { continue };
@@ -109,7 +110,8 @@ fn may_queue(workload: &Value) -> bool {
 
 fn reserve(workload: &mut Value, queue: &Value) {
     let name = &queue["metadata"]["name"];
-    let assign = |pod_set: &Value| json!({"name": pod_set["name"], "count": pod_set["count"], "flavors": {"pods": name}});
+    let assign =
+        |pod_set: &Value| json!({"name": pod_set["name"], "count": pod_set["count"], "flavors": {"pods": name}});
     let assignments: Value = workload["spec"]["podSets"].items().iter().map(assign).collect();
     workload["status"]["admission"] = json!({"clusterQueue": name, "podSetAssignments": assignments});
     if workload["status"]["admissionChecks"].is_null() {

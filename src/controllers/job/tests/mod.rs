@@ -17,11 +17,13 @@ use crate::pods::{Pod, State, WORKER};
 use crate::protect::Protection;
 use crate::protocol::{Fault, ImageFault, Item, Order, Record, Summary, Task};
 use crate::settings::Settings;
+use crate::tenants::LimitRange;
 use crate::testing::{at, exited, from_json, hash, node, nodes, pod_of, stored, waiting};
 
 mod harm;
 mod pinned;
 mod sharing;
+mod teams;
 mod truth;
 
 struct Bench {
@@ -55,7 +57,10 @@ impl Bench {
         let Self { job, nodes, pods, reports, refusals, settings, slots, now } = self;
         let all_pods = &pods.iter().map(|(name, pod)| (format!("/{name}"), Arc::new(pod.clone()))).collect();
         let owned = pods.iter().map(|(name, pod)| (name.as_str(), pod)).collect();
-        let out = plan(&View { job, nodes, pods: owned, reports, refusals, all_pods, settings }, slots, at(*now));
+        let (inventories, references_warning) = (&Store::new(), None);
+        let view =
+            View { job, nodes, pods: owned, reports, refusals, all_pods, inventories, references_warning, settings };
+        let out = plan(&view, slots, at(*now));
         assert!(
             out.metrics.failures.iter().all(|reason| reason.fails_a_node()),
             "{:?} has no series",
@@ -110,9 +115,7 @@ impl Bench {
     fn order(&self, task: &NodeTask, inventory: Option<ImageInventory>) -> Task {
         let Self { job, settings, .. } = self;
         let launch = PodBuilder { job, status: self.status(), task, node: &self.nodes[&task.node], settings };
-        let inputs =
-            Inputs { protection: Protection::Known(Vec::new()), inventory, template: None, sizes: &BTreeMap::new() };
-        let pod = launch.build(inputs, at(self.now)).unwrap().pod;
+        let pod = launch.build(Inputs { inventory, ..no_inputs() }, at(self.now)).unwrap().pod;
         Order::parse(&pod.metadata.annotations.unwrap()["stowage.dev/order"]).unwrap().task
     }
 
@@ -122,6 +125,20 @@ impl Bench {
 
     fn counts(&self) -> (Phase, i64, i64, i64) {
         (self.status().phase, self.status().succeeded, self.status().failed, self.status().skipped)
+    }
+}
+
+fn no_inputs() -> Inputs<'static> {
+    static SIZES: BTreeMap<usize, u64> = BTreeMap::new();
+    static LIMIT_RANGES: Store<LimitRange> = Store::new();
+    let protection = Protection::Known(Vec::new());
+    Inputs {
+        protection,
+        inventory: None,
+        template: None,
+        sizes: &SIZES,
+        last_resort: None,
+        limit_ranges: &LIMIT_RANGES,
     }
 }
 

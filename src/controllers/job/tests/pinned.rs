@@ -65,7 +65,7 @@ fn build(step: Step, scanner: &str, protect: Vec<Rule>) -> WorkerPod {
     }));
     let launch = PodBuilder { job: &bench.job, status: &status, task, node: &bench.nodes["n0"], settings: &settings() };
     let (protection, sizes) = (Protection::Known(protect), &[(0, 1 << 20)].into());
-    launch.build(Inputs { protection, inventory: None, template: Some(&template), sizes }, at(10)).unwrap()
+    launch.build(Inputs { protection, template: Some(&template), sizes, ..no_inputs() }, at(10)).unwrap()
 }
 
 #[test]
@@ -99,9 +99,8 @@ fn the_progress_and_the_worker_of_a_job_that_shares_and_pins() {
     let bench = Bench::new(json!({"pull": ["app:1", "a.io/db"], "pinnedBy": "warm"}), 1);
     let (task, node) = (&status.progress.as_ref().unwrap().tasks[0], &bench.nodes["n0"]);
     let settings = &Settings { endpoint: Some("the manager's".to_owned()), ..settings() };
-    let inputs =
-        Inputs { protection: Protection::Known(Vec::new()), inventory: None, template: None, sizes: &[].into() };
-    let pod = PodBuilder { job: &bench.job, status: &status, task, node, settings }.build(inputs, at(10)).unwrap().pod;
+    let pod =
+        PodBuilder { job: &bench.job, status: &status, task, node, settings }.build(no_inputs(), at(10)).unwrap().pod;
     assert_pinned("job-sharing", &json!([status.progress, pod]));
 }
 

@@ -1,4 +1,4 @@
-//! Helpers, and the answers that follow from them.
+//! The jobs that a reservation asks for, and the answers that follow from them.
 
 use super::*;
 use crate::cluster::Versions;
@@ -30,15 +30,30 @@ fn helps_exactly_the_nodes_that_the_pods_may_land_on() {
 }
 
 #[test]
-fn partial_admission_lowers_how_many_nodes_are_worth_it_and_a_quiet_trial_passes() {
-    let mut bench = Bench::new();
-    bench.config = json!({"maxNodes": 1});
-    bench.nodes.extend(nodes([node("gpu-3", &[("pool", "gpu")])]));
-    bench.set("status/admission/podSetAssignments/0/count", json!(1));
-    assert_eq!(bench.pass().len(), 1);
-    bench.now = 20;
-    bench.pass();
-    assert_eq!((bench.answer(), bench.pods.len()), (is(CheckState::Ready, "TooManyCandidates"), 0));
+fn candidates_are_the_nodes_that_the_pods_could_use_after_admission() {
+    let taint = |key: &str| from_json(json!([{"key": key, "effect": "NoSchedule"}]));
+    let container = |resources: Value| json!([{"image": "app:1", "resources": resources}]);
+    for (field, value, expected) in [
+        ("containers", container(json!({})), vec!["cpu-1"]),
+        ("containers", container(json!({"limits": {"a.io/gpu": "1"}})), vec!["gpu-1"]),
+        ("runtimeClassName", json!("sandbox"), vec!["gpu-2"]),
+        ("resourceClaims", json!([{"name": "gpu"}]), vec!["cpu-1", "gpu-1", "gpu-2"]),
+        ("nodeName", json!("gpu-1"), vec![]),
+    ] {
+        let mut bench = Bench::new();
+        let [gpu, sandbox] = ["gpu-1", "gpu-2"].map(|name| (*bench.nodes[name]).clone());
+        let allocatable = from_json(json!({"a.io/gpu": "1"}));
+        bench.nodes.extend(nodes([
+            Node { taints: taint("a.io/gpu"), allocatable, ..gpu },
+            Node { taints: taint("sandbox"), ..sandbox },
+        ]));
+        let scheduling =
+            json!({"nodeSelector": {"pool": "gpu"}, "tolerations": [{"key": "sandbox", "operator": "Exists"}]});
+        bench.runtime_classes.push(json!({"metadata": {"name": "sandbox"}, "scheduling": scheduling}));
+        bench.set("status/admission/podSetAssignments/0/flavors", json!({}));
+        bench.set(&format!("spec/podSets/0/template/spec/{field}"), value);
+        assert_eq!(bench.helped_nodes(), expected, "{field}");
+    }
 }
 
 #[test]
@@ -50,18 +65,11 @@ fn a_helper_is_controlled_by_whatever_owns_the_workload() {
         (owner("Workload", true), json!("Job")),
         (json!([]), Value::Null),
     ] {
-        let mut bench = Bench::new();
+        let mut bench = Bench { now: 5, ..Bench::new() };
         bench.workloads.push(queued("parent", 0));
         bench.set("metadata/ownerReferences", owners);
-        let references = bench.pass()[0]["metadata"]["ownerReferences"].take();
-        assert_eq!(
-            (&references[0]["kind"], &references[0]["controller"], &references[1]["kind"]),
-            (&json!("Workload"), &Value::Null, &expected)
-        );
-        assert_eq!(
-            (references[1]["controller"] == true, &references[1]["blockOwnerDeletion"]),
-            (!expected.is_null(), &Value::Null)
-        );
+        let request = bench.pass()[0]["spec"]["requestedBy"].take();
+        assert_eq!((&request["kind"], &request["controller"]["kind"]), (&json!("Workload"), &expected));
     }
 }
 
@@ -69,58 +77,67 @@ fn a_helper_is_controlled_by_whatever_owns_the_workload() {
 fn two_checks_of_ours_get_one_answer_and_a_second_reservation_in_the_same_second_gets_its_own() {
     let mut bench = Bench::new();
     bench.add_check(json!({"name": "more-images", "state": "Pending"}));
-    bench.pass();
-    bench.report("", &exited(0, ""));
-    bench.pass();
-    assert!(
-        bench.world().workloads["team/app"].checks.iter().all(|entry| entry.state == CheckState::Ready)
-            && bench.pods.is_empty()
-    );
+    bench.pull(PULLED);
+    assert!(bench.world().workloads["team/app"].checks.iter().all(|entry| entry.state == CheckState::Ready));
     bench.reserve("cpu");
     bench.set("status/admissionChecks/0/state", json!("Ready"));
     assert_eq!((bench.helped_nodes(), bench.answer()), (vec!["cpu-1".to_owned()], is(CheckState::Pending, "Pulling")));
 }
 
 #[test]
-fn later_tries_hold_quota_briefly_on_v1beta2_and_back_off_on_v1beta1() {
-    let mut bench = Bench::new();
-    for hold in [0, 10, 20, 25, 25] {
-        bench.fail_with(MISSING);
-        assert_eq!(bench.answer().0 == CheckState::Pending, hold > 0);
-        bench.now += hold;
+fn a_timeout_is_retried_at_once_on_v1beta2_and_after_a_pause_on_v1beta1() {
+    for version in [Version::Beta1, Version::Beta2] {
+        let mut bench = Bench { version, config: json!({"timeout": "60s", "onTimeout": "Retry"}), ..Bench::new() };
+        for pause in [10, 20, 40] {
+            bench.pass();
+            bench.now += 60;
+            bench.pass();
+            let requeue = json!((version == Version::Beta1).then(|| at(bench.now + pause)));
+            let found = (bench.answer(), &bench.workloads[0]["status"]["requeueState"]["requeueAt"]);
+            assert_eq!(found, (is(CheckState::Retry, "Timeout"), &requeue));
+            bench.reserve("gpu");
+        }
+        bench.now += 60;
         bench.pass();
-        assert_eq!(
-            (bench.answer(), &bench.workloads[0]["status"]["requeueState"]),
-            (is(CheckState::Retry, "BadImage"), &json!({}))
-        );
-        bench.reserve("gpu");
+        assert_eq!(bench.answer(), is(CheckState::Ready, "Timeout"));
     }
-    let mut bench = Bench { version: Version::Beta1, ..Bench::new() };
-    for pause in [10, 20, 40, 60, 60, 60, 50] {
-        bench.fail_with(MISSING);
-        bench.now += pause;
-        assert_eq!(bench.workloads[0]["status"]["requeueState"]["requeueAt"], json!(at(bench.now)));
-        bench.reserve("gpu");
-    }
-    bench.fail_with(MISSING);
-    assert_eq!(bench.answer(), is(CheckState::Rejected, "Rejected"));
-    bench.reserve("gpu");
-    bench.fail_with(MISSING);
-    assert_eq!(bench.answer(), is(CheckState::Retry, "BadImage"), "a reactivated workload has a new grace");
 }
 
 #[test]
 fn one_nodes_trouble_rejects_nothing() {
-    for message in [MISSING, "no match for platform in manifest: not found"] {
+    for failure in [MISSING, Some(Reason::NoPlatformMatch), Some(Reason::DiskFull)] {
         let mut bench = Bench { config: json!({"badImageGrace": "0s"}), ..Bench::new() };
         bench.pass();
-        bench.report("gpu-1", &waiting("ErrImagePull", message));
+        bench.report("gpu-1", failure);
         bench.pass();
         assert_eq!(bench.answer(), is(CheckState::Pending, "Pulling"));
-        bench.report("gpu-2", &exited(0, ""));
+        bench.report("gpu-2", PULLED);
         bench.pass();
         assert_eq!(bench.answer(), is(CheckState::Ready, "NodeLeftCold"));
     }
+}
+
+#[test]
+fn a_registry_that_fails_is_asked_again_after_a_pause() {
+    let mut bench = Bench::new();
+    bench.pull(Some(Reason::PullFailed));
+    bench.now = 9;
+    assert!(bench.pass().is_empty() && bench.message().contains("is being tried again"));
+    bench.now = 10;
+    bench.pull(PULLED);
+    assert_eq!(bench.answer(), is(CheckState::Ready, "ImagesPulled"));
+}
+
+#[test]
+fn the_condition_has_the_bytes_and_the_entry_that_makes_events_does_not() {
+    let mut bench = Bench::new();
+    bench.pass();
+    bench.report("gpu-1", PULLED);
+    bench.jobs[0].manifest["status"]["pulling"] =
+        json!([{"node": "gpu-2", "image": "app:1", "bytesDone": 1 << 20, "bytesTotal": 4 << 20}]);
+    bench.pass();
+    assert_eq!(bench.message(), "1 of 2 nodes ready; pulling 1.0Mi/4.0Mi");
+    assert_eq!(bench.workloads[0]["status"]["admissionChecks"][0]["message"], "1 of 2 nodes ready");
 }
 
 #[test]
@@ -129,7 +146,7 @@ fn some_workloads_always_end_in_ready() {
     slice.set("metadata/annotations", json!({"kueue.x-k8s.io/workload-slice-replacement-for": "team/old"}));
     let mut admitted = Bench { config: json!({"badImageGrace": "0s", "onBadImage": "Admit"}), ..Bench::new() };
     for bench in [&mut slice, &mut admitted] {
-        bench.fail_with(&format!("{} {MISSING}", "x".repeat(40_000)));
+        bench.pull(MISSING);
         assert_eq!(bench.answer(), is(CheckState::Ready, "BadImage"));
     }
     let mut remote = Bench::new();
@@ -143,7 +160,7 @@ fn some_workloads_always_end_in_ready() {
         "status/admissionChecks/1",
         json!({"name": "provision", "state": "Ready", "lastTransitionTime": at(5000)}),
     );
-    assert_eq!(provisioned.pass().len(), 2);
+    assert_eq!(provisioned.helped_nodes().len(), 2);
     provisioned.now += 60;
     provisioned.pass();
     assert_eq!(provisioned.answer(), is(CheckState::Ready, "Timeout"));
@@ -158,27 +175,7 @@ fn a_removal_overrides_the_nodes_status() {
 }
 
 #[test]
-fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
-    let mut bench = Bench::new();
-    bench.limits = json!([{"type": "Container", "min": {"cpu": "50m"}, "maxLimitRequestRatio": {"memory": "2"}}]);
-    let resources = bench.pass()[0]["spec"]["containers"][0]["resources"].take();
-    assert_eq!(
-        resources,
-        json!({"requests": {"cpu": "50m", "memory": "32Mi"}, "limits": {"cpu": "100m", "memory": "32Mi"}})
-    );
-    bench
-        .pods
-        .values_mut()
-        .for_each(|pod| Arc::make_mut(pod).containers[0].state = waiting("ErrImagePull", "unauthorized"));
-    assert!(bench.pass().iter().all(|pod| pod["spec"]["initContainers"].is_null()));
-    assert_eq!((bench.pass().len(), bench.pods.len()), (0, 2));
-    bench.report("", &exited(128, ""));
-    bench.pass();
-    assert_eq!(bench.answer(), is(CheckState::Ready, "ImagesPulled"));
-}
-
-#[test]
-fn the_largest_workload_gets_one_helper_a_node_and_with_one_image_more_gets_none() {
+fn the_largest_workload_gets_one_job_and_with_one_image_more_gets_none() {
     let with_images = |count: usize| {
         let container = |n: usize| json!({"image": format!("{:0>500}:{}", "g", n % count)});
         let containers = |set: usize| (10 * set..10 * set + 10).map(container).collect::<Value>();
@@ -188,9 +185,9 @@ fn the_largest_workload_gets_one_helper_a_node_and_with_one_image_more_gets_none
         bench
     };
     let mut bench = with_images(100);
-    let sizes: Vec<_> = bench.pass().iter().map(|pod| pod["spec"]["containers"].as_array().unwrap().len()).collect();
+    let sizes: Vec<_> = bench.pass().iter().map(|job| job["spec"]["pull"].as_array().unwrap().len()).collect();
     assert_eq!(sizes, [100]);
-    bench.fail_with(MISSING);
+    bench.pull(MISSING);
     assert!(bench.workloads[0]["status"]["admissionChecks"][0]["message"].as_str().unwrap().len() <= 1000);
 
     let mut bench = with_images(101);
@@ -200,11 +197,11 @@ fn the_largest_workload_gets_one_helper_a_node_and_with_one_image_more_gets_none
 }
 
 #[test]
-fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_warmers() {
+fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_jobs() {
     let (old, mut namesake): (Workload, Workload) = (from_json(queued("app", 0)), from_json(queued("app", 0)));
     let is_woken = |new: Option<&Workload>| {
         let change = Change::Workload(&Versions { old: Some(&old), new });
-        let keys = Memory::default().triggers(&change, &Default::default(), &Default::default(), at(0));
+        let keys = Memory::default().triggers(&change, &Default::default(), at(0));
         keys.contains(&"team/app".to_owned())
     };
     assert!(!is_woken(Some(&namesake)));
@@ -213,18 +210,16 @@ fn a_workload_that_goes_while_it_is_queued_gets_a_pass_to_delete_its_warmers() {
 }
 
 #[test]
-fn helpers_name_an_image_as_the_workload_does() {
-    assert_eq!(Bench::new().pass()[0]["spec"]["containers"][0]["image"], "app:1");
+fn a_job_names_an_image_as_the_workload_does() {
+    assert_eq!(Bench::new().pass()[0]["spec"]["pull"], json!(["app:1"]));
 }
 
 #[test]
 fn progress_is_kept_apart_from_the_message_and_is_still_read_from_the_end_of_one() {
     let mut bench = Bench::new();
-    bench.fail_with(MISSING);
+    bench.pull(MISSING);
     let stored = bench.world().workloads["team/app"].ours.clone().unwrap();
-    assert!(
-        stored.check_progress.message.contains(" tries=1 since=") && !stored.images_ready.message.contains("tries")
-    );
+    assert!(stored.check_progress.message.contains(" since=") && !stored.images_ready.message.contains("since="));
 
     let conditions = bench.workloads[0]["status"]["conditions"].as_array_mut().unwrap();
     conditions.retain(|condition| condition["type"] != CHECK_PROGRESS);

@@ -11,8 +11,8 @@ fn placeholders_ask_for_what_the_pods_will_and_one_that_is_preempted_returns() {
         "initContainers": [{"image": "init:1", "resources": {"requests": {"cpu": "3"}}}],
     });
     bench.set("spec/podSets/0/template/spec", spec);
-    assert_eq!(bench.pass()[0]["metadata"]["labels"]["stowage.dev/role"], "helper");
-    bench.report("", &exited(0, ""));
+    assert_eq!(bench.helped_nodes().len(), 1, "a trial comes first");
+    bench.report("", PULLED);
     let placeholders = bench.pass();
     let spec = &placeholders[1]["spec"];
     assert_eq!(spec["containers"][0]["resources"], json!({"requests": {"cpu": "3"}, "limits": {"cpu": "3"}}));
@@ -25,7 +25,7 @@ fn placeholders_ask_for_what_the_pods_will_and_one_that_is_preempted_returns() {
 
     bench.pods.values_mut().for_each(|pod| Arc::make_mut(pod).gated = true);
     assert_eq!((bench.pass().len(), bench.pods.len()), (0, 0));
-    assert_eq!(bench.helped_nodes().len(), 1, "helpers take over for the node that the trial left cold");
+    assert_eq!(bench.helped_nodes().len(), 1, "a job takes over for the node that the trial left cold");
 }
 
 #[test]

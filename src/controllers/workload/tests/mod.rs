@@ -3,9 +3,12 @@
 mod answers;
 mod gangs;
 mod limits;
+mod owners;
+mod parking;
 mod pinned;
 mod queues;
 mod stale;
+mod wide;
 
 use std::sync::Arc;
 
@@ -16,25 +19,30 @@ use super::presence::RecentImages;
 use super::report::{FinalAnswer, WorkloadPlan};
 use super::view::View;
 use super::warming;
-use crate::api::Store;
-use crate::cluster::{Effect, Refusals};
+use crate::api::{Kind, Reason, Store};
+use crate::cluster::{Child, Effect, Refusals};
 use crate::image::Fingerprint;
 use crate::kueue::{
     CHECK_PROGRESS, CONTROLLER_NAME, CheckState, IMAGES_READY, KueueState, MULTI_KUEUE, PROVISIONING, Staleness,
     Version, Workload,
 };
 use crate::nodes::{InventorySummary, Node};
-use crate::pods::{Pod, State};
+use crate::pods::Pod;
 use crate::settings::Settings;
-use crate::testing::{at, exited, from_json, node, nodes, store, waiting};
+use crate::testing::{AskedJob, at, from_json, node, nodes, store};
 
-const MISSING: &str = "a.io/app:1: not found";
+const MISSING: Option<Reason> = Some(Reason::ImageNotFound);
+const PULLED: Option<Reason> = None;
 
 struct Bench {
     workloads: Vec<Value>,
     config: Value,
     queue: Value,
-    limits: Value,
+    /// The pods and StatefulSets that Kueue manages.
+    queued_pods: Vec<Value>,
+    stateful_sets: Vec<Value>,
+    runtime_classes: Vec<Value>,
+    jobs: Vec<AskedJob>,
     version: Version,
     stale: Option<Staleness>,
     nodes: Store<Node>,
@@ -51,7 +59,7 @@ fn condition(kind: &str, time: i64) -> Value {
 fn queued(name: &str, priority: i32) -> Value {
     let pod_set =
         json!({"name": "main", "count": 2, "template": {"spec": {"containers": [{"image": format!("{name}:1")}]}}});
-    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": "job", "controller": true, "blockOwnerDeletion": true});
+    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": name, "controller": true, "blockOwnerDeletion": true});
     json!({
         "metadata": {"name": name, "namespace": "team", "uid": name, "generation": 1, "ownerReferences": [owner]},
         "spec": {"queueName": "local", "priority": priority, "podSets": [pod_set]},
@@ -70,7 +78,10 @@ impl Bench {
             workloads: vec![queued("app", 0)],
             config: json!({}),
             queue: json!({"namespaceSelector": {}, "resourceGroups": groups, "admissionChecks": ["images"]}),
-            limits: json!([]),
+            queued_pods: Vec::new(),
+            stateful_sets: Vec::new(),
+            runtime_classes: Vec::new(),
+            jobs: Vec::new(),
             version: Version::Beta2,
             stale: None,
             nodes: nodes([gpu("gpu-1"), gpu("gpu-2"), node("cpu-1", &[("pool", "cpu")])]),
@@ -130,22 +141,25 @@ impl Bench {
             local_queues: Arc::new(store([in_team("local", json!({"clusterQueue": "main"}))])),
             flavors: Arc::new(store([named("gpu", gpu), named("cpu", json!({"nodeLabels": {"pool": "cpu"}}))])),
             namespaces: Arc::new(store([named("team", json!({}))])),
-            limits: Arc::new(store([in_team("limits", json!({"limits": self.limits}))])),
+            queued_pods: Arc::new(store(self.queued_pods.clone())),
+            job_pods: Arc::default(),
+            stateful_sets: Arc::new(store(self.stateful_sets.clone())),
         }
     }
 
-    /// Plans, and carries the plans out. Returns the manifests of the pods that were made.
+    /// Plans, and carries the plans out. Returns the manifests of the jobs and pods that were made.
     fn run(&mut self, planner: impl Fn(&View<'_>) -> Vec<WorkloadPlan>) -> Vec<Value> {
-        let (kueue, inventories, refusals, settings) =
-            (&self.world(), &Store::new(), &Refusals::default(), &self.settings);
         let plans = planner(&View {
-            kueue,
+            kueue: &self.world(),
             nodes: &self.nodes,
-            inventories,
+            inventories: &Store::new(),
             pods: &self.pods,
+            jobs: &store(self.jobs.iter().map(|job| job.manifest.clone())),
+            limit_ranges: &Store::new(),
+            runtime_classes: &store(self.runtime_classes.clone()),
             recent: &self.recent,
-            refusals,
-            settings,
+            refusals: &Refusals::default(),
+            settings: &self.settings,
         });
         let mut created = Vec::new();
         for WorkloadPlan { target, plan, pulled, answer } in plans {
@@ -153,36 +167,56 @@ impl Bench {
             assert!(answer.is_none_or(has_series), "{answer:?} has no series");
             self.recent.note_pulls("team", pulled, at(self.now));
             if let Some(new) = plan.status {
-                let status = &mut self
-                    .workloads
-                    .iter_mut()
-                    .find(|it| it["metadata"]["name"] == target.name.as_str())
-                    .unwrap()["status"];
+                let status = &mut self.workload(&target.name)["status"];
                 for (list, key) in [("conditions", "type"), ("admissionChecks", "name")] {
                     let ours = json!(new)[list].as_array().cloned().unwrap_or_default();
-                    let others = status[list]
-                        .as_array()
-                        .into_iter()
-                        .flatten()
-                        .filter(|old| ours.iter().all(|new| new[key] != old[key]));
+                    let old = status[list].as_array().into_iter().flatten();
+                    let others = old.filter(|old| ours.iter().all(|new| new[key] != old[key]));
                     status[list] = ours.iter().chain(others).cloned().collect();
                 }
                 status["requeueState"] = new.requeue_state.map_or(json!({}), |requeue| json!(requeue));
             }
-            for effect in plan.before.into_iter().chain(plan.effects) {
-                match effect {
-                    Effect::Create(pod) => {
-                        let mut pod = json!(pod);
-                        pod["metadata"]["creationTimestamp"] = json!(at(self.now));
-                        self.pods.extend(store([pod.clone()]));
-                        created.push(pod);
-                    }
-                    Effect::ForceDelete(target) => drop(self.pods.remove(&format!("team/{}", target.name))),
-                    _ => {}
-                }
-            }
+            created.extend(plan.before.into_iter().chain(plan.effects).filter_map(|effect| self.carry_out(effect)));
         }
         created
+    }
+
+    fn workload(&mut self, name: &str) -> &mut Value {
+        self.workloads.iter_mut().find(|it| it["metadata"]["name"] == name).unwrap()
+    }
+
+    /// Returns the manifest of what it has created.
+    fn carry_out(&mut self, effect: Effect) -> Option<Value> {
+        match effect {
+            Effect::Create(Child::Job(job)) => {
+                let job = AskedJob::new(json!(job), self.now);
+                let manifest = self.jobs.iter().all(|it| it.name() != job.name()).then(|| job.manifest.clone())?;
+                self.jobs.push(job);
+                return Some(manifest);
+            }
+            Effect::Create(pod) => {
+                let mut pod = json!(pod);
+                pod["metadata"]["creationTimestamp"] = json!(at(self.now));
+                self.pods.extend(store([pod.clone()]));
+                return Some(pod);
+            }
+            Effect::Delete(target) => self.jobs.retain(|job| job.name() != target.name),
+            Effect::ForceDelete(target) => drop(self.pods.remove(&format!("team/{}", target.name))),
+            Effect::Patch(target, mut patch) if target.kind == Kind::IMAGE_JOB => {
+                let job = self.jobs.iter_mut().find(|job| job.name() == target.name).unwrap();
+                job.manifest["metadata"]["annotations"] = patch["metadata"]["annotations"].take();
+            }
+            Effect::Patch(target, mut patch) => {
+                crate::api::strip_nulls(&mut patch);
+                let workload = self.workload(&target.name);
+                workload["metadata"]["annotations"] = patch["metadata"]["annotations"].take();
+                workload["spec"]["active"] = patch["spec"]["active"].take();
+                // Kueue takes the quota of a workload that is deactivated.
+                workload["status"]["conditions"].as_array_mut().unwrap().retain(|it| it["type"] != "QuotaReserved");
+            }
+            _ => {}
+        }
+        None
     }
 
     fn pass(&mut self) -> Vec<Value> {
@@ -190,33 +224,44 @@ impl Bench {
         self.run(|view| vec![plan(view, "team/app", now)])
     }
 
+    /// For each node of each new job, the workload's name and the node's.
     fn warm(&mut self) -> Vec<String> {
         let now = at(self.now);
-        let describe = |pod: &Value| {
-            format!("{} {}", pod["metadata"]["labels"]["stowage.dev/workload"], pod["spec"]["nodeName"])
-                .replace('"', "")
+        let jobs = self.run(|view| warming::plan(view, now));
+        let describe = |job: &Value| {
+            let name = job["spec"]["requestedBy"]["name"].as_str().unwrap();
+            nodes_of(job).iter().map(|node| format!("{name} {node}")).collect::<Vec<_>>()
         };
-        self.run(|view| warming::plan(view, now)).iter().map(describe).collect()
+        jobs.iter().flat_map(describe).collect()
     }
 
     fn helped_nodes(&mut self) -> Vec<String> {
-        self.pass().iter().map(|pod| pod["spec"]["nodeName"].as_str().unwrap().to_owned()).collect()
+        self.pass().iter().flat_map(nodes_of).collect()
     }
 
-    /// The kubelet's report on every pod of a node, or with `""`, of all nodes.
-    fn report(&mut self, node: &str, state: &State) {
-        for pod in self.pods.values_mut().filter(|pod| node.is_empty() || pod.node == node) {
-            for container in Arc::make_mut(pod).containers.iter_mut().filter(|it| it.name.contains("pull")) {
-                (container.state, container.has_image) = (state.clone(), matches!(state, State::Exited { .. }));
-            }
+    /// Ends the task of every job on a node, or with `""`, on all nodes.
+    fn report(&mut self, node: &str, failure: Option<Reason>) {
+        self.jobs.iter_mut().for_each(|job| job.report(node, failure, self.now));
+    }
+
+    /// Asks for jobs, lets them end, and plans again.
+    fn pull(&mut self, failure: Option<Reason>) {
+        self.pass();
+        self.report("", failure);
+        self.pass();
+    }
+
+    fn message(&self) -> String {
+        self.world().workloads["team/app"].images_ready().unwrap().message.clone()
+    }
+
+    fn standing(&self) -> Standing {
+        match (self.workloads[0]["spec"]["active"] != false, self.world().workloads["team/app"].parking.is_some()) {
+            (true, false) => Standing::Active,
+            (false, true) => Standing::Parked,
+            (false, false) => Standing::Rejected,
+            (true, true) => panic!("an active workload is marked as parked"),
         }
-    }
-
-    /// Makes pods, lets them fail, and plans again.
-    fn fail_with(&mut self, message: &str) {
-        self.pass();
-        self.report("", &waiting("ErrImagePull", message));
-        self.pass();
     }
 
     fn answer(&self) -> (CheckState, String) {
@@ -230,4 +275,15 @@ impl Bench {
 
 fn is(state: CheckState, reason: &str) -> (CheckState, String) {
     (state, reason.to_owned())
+}
+
+#[derive(Debug, PartialEq)]
+enum Standing {
+    Active,
+    Parked,
+    Rejected,
+}
+
+fn nodes_of(job: &Value) -> Vec<String> {
+    from_json(job["spec"]["nodeNames"].clone())
 }

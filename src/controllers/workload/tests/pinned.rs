@@ -1,4 +1,4 @@
-//! A workload's pods and their names. A manager of the next release must recognise those that it finds.
+//! A workload's jobs and pods, and their names. A manager of the next release must recognise those that it finds.
 
 use super::*;
 use crate::testing::assert_pinned;
@@ -25,20 +25,8 @@ fn bench() -> Bench {
 }
 
 #[test]
-fn a_helper_and_then_one_without_stowages_image() {
-    let mut bench = bench();
-    assert_pinned("workload-helper", &bench.pass());
-    for pod in bench.pods.values_mut().map(Arc::make_mut) {
-        pod.containers[0].state = waiting("ErrImagePull", "denied");
-    }
-    assert_pinned("workload-bare-helper", &bench.pass());
-}
-
-#[test]
-fn a_warmer() {
-    let mut bench = bench();
-    bench.set("status", json!({}));
-    assert_pinned("workload-warmer", &bench.run(|view| warming::plan(view, at(0))));
+fn a_job() {
+    assert_pinned("workload-job", &bench().pass());
 }
 
 #[test]

@@ -22,22 +22,47 @@ fn warms_the_front_of_an_open_queue_on_the_flavors_that_use_the_check() {
 }
 
 #[test]
-fn warming_takes_idle_nodes_one_pull_at_a_time_and_only_once() {
+fn warming_happens_once_reports_a_failure_and_protects_what_it_pulled() {
     let mut bench = Bench { config: json!({"warmAhead": 2}), ..Bench::new() };
     bench.workloads.extend([queued("first", 2), queued("second", 1)]);
-    bench.pass();
-    assert_eq!(bench.warm(), ["first cpu-1"]);
-    bench.workloads[2]["spec"]["priority"] = json!(3);
-    assert!(bench.warm().is_empty());
-    bench.report("", &exited(0, ""));
-    assert_eq!(bench.warm(), ["second cpu-1", "second gpu-1", "second gpu-2"]);
-    bench.report("", &waiting("ErrImagePull", MISSING));
+    assert_eq!((bench.warm().len(), bench.warm().len()), (6, 0));
+    bench.jobs[0].report("", PULLED, 0);
+    bench.jobs[1].report("", MISSING, 0);
     bench.warm();
-    assert!(bench.world().workloads["team/second"].images_ready().unwrap().reason == "WarmingFailed");
+    bench.now = 10;
+    assert!(bench.warm().is_empty() && bench.warm().is_empty());
+    let reason = |key: &str| bench.world().workloads[key].images_ready().unwrap().reason.clone();
+    assert_eq!(["team/first", "team/second"].map(reason), ["Warmed", "WarmingFailed"]);
     assert!(bench.workloads[2]["status"]["admissionChecks"].as_array().unwrap().is_empty());
-    assert!(bench.warm().iter().all(|pod| pod.starts_with("first")));
 
     let rule = bench.world().protection();
     let covers = |name| rule.covers(&crate::testing::stored(1, &[name]));
     assert_eq!(["app:1", "first:1", "other:1"].map(covers), [true, true, false]);
+}
+
+#[test]
+fn a_pull_that_began_in_the_queue_goes_on_and_becomes_urgent_with_the_quota() {
+    let mut bench = Bench::new();
+    bench.set("status", json!({}));
+    bench.warm();
+    bench.reserve("gpu");
+    assert!(bench.pass().is_empty());
+    assert_eq!(bench.jobs[0].manifest["metadata"]["annotations"]["stowage.dev/urgent"], "true");
+}
+
+#[test]
+fn a_workload_that_cannot_be_admitted_takes_no_turn() {
+    let refused = |reason| json!([{"type": "QuotaReserved", "status": "False", "reason": reason, "message": ""}]);
+    for (path, value) in [
+        ("spec/podSets/0/count", json!(500)),
+        ("spec/active", json!(false)),
+        ("status/conditions", refused("OnHold")),
+        ("status/conditions", refused("AdmissionGated")),
+    ] {
+        let mut bench = Bench { workloads: vec![queued("app", 9), queued("next", 0)], ..Bench::new() };
+        bench.queue["resourceGroups"][0]["flavors"] =
+            json!([{"name": "cpu", "resources": [{"name": "pods", "nominalQuota": "10"}]}]);
+        bench.set(path, value.clone());
+        assert_eq!(bench.warm(), ["next cpu-1"], "{value}");
+    }
 }

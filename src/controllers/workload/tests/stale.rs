@@ -29,9 +29,10 @@ fn a_workload_is_told_why_it_waits_and_is_let_through_at_the_timeout() {
     bench.now = next_wake(&mut bench);
     assert_eq!((bench.now, bench.answer()), (15, is(CheckState::Pending, "Pulling")));
     bench.now = next_wake(&mut bench);
-    assert_eq!((bench.now, bench.answer(), bench.pods.len()), (60, is(CheckState::Pending, "CacheStale"), 2));
+    assert_eq!((bench.now, bench.answer(), bench.jobs.len()), (60, is(CheckState::Pending, "CacheStale"), 1));
     bench.pass();
-    assert_eq!((bench.answer(), bench.pods.len()), (is(CheckState::Ready, "CacheStale"), 0));
+    bench.pass();
+    assert_eq!((bench.answer(), bench.jobs.len()), (is(CheckState::Ready, "CacheStale"), 0));
     assert!(bench.workloads[0].to_string().contains("cannot read limitranges: forbidden"));
 }
 
@@ -41,7 +42,7 @@ fn the_check_resumes_when_the_cache_recovers() {
     bench.workloads.push(queued("next", 0));
     assert!(bench.pass().is_empty() && bench.warm().is_empty());
     bench.stale = None;
-    assert_eq!((bench.pass().len(), bench.answer()), (2, is(CheckState::Pending, "Pulling")));
+    assert_eq!((bench.helped_nodes().len(), bench.answer()), (2, is(CheckState::Pending, "Pulling")));
 }
 
 #[test]
