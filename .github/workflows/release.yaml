@@ -2,7 +2,9 @@
 #   NAME:VERSION                          the image, for both architectures
 #   NAME:VERSION-amd64, -arm64            its parts
 #   NAME/charts/stowage:VERSION           the chart, with image.repository set to NAME
-#   a GitHub release                      the image archives, the chart and SHA256SUMS
+#   a GitHub release                      the image archives, the chart, the command line, its krew manifest, an SBOM,
+#                                         and SHA256SUMS
+# The images, the chart and SHA256SUMS are signed with this workflow's identity. SECURITY.md says how to verify them.
 name: Release
 
 on:
@@ -117,12 +119,80 @@ jobs:
           path: dist/*.tar
           if-no-files-found: error
 
+  command-line:
+    needs: chart
+    strategy:
+      matrix:
+        include:
+          - {os: linux, arch: amd64, runner: ubuntu-24.04, flags: -C target-feature=+crt-static}
+          - {os: linux, arch: arm64, runner: ubuntu-24.04-arm, flags: -C target-feature=+crt-static}
+          - {os: darwin, arch: amd64, runner: macos-15-intel, flags: ""}
+          - {os: darwin, arch: arm64, runner: macos-15, flags: ""}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    permissions:
+      contents: read
+    env:
+      RUSTUP_TOOLCHAIN: "1.95"
+      RUSTFLAGS: ${{ matrix.flags }}
+      VERSION: ${{ needs.chart.outputs.version }}
+      PLATFORM: ${{ matrix.os }}-${{ matrix.arch }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+
+      - name: Build and pack it
+        run: |
+          rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
+          target=$(rustc --print host-tuple)
+          cargo build --locked --release --target "$target"
+          cp "target/$target/release/stowage" .
+          ./stowage --version | grep -Fx "stowage $VERSION"
+          mkdir dist
+          tar -czf "dist/stowage-$VERSION-$PLATFORM.tar.gz" stowage LICENSE
+
+      - uses: actions/upload-artifact@v7
+        with:
+          name: command-line-${{ matrix.os }}-${{ matrix.arch }}
+          path: dist/*.tar.gz
+          if-no-files-found: error
+
+  sbom:
+    needs: chart
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    permissions:
+      contents: read
+    env:
+      RUSTUP_TOOLCHAIN: "1.95"
+      VERSION: ${{ needs.chart.outputs.version }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+
+      # The image holds the binary alone, so the crates are all that there is to list.
+      - name: List the crates
+        run: |
+          rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
+          cargo install --locked cargo-cyclonedx --version '^0.5'
+          cargo cyclonedx --format json --target all --spec-version 1.5
+          mv stowage.cdx.json "stowage-$VERSION.cdx.json"
+
+      - uses: actions/upload-artifact@v7
+        with:
+          name: sbom
+          path: "*.cdx.json"
+          if-no-files-found: error
+
   push:
-    needs: [chart, image]
+    needs: [chart, image, command-line, sbom]
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     permissions:
       packages: write
+      id-token: write
     env:
       VERSION: ${{ needs.chart.outputs.version }}
       IMAGE: ${{ needs.chart.outputs.image }}
@@ -153,12 +223,15 @@ jobs:
           jq --arg digest "sha256:$digest" --argjson size "$(wc -c <index)" \
             '{schemaVersion, manifests: [{mediaType, $digest, $size}]}' index >layout/index.json
 
+      - uses: sigstore/cosign-installer@v4.0.0
+
       - name: Log in
         env:
           TOKEN: ${{ github.token }}
         run: |
           skopeo login "${IMAGE%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
           helm registry login "${IMAGE%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
+          cosign login "${IMAGE%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
 
       # The chart goes last, so that it never names an image that is not there.
       - name: Push the images and the chart
@@ -170,13 +243,27 @@ jobs:
           copy oci:layout "docker://$IMAGE:$VERSION"
           helm push "dist/stowage-$VERSION.tgz" "oci://$IMAGE/charts"
 
+      - name: Sign them, and attach the SBOM
+        run: |
+          by_digest() { echo "$1@sha256:$(skopeo inspect --raw "docker://$1:$VERSION" | sha256sum | cut -c1-64)"; }
+          cosign sign --yes --recursive "$(by_digest "$IMAGE")"
+          cosign attest --yes --type cyclonedx --predicate "dist/stowage-$VERSION.cdx.json" "$(by_digest "$IMAGE")"
+          cosign sign --yes "$(by_digest "$IMAGE/charts/stowage")"
+
   release:
     needs: [chart, push]
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     permissions:
       contents: write
+      id-token: write
     steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+
+      - uses: sigstore/cosign-installer@v4.0.0
+
       - uses: actions/download-artifact@v8
         with:
           path: dist
@@ -189,14 +276,16 @@ jobs:
           VERSION: ${{ needs.chart.outputs.version }}
           IMAGE: ${{ needs.chart.outputs.image }}
         run: |
-          (cd dist && sha256sum stowage-* >SHA256SUMS)
+          config/krew/manifest "$VERSION" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" dist >dist/stowage.yaml
+          (cd dist && sha256sum stowage* >SHA256SUMS)
+          cosign sign-blob --yes --bundle dist/SHA256SUMS.sigstore.json dist/SHA256SUMS
           cat >notes.md <<EOF
           \`\`\`sh
           helm install stowage oci://$IMAGE/charts/stowage --version $VERSION -n stowage-system --create-namespace
           \`\`\`
 
           The image is \`$IMAGE:$VERSION\`, for linux/amd64 and linux/arm64.
-          The \`.tar\` files are the same images as OCI archives.
+          The \`.tar\` files are the same images as OCI archives, and the \`.tar.gz\` files are the command line.
           EOF
           flags=()
           [[ $VERSION != *-* ]] || flags+=(--prerelease)

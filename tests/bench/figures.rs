@@ -29,7 +29,11 @@ impl Series {
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ((least, most), digits) = (self.range(), f.precision().unwrap_or(2));
-        write!(f, "{:.digits$} ({least:.digits$}–{most:.digits$})", self.median())
+        write!(f, "{:.digits$}", self.median())?;
+        match self.0.len() {
+            1 => f.write_str(" (1 run)"),
+            runs => write!(f, " ({least:.digits$}–{most:.digits$}, {runs} runs)"),
+        }
     }
 }
 
@@ -52,7 +56,7 @@ pub enum Goal {
     AtLeast(f64),
 }
 
-/// Markdown, printed as it grows so that a long run shows its progress, and kept in `dist/bench`.
+/// Markdown, printed as it grows so that a long run shows its progress. It is kept in `dist/bench` once it is whole.
 pub struct Page {
     name: &'static str,
     text: String,
@@ -87,6 +91,13 @@ impl Page {
     fn line(&mut self, line: &str) {
         report(line);
         self.text.extend([line, "\n"]);
-        std::fs::write(format!("{FOLDER}/{}.md", self.name), &self.text).unwrap();
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            std::fs::write(format!("{FOLDER}/{}.md", self.name), format!("{}\n", self.text)).unwrap();
+        }
     }
 }

@@ -12,6 +12,7 @@ mod parts {
     mod remove;
     mod scale;
     mod share;
+    mod teams;
 }
 mod runtime;
 mod simulated {

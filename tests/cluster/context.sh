@@ -8,6 +8,7 @@
   declare -ra PUSH_OPTIONS=("--dest-tls-verify=${CLUSTER_REGISTRY_TLS:-true}") DRIVER_PACKAGES=()
 }
 
+check_host() { :; }
 driver_tools() { :; }
 nodes_have_own_disks() { false; }
 inside() { "$@"; }

@@ -3,7 +3,7 @@
 #
 # Nodes of the local and kind drivers know these names:
 #   public.test, docker.io, ghcr.io, registry.k8s.io   one open registry
-#   private.test       wants the password below
+#   private.test, registry.example.com   wants the password below
 #   cloud.test         the same registry; the kubelets have its password, as with a cloud's credential provider
 #   gate0.test ... gate7.test   ports 5010 to 5017, where a test may listen (local driver)
 #   slow0.test ... slow5.test   ports 5020 to 5025, where a test may put a slow way to the open registry (local driver)
@@ -31,7 +31,7 @@ mirror_with_upstream() {
 mirrors() {
   local name
   for name in "$2" public.test docker.io ghcr.io registry.k8s.io; do mirror "$1" "$name" "$2"; done
-  for name in "$3" private.test cloud.test; do mirror "$1" "$name" "$3"; done
+  for name in "$3" private.test registry.example.com cloud.test; do mirror "$1" "$name" "$3"; done
 }
 
 write_htpasswd() { echo "$HTPASSWD" >"$1"; }
@@ -47,7 +47,7 @@ copy_image() {
   local -a options=("${PUSH_OPTIONS[@]}")
   local target=$PUSH_OPEN/${2#"$REGISTRY"/}
   case $2 in
-    private.test/* | cloud.test/* | mirrored.test/* | dead-mirror.test/* | slow-cloud?.test/*)
+    private.test/* | registry.example.com/* | cloud.test/* | mirrored.test/* | dead-mirror.test/* | slow-cloud?.test/*)
       target=$PUSH_PRIVATE/${2#*/}; options+=(--dest-creds "$LOGIN") ;;
     gate?.test/* | slow?.test/* | docker.io/* | ghcr.io/*) target=$PUSH_OPEN/${2#*/} ;;
   esac

@@ -7,6 +7,7 @@
   declare -ra PUSH_OPTIONS=(--dest-tls-verify=false) DRIVER_PACKAGES=()
 }
 
+check_host() { :; }
 driver_tools() { :; }
 nodes_have_own_disks() { false; }
 inside() { "$@"; }
@@ -15,7 +16,7 @@ on_node() { docker exec -i "$@"; }
 up() {
   local -i count=${1:-3} i
   { has kind && docker info >/dev/null 2>&1; } ||
-    die "install kind and start Docker; or run as root on a host with cgroup v1; or set CLUSTER_CONTEXT"
+    die "install kind and start Docker, or set CLUSTER_CONTEXT"
   install_tools
   down
   mkdir -p "$DIR/log"

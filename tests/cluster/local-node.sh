@@ -2,22 +2,8 @@
 # A node of the local driver: a kubelet and a containerd in namespaces of their own. Only node1 pulls one image at a
 # time, so that a test can stall a pull on the others without stalling every test.
 
-# The directories of this process's own cgroups, one for each mounted hierarchy.
-own_cgroups() {
-  local controllers path
-  while IFS=: read -r _ controllers path; do
-    controllers=${controllers#name=}
-    [ -z "$controllers" ] || [ ! -d "/sys/fs/cgroup/$controllers" ] || echo "/sys/fs/cgroup/$controllers${path%/}"
-  done </proc/self/cgroup
-}
-
 role_node() {
-  local node=node$1 parent child
-  for parent in $(own_cgroups); do
-    child=$parent/$NAME-$node; mkdir -p "$child"; echo "$child" >>"$DIR/cgroups-$node"
-    [ ! -f "$parent/cpuset.cpus" ] || for f in cpuset.cpus cpuset.mems; do cat "$parent/$f" >"$child/$f"; done
-    echo 0 >"$child/cgroup.procs"
-  done
+  enter_node_cgroups "node$1"
   exec unshare --cgroup "$SELF" role_node_inner "$1"
 }
 
@@ -71,20 +57,16 @@ E
   cat <<E
 restrict_oom_score_adj = true
 disable_hugetlb_controller = true
+disable_apparmor = true
 [plugins."io.containerd.internal.v1.opt"]
 path = "/var/lib/containerd-opt"
 E
 }
 
 role_node_inner() {
-  local i=$1 node=node$1 root=$DIR/node$1 hierarchies h setting
-  hierarchies=$(find /sys/fs/cgroup -mindepth 1 -maxdepth 1 ! -name unified -printf '%f\n')
+  local i=$1 node=node$1 root=$DIR/node$1 h setting resolver
   hostname "$node"
-  mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /sys/fs/cgroup
-  for h in $hierarchies; do
-    mkdir "/sys/fs/cgroup/$h"
-    mount -t cgroup -o "$([ "$h" = systemd ] && echo none,name=systemd || echo "$h")" cgroup "/sys/fs/cgroup/$h"
-  done
+  mount_node_cgroups
   mkdir -p "$root"/{lib,log,cni,sysctl}
   ln -s "$CONTAINERD_TOOLS/usr/bin" "$root/bin"
   mount -t tmpfs tmpfs /run; mount --bind "$root/lib" /var/lib; mount --bind "$root/log" /var/log
@@ -103,7 +85,10 @@ role_node_inner() {
   mirror_with_upstream "$root/hosts" dead-mirror.test "$CP_IP:5017" "$PUSH_PRIVATE"
   mkdir -p /var/lib/kubelet
   [ "${CLUSTER_NODE_CREDENTIALS:-}" = none ] || kubelet_credentials >/var/lib/kubelet/config.json
-  echo "nameserver 127.0.0.1" >"$root/resolv.conf"; mount --bind "$root/resolv.conf" /etc/resolv.conf
+  # With systemd-resolved, this is a link into /run, which is empty here.
+  resolver=$(readlink -m /etc/resolv.conf)
+  [ -e "$resolver" ] || install -D /dev/null "$resolver"
+  echo "nameserver 127.0.0.1" >"$root/resolv.conf"; mount --bind "$root/resolv.conf" "$resolver"
   cat >"$root/cni/10-pods.conflist" <<E
 {"cniVersion":"1.0.0","name":"pods","plugins":[{"type":"ptp",
  "ipam":{"type":"host-local","subnet":"10.89.$i.0/24","routes":[{"dst":"0.0.0.0/0"}]}}]}
@@ -120,6 +105,7 @@ authentication: {x509: {clientCAFile: $DIR/ca.crt}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: cgroupfs
 failSwapOn: false
+volumePluginDir: $root/volume-plugins
 resolvConf: ""
 oomScoreAdj: 0
 maxPods: ${CLUSTER_NODE_PODS:-110}
@@ -172,8 +158,8 @@ remove_node() {
 stop_node() {
   stop "$1"
   ip netns delete "$NAME-$1" 2>/dev/null || true
-  [ ! -f "$DIR/cgroups-$1" ] || xargs -I{} find {} -depth -type d -delete <"$DIR/cgroups-$1" 2>/dev/null || true
-  rm -rf "${DIR:?}/$1" "$DIR/cgroups-$1"
+  remove_node_cgroups "$1"
+  rm -rf "${DIR:?}/$1"
 }
 
 # on_node NODE COMMAND..., such as: on_node node1 ctr -n k8s.io images ls

@@ -1,8 +1,9 @@
 # shellcheck shell=bash
-# The local driver: a real multi-node Kubernetes on one Linux host, without Docker. It needs root and cgroup v1.
+# The local driver: a real multi-node Kubernetes on one Linux host, without Docker. It needs root.
 # Every part runs in namespaces that have no route to the outside.
 
 declare -r CP_IP=10.88.0.1 API_IP=10.96.0.1
+declare -ri MIN_MEMORY_MIB=3072 MIN_DISK_GIB=10
 # shellcheck disable=SC2034 # read by the files that every driver shares
 {
   declare -r REGISTRY=public.test PUSH_OPEN=$CP_IP:5000 PUSH_PRIVATE=$CP_IP:5001
@@ -10,12 +11,28 @@ declare -r CP_IP=10.88.0.1 API_IP=10.96.0.1
   declare -ra DRIVER_PACKAGES=("kubernetes-server=$K8S_VERSION" "kubernetes-node=$K8S_VERSION")
 }
 
+# shellcheck source=cgroups.sh
+. "$HERE/cgroups.sh"
 # shellcheck source=local-node.sh
 . "$HERE/local-node.sh"
 choose_containerd
 
+# Refuses a host that cannot hold the build and three nodes. CLUSTER_CHECKS=false skips this.
+check_host() {
+  local -i memory disk
+  local folder
+  [ "${CLUSTER_CHECKS:-true}" != false ] || return 0
+  [ "$EUID" = 0 ] || has sudo || die "sudo is missing: install it as root (apt-get install sudo), or run this as root"
+  memory=$(awk '$1 == "MemAvailable:" {print int($2 / 1024)}' /proc/meminfo)
+  ((memory >= MIN_MEMORY_MIB)) || die "this needs $MIN_MEMORY_MIB MiB of available memory, and there are $memory"
+  for folder in "$(dirname "$DIR")" "$HERE"; do
+    disk=$(df --output=avail -BG "$folder" | tail -n 1 | tr -dc 0-9)
+    ((disk >= MIN_DISK_GIB)) || die "this needs $MIN_DISK_GIB GiB of free disk in $folder, and there are $disk"
+  done
+}
+
 driver_tools() {
-  debian_programs ip=iproute2 iptables=iptables pgrep=procps mkfs.ext4=e2fsprogs
+  debian_programs ip=iproute2 iptables=iptables pgrep=procps modprobe=kmod mkfs.ext4=e2fsprogs
   debian_unpacked runc containernetworking-plugins etcd-server docker-registry
   install_containerds
 }
@@ -25,19 +42,20 @@ inside() { env -u HTTPS_PROXY -u https_proxy -u HTTP_PROXY -u http_proxy nsenter
 # Runs a role as PID 1 of new namespaces, so that ending one process ends all that it started.
 spawn() {
   local netns=$1 log=$2; shift 2
+  local -a supervisor=()
+  [ "$1" != role_node ] || supervisor=("$SELF" role_supervisor "$log")
   env -u HTTPS_PROXY -u https_proxy -u HTTP_PROXY -u http_proxy \
-    setsid nsenter --net="/run/netns/$netns" unshare --mount --pid --uts --ipc --fork --kill-child --mount-proc \
+    setsid "${supervisor[@]}" nsenter --net="/run/netns/$netns" unshare --mount --pid --uts --ipc --fork --kill-child --mount-proc \
     "$SELF" "$@" </dev/null >"$DIR/log/$log.log" 2>&1 &
   echo $! >"$DIR/pid/$log"
 }
 
 # Ends a role, and waits for all that it started. After a crash its process ID may be someone else's.
 stop() {
-  local pid init
+  local pid
   pid=$(cat "$DIR/pid/$1" 2>/dev/null) || return 0
   if grep -qa -- '--kill-child.*role_' "/proc/$pid/cmdline" 2>/dev/null; then
-    for init in $(pgrep -P "$pid"); do kill -KILL "$init"; done
-    wait_for "$1 to stop" has_ended "$pid"
+    wait_for "$1 to stop" kill_children "$pid"
   fi
   rm -f "$DIR/pid/$1"
 }
@@ -60,7 +78,12 @@ crash() {
   on_node "$role" kill -KILL "$(cat "$DIR/$1.pid")"
 }
 
-has_ended() { ! grep -qa . "/proc/$1/cmdline"; }
+# kill_children PID: succeeds once that process has ended. One that has only just been started has no child yet.
+kill_children() {
+  local child
+  for child in $(pgrep -P "$1"); do kill -KILL "$child"; done
+  ! grep -qa . "/proc/$1/cmdline"
+}
 
 make_credentials() {
   cd "$DIR" || exit
@@ -105,7 +128,9 @@ role_control_plane() {
       --audit-policy-file=audit.yaml --audit-log-path=log/audit.log --audit-log-maxsize=10000 &
   wait_for "the API server" kubectl get --raw /readyz
   kube-controller-manager --kubeconfig=admin.conf --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \
-    --kube-api-qps=200 --kube-api-burst=400 --service-account-private-key-file=sa.key >log/controller-manager.log 2>&1 &
+    --node-monitor-grace-period="$((50 * CLUSTER_TIMEOUT_FACTOR))s" \
+    --flex-volume-plugin-dir="$DIR/volume-plugins" --kube-api-qps=200 --kube-api-burst=400 \
+    --service-account-private-key-file=sa.key >log/controller-manager.log 2>&1 &
   echo $! >controller-manager.pid
   kube-scheduler --kubeconfig=admin.conf --leader-elect=false --secure-port=0 >log/scheduler.log 2>&1 &
   echo $! >scheduler.pid
@@ -118,9 +143,13 @@ role_run() { exec "$@"; }
 
 up() {
   local -i count=${1:-3} i
-  install_tools
+  check_host
+  # After sudo, the user has installed them.
+  [ -n "${SUDO_UID:-}" ] || install_tools
   down
-  mkdir -p "$DIR"/{log,pid}
+  mkdir -p "$DIR"/{log,pid,tmp}
+  [ -e /dev/loop-control ] || modprobe loop
+  prepare_cgroups
   record_versions
   make_credentials
   ip netns add "$NAME-cp"
@@ -138,10 +167,12 @@ up() {
 # Also clears away what a crash left behind.
 down() {
   local role
+  [[ ! -e $DIR || -O $DIR ]] || die "$DIR belongs to another user: set CLUSTER_DIR"
   for role in "$DIR"/pid/*; do
     role=$(basename "$role")
     if [[ $role == node* ]]; then stop_node "$role"; else stop "$role"; fi
   done
   ip netns list | awk -v ours="^$NAME-(cp|node[0-9]+)$" '$1 ~ ours {print $1}' | xargs -rn1 ip netns delete
+  restore_cgroups
   [ ! -d "$DIR/pid" ] || rm -rf "$DIR"
 }

@@ -4,7 +4,7 @@
 has() { command -v "$1" >/dev/null; }
 
 apt_ready() {
-  has apt-get || die "please install: $*"
+  has apt-get || die "$* is missing, and only on Debian and Ubuntu can it be installed for you: see docs/testing.md"
   [ -n "${APT_UPDATED:-}" ] || as_root apt-get update -q
   APT_UPDATED=1
 }
@@ -65,7 +65,8 @@ conda_forge() {
   local folder=$1 manager; shift
   [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ] || return 0
   manager=$(command -v micromamba mamba conda | head -n 1) || true
-  [ -n "$manager" ] || die "install micromamba, mamba or conda: Kubernetes, Helm and Trivy come from conda-forge"
+  [ -n "$manager" ] || die "micromamba is missing, which fetches Kubernetes and Helm from conda-forge: see \
+https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html (mamba or conda will do too)"
   rm -rf "$folder"
   "$manager" create -y -q -p "$folder" --override-channels -c conda-forge "$@"
   echo "$*" >"$folder/.packages"
@@ -73,9 +74,10 @@ conda_forge() {
 
 install_tools() {
   mkdir -p "$TOOLS/debian"
-  debian_programs skopeo=skopeo jq=jq curl=curl openssl=openssl shellcheck=shellcheck
+  # This comes first, so that nothing is installed on a host that lacks the one thing that cannot be.
+  conda_forge "$TOOLS/clients" kubernetes-helm trivy=0.70
+  debian_programs cc=build-essential skopeo=skopeo jq=jq curl=curl openssl=openssl shellcheck=shellcheck
   debian_unpacked busybox-static prometheus
   driver_tools
-  conda_forge "$TOOLS/clients" kubernetes-helm trivy=0.70
   conda_forge "$KUBERNETES_TOOLS" "kubernetes-client=$K8S_VERSION" "${DRIVER_PACKAGES[@]}"
 }

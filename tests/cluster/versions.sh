@@ -51,10 +51,20 @@ install_containerds() {
       echo "cluster: containerd $version cannot be had from Debian ${CONTAINERD_SOURCES[$version]}" >&2
     fi
   done
+  has_containerd "$(newest_containerd)" || install_own_containerd
   choose_containerd
   has_containerd "$CLUSTER_CONTAINERD" || die "containerd $CLUSTER_CONTAINERD is not installed"
   [[ -n $REQUESTED_CONTAINERD || $CLUSTER_CONTAINERD == 2.x ]] ||
     echo "cluster: falling back to containerd $CLUSTER_CONTAINERD" >&2
+}
+
+# Ubuntu has no Debian mirror, so it gets the one containerd that it packages.
+install_own_containerd() {
+  local version folder=$TOOLS/containerd-own
+  mkdir -p "$folder"
+  (cd "$folder" && apt-get download -q containerd && dpkg-deb -x ./*.deb . && rm ./*.deb)
+  version=$("$folder/usr/bin/containerd" --version | sed -E 's/.* v?(1\.[0-9]+|2)\.[0-9].*/\1/; s/^2$/2.x/')
+  mv "$folder" "$TOOLS/containerd-$version"
 }
 
 record_versions() {

@@ -65,11 +65,12 @@ pub fn report(line: &str) {
 /// Polls until `look` succeeds. Its last error is shown if it never does.
 #[track_caller]
 pub fn until<T, E: std::fmt::Display>(what: &str, mut look: impl FnMut() -> Result<T, E>) -> T {
-    let started = Instant::now();
+    let factor = std::env::var("CLUSTER_TIMEOUT_FACTOR").map_or(1, |factor| factor.parse().unwrap());
+    let (started, patience) = (Instant::now(), PATIENCE * factor);
     loop {
         match look() {
             Ok(found) => return found,
-            Err(seen) if started.elapsed() > PATIENCE => panic!("timed out waiting for {what}; last seen: {seen}"),
+            Err(seen) if started.elapsed() > patience => panic!("timed out waiting for {what}; last seen: {seen}"),
             Err(_) => std::thread::sleep(
                 (started.elapsed() / 20).clamp(Duration::from_millis(100), Duration::from_millis(500)),
             ),

@@ -39,6 +39,11 @@ pub fn add_node(number: usize, settings: &[&str]) -> Undo {
     undo(move || drop(cluster(&["remove_node", &number])))
 }
 
+/// Only Debian can install every version.
+pub fn has_containerd(version: &str) -> bool {
+    std::path::Path::new(&format!("{}/containerd-{version}", env("CLUSTER_TOOLS"))).exists()
+}
+
 /// Runs `ctr` on a node.
 #[track_caller]
 pub fn ctr(node: &str, arguments: &[&str]) -> String {
@@ -174,7 +179,7 @@ pub fn layered(name: &str, layers: &[Layer]) -> String {
 
 /// A static busybox, for [`image_of`].
 pub fn busybox() -> Vec<u8> {
-    let tools = std::env::var("CLUSTER_TOOLS").unwrap_or("/var/tmp/stowage-tools".to_owned());
+    let tools = env("CLUSTER_TOOLS");
     ["bin", "usr/bin"].iter().find_map(|folder| std::fs::read(format!("{tools}/debian/{folder}/busybox")).ok()).unwrap()
 }
 

@@ -98,15 +98,23 @@ fn thousands() {
     let survey = json!({"remove": ["*"], "nodeNames": [objects::node_name(0)], "retries": 10});
     drop(time_job(survey, 1));
     let restarted = Process::manager();
+    let (cpu_to_list, after_restart) = (restarted.cpu_seconds(), restarted.peak());
+
+    objects::create_deployments(20_000);
+    let keeping = json!({"remove": ["*"], "keepReferenced": true, "nodeNames": [objects::node_name(1)], "retries": 10});
+    let (seconds_to_keep, job) = time_job(keeping, 1);
+    assert!(job.get()["status"]["bytesFreed"].as_u64() > Some(0));
 
     page.table(&["5,000 nodes and 10,000 queued Workloads", "measured"]);
     page.row("CPU at rest, millicores", format!("{:.1}", cpu_at_rest * 1000.0 / REST.as_secs_f64()));
-    page.row("CPU seconds for a new manager to list it all", format!("{:.1}", restarted.cpu_seconds()));
+    page.row("CPU seconds for a new manager to list it all", format!("{cpu_to_list:.1}"));
+    page.row("seconds for a removal with `keepReferenced`, and 20,000 Deployments", format!("{seconds_to_keep:.1}"));
     page.goals(&[
         ("peak RSS when idle, MiB", idle, AtMost(20.0)),
         ("peak RSS with jobs on 1,000 nodes, MiB", on_1000, AtMost(30.0)),
         ("peak RSS with 5,000 nodes and 10,000 Workloads, MiB", grown, AtMost(64.0)),
-        ("the same after a restart, MiB", restarted.peak(), AtMost(64.0)),
+        ("the same after a restart, MiB", after_restart, AtMost(64.0)),
+        ("the same with `keepReferenced` and 20,000 Deployments, MiB", restarted.peak(), AtMost(79.0)),
         ("CPU for 5,000 nodes over 500: first pull", growth(&small.first_pull, &large.first_pull), AtMost(11.0)),
         ("CPU for 5,000 nodes over 500: removal", growth(&small.removal, &large.removal), AtMost(11.0)),
         ("API writes a node, creating its inventory", large.first_pull.writes_a_node.range().1, AtMost(4.2)),

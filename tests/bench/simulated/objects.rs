@@ -168,3 +168,24 @@ pub fn create_workloads(count: usize) {
         json!({"apiVersion": version(), "kind": "Workload", "metadata": metadata, "spec": spec})
     }));
 }
+
+/// Each has an image of its own, and the two ReplicaSets that `keepReferenced` spares.
+pub fn create_deployments(count: usize) {
+    let manifests = |number: usize| {
+        let (name, uid) = (format!("service-{number}"), format!("00000000-0000-0000-0001-{number:012}"));
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": name, "uid": uid, "controller": true});
+        let object = |kind: &str, suffix: &str, revision: usize| {
+            let (labels, mut containers) = (json!({"app": name}), containers(number));
+            containers[0]["image"] = json!(format!("registry.example.com/{}/{name}:v{revision}", team(number)));
+            let template = json!({"metadata": {"labels": labels}, "spec": {"containers": containers}});
+            let spec = json!({"replicas": 0, "selector": {"matchLabels": labels}, "template": template});
+            let mut object = manifest_of("apps/v1", kind, &team(number), &format!("{name}{suffix}"), spec);
+            object["metadata"]["annotations"] = json!({"deployment.kubernetes.io/revision": revision.to_string()});
+            object["metadata"]["ownerReferences"] = json!((kind == "ReplicaSet").then_some([&owner]));
+            object
+        };
+        [object("Deployment", "", 2), object("ReplicaSet", "-5f2c1", 1), object("ReplicaSet", "-7d9b4", 2)]
+    };
+    create_all((0..count).flat_map(manifests));
+}

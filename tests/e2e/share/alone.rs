@@ -9,11 +9,9 @@ const DISCARDS: &str = "CLUSTER_DISCARD_LAYERS=true";
 #[test]
 fn six_nodes_in_waves_take_one_copy_and_a_node_that_is_denied_keeps_nothing() {
     local_only!();
-    let _nodes = [
-        add_node(4, &[DISCARDS, "CLUSTER_CONTAINERD=1.7"]),
-        add_node(5, &[DISCARDS]),
-        add_node(6, &["CLUSTER_NODE_CREDENTIALS=none"]),
-    ];
+    let older = if has_containerd("1.7") { "CLUSTER_CONTAINERD=1.7" } else { DISCARDS };
+    let _nodes =
+        [add_node(4, &[DISCARDS, older]), add_node(5, &[DISCARDS]), add_node(6, &["CLUSTER_NODE_CREDENTIALS=none"])];
     let all: Vec<_> = (1..=6).map(|number| format!("node{number}")).collect();
     let registry = SlowRegistry::open(FAST);
     let image = layered(&registry.name("share/waves:1"), &layers::<4>(17));

@@ -108,6 +108,7 @@ mod alone {
     #[test]
     fn a_policy_says_where_the_runtime_cannot_pin() {
         local_only!();
+        crate::skip_unless!(has_containerd("1.6"), "containerd 1.6 is not installed");
         let _node = add_node(8, &["CLUSTER_CONTAINERD=1.6"]);
         let policy = policy("pins-old", json!({"pull": [sample("pins/old:1")], "pin": true, "nodeNames": ["node8"]}));
         let seen = policy.until("it to be ready", |policy| policy.condition("Ready")["status"] == "True");

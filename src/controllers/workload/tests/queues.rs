@@ -52,12 +52,11 @@ fn a_pull_that_began_in_the_queue_goes_on_and_becomes_urgent_with_the_quota() {
 
 #[test]
 fn a_workload_that_cannot_be_admitted_takes_no_turn() {
-    let refused = |reason| json!([{"type": "QuotaReserved", "status": "False", "reason": reason, "message": ""}]);
     for (path, value) in [
         ("spec/podSets/0/count", json!(500)),
         ("spec/active", json!(false)),
-        ("status/conditions", refused("OnHold")),
-        ("status/conditions", refused("AdmissionGated")),
+        ("status/conditions", json!([{"type": "QuotaReserved", "status": "False", "reason": "OnHold"}])),
+        ("metadata/annotations", json!({"kueue.x-k8s.io/admission-gated-by": "a.io/gate"})),
     ] {
         let mut bench = Bench { workloads: vec![queued("app", 9), queued("next", 0)], ..Bench::new() };
         bench.queue["resourceGroups"][0]["flavors"] =
