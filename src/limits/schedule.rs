@@ -283,11 +283,11 @@ mod tests {
     }
 
     #[test]
-    fn a_helper_does_not_wait_for_max_nodes_and_a_pod_on_a_dead_node_stops_counting() {
+    fn a_helper_waits_for_max_nodes_too_and_a_pod_on_a_dead_node_stops_counting() {
         let running = [TaskPod { deleted: Some(at(0)), ..pull("old", 0) }];
         let (settings, job, team) = (settings(1, 2), [pull("new", 1)], [helper("team", 1)]);
-        assert_eq!(pods(Load::new(&running, &settings, at(14)).fill(vec![&job, &team])), ["team-1"]);
-        assert_eq!(pods(Load::new(&running, &settings, at(15)).fill(vec![&job, &team])), ["team-1", "new-1"]);
+        assert_eq!(pods(Load::new(&running, &settings, at(14)).fill(vec![&job, &team])), [""; 0]);
+        assert_eq!(pods(Load::new(&running, &settings, at(15)).fill(vec![&job, &team])), ["team-1"]);
     }
 
     #[test]

@@ -118,14 +118,14 @@ impl Team {
         create(pod)
     }
 
-    /// A Deployment or a StatefulSet.
-    pub fn serve(&self, kind: &str, name: &str, image: &str, replicas: u32) -> Object {
+    /// A Deployment or a StatefulSet. `spec` has its fields but for the selector and the template.
+    pub fn serve(&self, kind: &str, name: &str, image: &str, mut spec: Value) -> Object {
         let pod = json!({"terminationGracePeriodSeconds": 1, "containers": [{"name": "main", "image": image}]});
         let mut template = json!({"metadata": {"labels": {"app": name}}, "spec": pod});
         if !is_real() {
             gate_as_the_webhook_would(&mut template, Some(kind));
         }
-        let mut spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template});
+        (spec["selector"], spec["template"]) = (json!({"matchLabels": {"app": name}}), template);
         if kind == "StatefulSet" {
             spec["serviceName"] = json!(name);
         }

@@ -82,7 +82,10 @@ fn a_gang_that_never_fits_is_let_go_at_the_timeout() {
         "unfit",
         Setup { config: json!({"placement": "Placeholders", "timeout": "10s"}), ..setup(&[2], true) },
     );
-    let task = gang(&team, "unfit", &sample("unfit/app:1"), |_| {});
+    // An image that no node has would be tried first, and that may take the whole timeout.
+    let image = sample("unfit/app:1");
+    complete("unfit", json!({"pull": [image], "nodeNames": [node(1)]}));
+    let task = gang(&team, "unfit", &image, |_| {});
     assert!(task.until_reason("Timeout").contains("Insufficient example.com/unfit"));
     assert_eq!(task.pods("placeholder"), Vec::<Value>::new());
 }

@@ -105,7 +105,8 @@ impl Manager {
         let (reports, refusals) = (&self.read_reports(clock), &Refusals::default());
         let Self { job, nodes, pods: all_pods, settings, memory, .. } = self;
         let pods = all_pods.values().map(|pod| (pod.metadata.name.as_str(), &**pod)).collect();
-        let view = View { job, nodes, pods, reports, refusals, all_pods, settings };
+        let (inventories, references_warning) = (&Default::default(), None);
+        let view = View { job, nodes, pods, reports, refusals, all_pods, inventories, references_warning, settings };
         let JobPlan { plan, starts, .. } = plan(&view, &mut memory.slots, timestamp(clock));
         self.writes += (usize::from(plan.status.is_some()) + plan.effects.len() + starts.len()) as u32;
         self.job.status = plan.status.or(self.job.status.take());
@@ -144,7 +145,9 @@ impl Manager {
         let (status, node, now) = (self.job.status.as_ref().unwrap(), &self.nodes[&task.node], timestamp(clock));
         let builder = PodBuilder { job: &self.job, status, task, node, settings: &self.settings };
         let (protection, sizes) = (Protection::Known(Vec::new()), &BTreeMap::new());
-        let pod = builder.build(Inputs { protection, inventory: None, template: None, sizes }, now).unwrap().pod;
+        let limit_ranges = &Default::default();
+        let inputs = Inputs { protection, inventory: None, template: None, sizes, last_resort: None, limit_ranges };
+        let pod = builder.build(inputs, now).unwrap().pod;
         let name = pod.metadata.name.clone().unwrap();
         self.manifests.insert(name.clone(), json!(pod));
         self.patch(&name, &json!({"metadata": {"uid": name, "creationTimestamp": now}}));

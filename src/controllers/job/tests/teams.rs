@@ -35,7 +35,7 @@ impl Bench {
 
     fn deny(&mut self, task: &NodeTask) {
         let name = self.set_pod(task, State::Running);
-        let missing = pod_of([("pull-0", waiting("ErrImagePull", "a.io/typo:1: not found"))]);
+        let missing = pod_of([("stowage-pull-0", waiting("ErrImagePull", "a.io/typo:1: not found"))]);
         self.pods.get_mut(&name).unwrap().containers = missing.containers;
         self.pass();
     }
@@ -71,12 +71,14 @@ fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
     bench.reach_helpers();
     assert!(bench.helper(&Store::new())["spec"]["initContainers"].is_array());
     let name = bench.set_pod(&bench.tasks()[0], State::Running);
-    let pod =
-        pod_of([("install", waiting("ErrImagePull", "unauthorized")), ("pull-0", waiting("PodInitializing", ""))]);
+    let pod = pod_of([
+        ("stowage-install", waiting("ErrImagePull", "unauthorized")),
+        ("stowage-pull-0", waiting("PodInitializing", "")),
+    ]);
     bench.pods.get_mut(&name).unwrap().containers = pod.containers;
     bench.pass();
     let helper = bench.helper(&Store::new());
-    assert!(helper["spec"]["initContainers"].is_null() && helper["spec"]["containers"][0]["name"] == "pull-0");
+    assert!(helper["spec"]["initContainers"].is_null() && helper["spec"]["containers"][0]["name"] == "stowage-pull-0");
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn candidates_are_the_nodes_that_the_pods_could_use_after_admission() {
         ("containers", container(json!({})), vec!["cpu-1"]),
         ("containers", container(json!({"limits": {"a.io/gpu": "1"}})), vec!["gpu-1"]),
         ("runtimeClassName", json!("sandbox"), vec!["gpu-2"]),
-        ("resourceClaims", json!([{"name": "gpu"}]), vec!["cpu-1", "gpu-1", "gpu-2"]),
+        ("resourceClaims", json!([{"name": "gpu"}]), vec!["cpu-1"]),
         ("nodeName", json!("gpu-1"), vec![]),
     ] {
         let mut bench = Bench::new();
