@@ -184,6 +184,11 @@ impl Sim {
     }
 
     fn pass_time(&mut self, span: i64) {
+        // The API server gives a request up after a minute.
+        while span >= 60 * SECOND && !self.late.is_empty() {
+            self.serve_late();
+            self.trigger_for_changes();
+        }
         if !self.is_gentle || self.clock + span < START + GENTLE_SPAN {
             self.clock += span;
         }

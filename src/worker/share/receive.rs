@@ -130,10 +130,15 @@ impl Receiver<'_> {
     /// A relay passes on what it gets, so only a peer that claimed to hold the layer is to blame.
     fn reject(&self, layer: &Layer, peer: Peer, is_to_blame: bool) {
         self.shared.announce(|state| {
-            state.report.corrupt.extend(is_to_blame.then_some(peer));
-            state
-                .change_blob(layer, |blob| (blob.needs_holder, blob.feed, blob.received) = (true, Some(Feed::Wait), 0));
-            state.fail(format!("the layer {} from the worker at {peer} does not match its digest", layer.digest));
+            let mut is_second_try = false;
+            state.change_blob(layer, |blob| {
+                is_second_try = blob.needs_holder;
+                (blob.needs_holder, blob.feed, blob.received) = (true, Some(Feed::Wait), 0);
+            });
+            let problem = format!("the layer {} from the worker at {peer} does not match its digest", layer.digest);
+            // One bad peer spoils many layers at once, and that is no reason to give up on the others.
+            let counts = if is_to_blame { state.report.corrupt.insert(peer) } else { is_second_try };
+            if counts { state.fail(problem) } else { say(&problem) }
         });
     }
 

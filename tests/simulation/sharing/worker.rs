@@ -125,9 +125,10 @@ impl Worker {
             } else if blob.received >= size && !blob.is_corrupt {
                 (blob.is_held, self.failures) = (true, 0);
             } else if blob.received >= size {
-                self.report.corrupt.extend(blob.feed.and_then(Feed::peer).filter(|_| !blob.is_mixed));
+                let to_blame = blob.feed.and_then(Feed::peer).filter(|_| !blob.is_mixed);
+                let counts = to_blame.map_or(blob.needs_holder, |peer| self.report.corrupt.insert(peer));
                 *blob = Blob { needs_holder: true, feed: Some(Feed::Wait), ..Blob::default() };
-                (self.failures, self.next_report) = (self.failures + 1, 0.0);
+                (self.failures, self.next_report) = (self.failures + u32::from(counts), 0.0);
             }
         }
     }
