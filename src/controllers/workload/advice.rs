@@ -22,8 +22,8 @@ pub fn correction(kind: OwnerKind) -> &'static str {
         OwnerKind::Job => "create the job again with the right image",
         OwnerKind::Pods | OwnerKind::ServingPods => "correct it in each pod with kubectl set image",
         OwnerKind::Deployment => "correct it in the Deployment",
-        // Its controller replaces no pod that has never been ready, unless podManagementPolicy is Parallel.
-        OwnerKind::StatefulSet => "correct it with kubectl set image, in the StatefulSet and in its waiting pods",
+        // Kueue replaces a waiting pod of an earlier revision, which the StatefulSet's own controller would not.
+        OwnerKind::StatefulSet => "correct it in the StatefulSet",
         OwnerKind::LeaderWorkerSet => "correct it in the LeaderWorkerSet",
     }
 }

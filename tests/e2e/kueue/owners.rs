@@ -88,22 +88,10 @@ fn a_deployment_whose_image_is_pushed_after_the_grace_starts_by_itself() {
 
 #[test]
 fn a_stateful_set_whose_tag_is_corrected_starts_by_itself() {
-    let (team, good) = (team("parallel", "0s"), sample("parallel/app:1"));
-    let parallel = json!({"replicas": 2, "podManagementPolicy": "Parallel"});
-    let _set = team.serve("StatefulSet", "db", &reference("parallel/app:typo"), parallel);
-    until_parked(&team, 1);
-    set_image(&team, "statefulset/db", &good);
-    until_running(&team, 2);
-}
-
-/// Kubernetes replaces no pod of such a set before that pod has been ready, with or without Kueue.
-#[test]
-fn an_ordered_stateful_set_starts_once_its_waiting_pod_is_corrected_too() {
     let (team, good) = (team("stateful", "0s"), sample("stateful/app:1"));
     let _set = team.serve("StatefulSet", "db", &reference("stateful/app:typo"), json!({"replicas": 1}));
     let advice = until_parked(&team, 1);
-    assert!(advice.contains("in the StatefulSet and in its waiting pods"), "{advice}");
+    assert!(advice.contains("correct it in the StatefulSet"), "{advice}");
     set_image(&team, "statefulset/db", &good);
-    set_image(&team, "pod/db-0", &good);
     until_running(&team, 1);
 }

@@ -26,6 +26,21 @@ pub fn object_of(object: &Value, api_version: &str, kind: &str) -> Object {
     Object::named(api_version, kind, object["metadata"]["namespace"].text(), object["metadata"]["name"].text())
 }
 
+/// Deletes a StatefulSet's gated pod that is of an earlier revision, so that its controller makes a new one.
+pub fn replace_outdated_pods() {
+    let is_waiting = |pod: &Value| {
+        pod["metadata"]["annotations"][PARENT] == "statefulset" && pod["spec"]["schedulingGates"].is_array()
+    };
+    for pod in list("v1", "Pod", "", &format!("labelSelector={GROUP}=statefulset")).into_iter().filter(is_waiting) {
+        let (meta, sets) = (&pod["metadata"], list("apps/v1", "StatefulSet", pod["metadata"]["namespace"].text(), ""));
+        if sets.iter().any(|set| {
+            set["status"]["updateRevision"].as_str().is_some_and(|it| meta["labels"]["controller-revision-hash"] != it)
+        }) {
+            object_of(&pod, "v1", "Pod").delete("Background");
+        }
+    }
+}
+
 /// What one Workload stands for.
 pub enum Queued {
     Job(Value),

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::BETA2;
-use super::owners::{Queued, object_of};
+use super::owners::{Queued, object_of, replace_outdated_pods};
 use crate::support::*;
 
 fn is(workload: &Value, condition: &str) -> bool {
@@ -46,6 +46,7 @@ fn release(workload: &mut Value) {
 
 /// One pass. A write that loses a race is made again in the next.
 pub fn step(version: &str) {
+    replace_outdated_pods();
     let (owners, mut workloads) = (Queued::all(), list(version, "Workload", "", ""));
     for owner in owners.iter().filter(|owner| !workloads.iter().any(|workload| owner.has(workload))) {
         let workload = owner.workload(version);
