@@ -6,7 +6,7 @@ metadata:
   name: weights
 spec:
   images: [ghcr.io/acme/weights:1, ghcr.io/acme/server:1]
-  nodeSelector: {accelerator: gpu}
+  nodeSelector: {pool: gpu}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -20,7 +20,7 @@ spec:
     metadata:
       labels: {app: server}
     spec:
-      nodeSelector: {accelerator: gpu}
+      nodeSelector: {pool: gpu}
       containers:
         - name: server
           image: ghcr.io/acme/server:1

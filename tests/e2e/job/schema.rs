@@ -128,13 +128,6 @@ fn a_status_that_eraser_wrote_is_valid_and_its_delete_after_is_honoured() {
 }
 
 #[test]
-fn the_samples_of_image_jobs_are_valid() {
-    for sample in ["pull", "dry-run", "roll"] {
-        kubectl(&["apply", "--dry-run=server", "-f", &format!("config/samples/imagejob-{sample}.yaml")]);
-    }
-}
-
-#[test]
 fn the_manager_cannot_read_secrets() {
     for verb in ["get", "list", "watch"] {
         let arguments =

@@ -46,10 +46,12 @@ fn weights_are_pulled_ahead_and_mounted_as_an_image_volume() {
     local_only!();
     let is_recent = env("CLUSTER_KUBERNETES") == "1.34" && env("CLUSTER_CONTAINERD") == "2.x";
     skip_unless!(is_recent, "image volumes need Kubernetes 1.34 and containerd 2.1");
-    let (team, _label) = (Tenant::new("weights"), label(node(3), "accelerator", "gpu"));
+    let (team, _label) = (Tenant::new("weights"), label(node(3), "weights", "gpu"));
     let weights = image_of("ghcr.io/acme/weights:1", &[("model.bin", b"0.25 0.75")], &[]);
     let server = sample_at("ghcr.io/acme/server:1", 0);
-    team.apply_text(&std::fs::read_to_string("config/samples/imagepull-weights.yaml").unwrap()).unwrap();
+    // Other tests that run now have pools of their own.
+    let manifests = std::fs::read_to_string("config/samples/imagepull-weights.yaml").unwrap();
+    team.apply_text(&manifests.replace("{pool: gpu}", "{weights: gpu}")).unwrap();
     team.stowage(&["wait", "imagepull/weights"]).unwrap();
     assert_eq!(holders(&weights), [3]);
 
