@@ -79,7 +79,7 @@ enter_node_cgroups() {
 
 # Inside the node's namespaces: mounts /sys anew, so that it shows the node's own network and cgroups.
 mount_node_cgroups() {
-  local hierarchies name
+  local hierarchies hierarchy
   if is_cgroup_v2; then
     mount -t sysfs sysfs /sys && mount -t cgroup2 cgroup2 "$CGROUPS"
     join_cgroup "$CGROUPS/init"
@@ -88,9 +88,9 @@ mount_node_cgroups() {
   fi
   hierarchies=$(find "$CGROUPS" -mindepth 1 -maxdepth 1 ! -name unified -printf '%f\n')
   mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs "$CGROUPS"
-  for name in $hierarchies; do
-    mkdir "$CGROUPS/$name"
-    mount -t cgroup -o "$([ "$name" = systemd ] && echo none,name=systemd || echo "$name")" cgroup "$CGROUPS/$name"
+  for hierarchy in $hierarchies; do
+    mkdir "$CGROUPS/$hierarchy"
+    mount -t cgroup -o "${hierarchy/#systemd/none,name=systemd}" cgroup "$CGROUPS/$hierarchy"
   done
 }
 

@@ -124,7 +124,7 @@ role_control_plane() {
       --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
       --service-account-key-file=sa.key --service-account-signing-key-file=sa.key --authorization-mode=RBAC \
       --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration \
-      --allow-privileged --enable-aggregator-routing --feature-gates="$(feature_gates =)" \
+      --allow-privileged --enable-aggregator-routing --feature-gates="$(feature_gates '=')" \
       --audit-policy-file=audit.yaml --audit-log-path=log/audit.log --audit-log-maxsize=10000 &
   wait_for "the API server" kubectl get --raw /readyz
   kube-controller-manager --kubeconfig=admin.conf --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \

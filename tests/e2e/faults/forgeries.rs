@@ -48,21 +48,21 @@ fn a_forged_helper_grants_no_ready_and_a_terminating_namespace_holds_nothing_up(
     let (gate, team) = (Gate::shut(), Team::new("forger", Setup { nodes: &[3], ..Setup::default() }));
     let task = team.submit("task", &gate.sample("forger/app:1"));
     gate.until_pulls_wait(1);
-    // Just like the real one, but for its name, the reference to the workload, and an image that is quick to pull.
+    // Just like the real one, but for its name, and an image that is quick to pull.
     let real = task.pods("helper").remove(0);
     let mut spec = real["spec"].clone();
     spec["containers"][0]["image"] = json!(sample("forger/other:1"));
     // Kueue leaves a pod alone that a Job controls.
     let job = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "task", "uid": task.job.uid, "controller": true});
-    let forge = |name: &str, owners: Value| {
-        let labels = &real["metadata"]["labels"];
+    let forge = |name: &str, labels: &Value| {
+        let owners = json!([real["metadata"]["ownerReferences"][0], job]);
         let metadata = json!({"name": name, "namespace": "forger", "labels": labels, "ownerReferences": owners});
         create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
     };
-    let labelled = forge("labelled", json!([job]));
-    labelled.until("it to finish", |pod| pod["status"]["phase"] == "Succeeded");
-    // Only a pass over the workload deletes this one, and that pass has seen both.
-    forge("owned", json!([real["metadata"]["ownerReferences"][0], job])).until_gone();
+    // The job deletes one that bears its labels, and the workload one that does not.
+    forge("of-the-job", &real["metadata"]["labels"]).until_gone();
+    forge("of-the-workload", &json!({"app.kubernetes.io/managed-by": "stowage", "stowage.dev/role": "helper"}))
+        .until_gone();
     let workload = task.workload.get();
     assert_eq!(task.entry(&workload, "")["state"], "Pending");
     assert!(workload.condition(IMAGES_READY)["message"].text().starts_with("0 of 1 nodes ready"));

@@ -14,10 +14,18 @@ fn follows_a_deleted_image_a_moved_tag_and_a_changed_pull_and_leaves_only_images
     assert_eq!((&status["desired"], &status["ready"], holders(&old)), (&json!(1), &json!(1), vec![2]));
     assert!(manager_page("metrics").contains(r#"stowage_policy_nodes_ready{policy="follow"} 1"#));
 
+    // A refresh that has just seen the image would bring it back without noticing the loss.
+    let generation = policy.patch(json!({"spec": {"suspend": true}}))["metadata"]["generation"].take();
+    policy.until("it to be suspended", |it| it["status"]["observedGeneration"] == generation);
+    eventually("its jobs to end", || {
+        let jobs = list("eraser.sh/v1", "ImageJob", "", "labelSelector=stowage.dev/policy=follow");
+        jobs.iter().all(|job| job["status"]["completionTime"].is_string())
+    });
     // By every name, as the kubelet would.
     let listed = entry(&inventory(here).get(), "images", &old);
     let names = listed["names"].items().iter().chain([&listed["id"]]).map(Json::text);
     ctr(here, &["images", "rm"].into_iter().chain(names).collect::<Vec<_>>());
+    policy.patch(json!({"spec": {"suspend": false}}));
     eventually("the image to return", || has(here, &old));
     policy.until("the eviction to be counted", |it| it["status"]["evictions"] == 1);
     policy.until_event(&["Warning ImagesEvicted", here]);

@@ -34,7 +34,7 @@ fn a_team_pulls_a_private_image_to_its_deployments_nodes_and_another_is_denied()
 
 #[test]
 fn an_image_pull_waits_for_its_workload_follows_its_images_and_goes_after_its_ttl() {
-    let (team, [first, second]) = (Tenant::new("follow"), ["follow/app:1", "follow/app:2"].map(sample));
+    let (team, [first, second]) = (Tenant::new("tracking"), ["tracking/app:1", "tracking/app:2"].map(sample));
     let spec = json!({"for": {"kind": "Deployment", "name": "app"}, "nodeLimit": 1});
     let pull = team.pull("app", spec);
     assert_eq!(until_true(&pull, "Stalled")["reason"], "WorkloadNotFound");
