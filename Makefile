@@ -15,7 +15,7 @@ export CARGO_BUILD_TARGET := $(TARGET)
 export CARGO_TARGET_$(shell echo $(TARGET) | tr a-z- A-Z_)_RUSTFLAGS := -C target-feature=+crt-static
 
 .NOTPARALLEL:
-.PHONY: image dist crds tools host lint unit simulation e2e test test-kueue test-guides test-faults test-matrix test-upgrade \
+.PHONY: image dist crds tools host lint unit simulation e2e test test-kueue test-slow test-guides test-faults test-matrix test-upgrade \
 	bench bench-page demo
 
 image:
@@ -67,7 +67,11 @@ test: host image
 
 # KUEUE_BINARY and KUEUE_COMPONENTS, or a named context that has Kueue: see docs/testing.md.
 test-kueue: image
-	REAL_KUEUE=1 tests/cluster/run-tests $(or $(TESTS),kueue::)
+	REAL_KUEUE=1 SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),kueue::)
+
+# The tests of limits, policies, sharing and teams, with those that take too long for `make test`.
+test-slow: image
+	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),limits::alone policy:: share:: teams:: kueue::parking)
 
 test-guides: image
 	SLOW_TESTS=1 $(if $(KUEUE_BINARY),REAL_KUEUE=1) tests/cluster/run-tests $(or $(TESTS),docs::)

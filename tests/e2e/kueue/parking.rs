@@ -34,6 +34,7 @@ fn under_strict_fifo_a_typo_preempts_once() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn under_best_effort_fifo_a_typo_preempts_once() {
     a_typo_of_high_priority_lets_a_good_job_run("best-effort", "BestEffortFIFO");
 }

@@ -156,6 +156,7 @@ fn assert_silent(name: &str, disturb: fn()) {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_satisfied_policy_writes_nothing_and_makes_no_pod() {
     local_only!();
     let image = sample("calm/app:1");

@@ -7,6 +7,7 @@ const FAST: Option<u64> = Some(24 * MIB);
 const DISCARDS: &str = "CLUSTER_DISCARD_LAYERS=true";
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn six_nodes_in_waves_take_one_copy_and_a_node_that_is_denied_keeps_nothing() {
     local_only!();
     let older = if has_containerd("1.7") { "CLUSTER_CONTAINERD=1.7" } else { DISCARDS };

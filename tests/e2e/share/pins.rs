@@ -77,6 +77,7 @@ mod alone {
     use super::*;
 
     #[test]
+    #[ignore = "slow: run by `make test-slow`"]
     fn a_pinned_image_survives_the_kubelets_collection_and_is_unpinned_after_its_policy_has_gone_unseen() {
         local_only!();
         skip_unless!(can_pin(), "containerd 1.6.20 cannot pin");

@@ -48,6 +48,7 @@ fn doctor_names_the_fix_for_a_wrong_socket_a_full_node_and_a_namespace_that_forb
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_flood_of_image_pulls_lets_another_team_go_first_and_goes_with_its_namespace() {
     let (flood, other) = (Tenant::new("flood"), Tenant::new("flood-other"));
     let [image, wanted] = ["flood/app:1", "flood/other:1"].map(sample);

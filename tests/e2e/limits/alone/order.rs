@@ -2,14 +2,13 @@
 
 use crate::support::*;
 
-#[test]
-fn a_prune_and_a_pull_that_are_created_together_leave_the_image() {
+fn race(rounds: usize) {
     let image = sample("order/app:1");
     let race = |node: &str, prune_is_first: bool| {
         let (pull, prune) =
             (json!({"pull": [image], "nodeNames": [node]}), json!({"remove": ["*"], "nodeNames": [node]}));
         complete(&format!("order-{node}"), pull.clone());
-        for round in 0..20 {
+        for round in 0..rounds {
             let mut specs = [("pull", &pull), ("prune", &prune)];
             specs.rotate_left(prune_is_first.into());
             let jobs = specs.map(|(name, spec)| start_job(&format!("order-{node}-{round}-{name}"), spec.clone()));
@@ -21,4 +20,15 @@ fn a_prune_and_a_pull_that_are_created_together_leave_the_image() {
         scope.spawn(|| race(node(2), true));
         scope.spawn(|| race(node(3), false));
     });
+}
+
+#[test]
+fn a_prune_and_a_pull_that_are_created_together_leave_the_image() {
+    race(3);
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn they_do_so_twenty_times_in_each_order() {
+    race(20);
 }

@@ -21,6 +21,7 @@ fn until_lifted_with(node: &str, image: &str) {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn twenty_stalled_jobs_leave_room_for_a_users_pod_and_for_startup_pulls() {
     local_only!();
     let _values = helm_values(json!({"maxNodes": 4, "startupTaint": {"enabled": true}}));
