@@ -75,7 +75,10 @@ fn flood() {
     let pulls: Vec<_> = (0..200).map(|number| create(manifest(number))).collect();
     let flooded = measure();
     assert_ne!(pulls[199].get().condition("Ready")["status"], "True", "the flood ended too soon");
+    // The next test must not meet what is left of it.
     flood.namespace.delete("Background");
+    flood.namespace.until_gone();
+    eventually("its jobs to go", || jobs_of("flood").is_empty());
 
     page.table(&["seconds", "alone", "beside 200 ImagePulls of one namespace"]);
     page.row("another team's pull of a small image", format!("{} | {}", calm[0], flooded[0]));
