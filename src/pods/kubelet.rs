@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSecurityContext, PodSpec, ResourceRequirements};
 
-use super::identity::Identity;
+use super::identity::{HELPER, Identity};
 use super::spec::{self, INSTALLED_BINARY};
 use crate::api::DiskLimit;
 use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_CONTAINER};
@@ -55,11 +55,12 @@ impl KubeletPod<'_> {
             seccomp_profile: Some(spec::default_seccomp()),
             ..PodSecurityContext::default()
         };
+        let pullers = self.pullers.iter().enumerate().map(|(index, puller)| self.container(index, puller));
         self.identity.pod(spec::run_once(PodSpec {
             security_context: Some(security_context),
             image_pull_secrets: Some(spec::secret_references(self.secrets)),
             init_containers: (self.launcher != Launcher::Missing).then(|| vec![self.installer(settings)]),
-            containers: self.pullers.iter().enumerate().map(|(index, puller)| self.container(index, puller)).collect(),
+            containers: pullers.chain(self.last_container(settings)).collect(),
             volumes: Some(vec![spec::install_volume()]),
             ..self.placement.clone()
         }))
@@ -73,6 +74,14 @@ impl KubeletPod<'_> {
             env: self.guard.map(variables),
             ..spec::installer(settings)
         }
+    }
+
+    /// A kubelet reports a failed pull at the pod's next sync, which is up to 15 s away unless a container starts.
+    /// So a helper, for whose answer a release or a queue waits, ends with one that starts whatever the pulls did.
+    fn last_container(&self, settings: &Settings) -> Option<Container> {
+        let first = self.pullers.first().filter(|_| self.identity.role == HELPER && self.launcher == Launcher::Exit)?;
+        let own = PullContainer { image: settings.image.clone(), always: false, resources: first.resources.clone() };
+        Some(Container { name: "stowage-done".to_owned(), ..self.container(0, &own) })
     }
 
     fn container(&self, index: usize, puller: &PullContainer) -> Container {
