@@ -124,7 +124,10 @@ pub fn manager_writes() -> Vec<String> {
 /// Returns once the manager has dealt with a new job, named `barrier-…`, and so has had its turn at all else.
 pub fn barrier() {
     let name = format!("barrier-{}", fastrand::u32(..));
-    complete(&name, json!({"remove": ["none"], "nodeNames": ["none"], "successPercent": 0}));
+    let job = start_job(&name, json!({"remove": ["none"], "nodeNames": ["none"], "successPercent": 0}));
+    // Its Events come after its status, and would count as writes of whatever is measured next.
+    job.until_event(&["Started"]);
+    job.until_event(&["Completed"]);
 }
 
 /// Kills the manager's process, and waits for the kubelet to have a new one ready.
