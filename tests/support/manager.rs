@@ -1,8 +1,8 @@
 //! The manager's pods, its Helm release, and what it has asked of the API server.
 
 use super::{
-    Json, NAMESPACE, Object, Undo, Value, collection, complete, env, eventually, json, list, log_of, request, run,
-    undo, until,
+    Json, NAMESPACE, Object, Undo, Value, collection, ends, env, eventually, json, list, log_of, request, run,
+    start_job, undo, until,
 };
 
 pub const CHART: &str = "config/helm/stowage";
@@ -125,6 +125,7 @@ pub fn manager_writes() -> Vec<String> {
 pub fn barrier() {
     let name = format!("barrier-{}", fastrand::u32(..));
     let job = start_job(&name, json!({"remove": ["none"], "nodeNames": ["none"], "successPercent": 0}));
+    ends(&job, "Completed");
     // Its Events come after its status, and would count as writes of whatever is measured next.
     job.until_event(&["Started"]);
     job.until_event(&["Completed"]);
