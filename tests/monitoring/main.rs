@@ -24,6 +24,7 @@ fn exported() -> BTreeSet<String> {
     metrics.watch("nodes").up.set(1);
     metrics.cache_stale("workloads").set(0);
     metrics.verdict("Ready", Reason::ImagesPulled, 1.0);
+    metrics.admitted_pods(true).inc();
     let page = metrics.render(&[("gpu".to_owned(), Arc::default())].into());
     page.lines().filter(|line| !line.starts_with('#')).flat_map(series_in).collect()
 }
