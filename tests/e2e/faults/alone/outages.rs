@@ -4,6 +4,7 @@ use crate::local_only;
 use crate::support::*;
 
 #[test]
+#[ignore = "slow: run by `make test-faults`"]
 fn a_job_outlives_its_runtime_its_api_server_and_one_of_its_nodes() {
     local_only!();
     let (gate, doomed) = (Gate::shut(), add_node(7, &[]));

@@ -86,6 +86,7 @@ fn an_image_that_unpacks_to_twenty_times_its_size_is_stopped_and_its_bytes_are_f
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_policy_that_may_clean_makes_room_for_its_image() {
     local_only!();
     let node = SmallNode::start();
@@ -103,6 +104,7 @@ fn a_policy_that_may_clean_makes_room_for_its_image() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_workload_whose_image_has_no_room_is_let_through_and_told_why() {
     local_only!();
     let node = SmallNode::start();
