@@ -9,6 +9,7 @@
 
 declare -r CGROUPS=/sys/fs/cgroup
 declare -ra NEEDED_CONTROLLERS=(cpu cpuset memory pids)
+declare -ra IN_SCOPE=(systemd-run --quiet --collect --scope --property=Delegate=yes)
 
 is_cgroup_v2() { [ -f "$CGROUPS/cgroup.controllers" ]; }
 has_systemd() { [ -d /run/systemd/system ]; }
@@ -31,12 +32,22 @@ delegate_controllers() { sed -E 's/[^ ]+/+&/g' "$1/cgroup.controllers" >"$1/cgro
 # Without systemd, nothing may have turned the controllers on. Those that this turns on are noted for `restore_cgroups`.
 prepare_cgroups() {
   local controller
-  if ! is_cgroup_v2 || has_systemd; then return; fi
+  is_cgroup_v2 || return 0
+  if has_systemd; then "${IN_SCOPE[@]}" "$SELF" role_check_scope; return; fi
   for controller in "${NEEDED_CONTROLLERS[@]}"; do
     if grep -qw "$controller" "$CGROUPS/cgroup.subtree_control"; then continue; fi
     echo "+$controller" >"$CGROUPS/cgroup.subtree_control" ||
       die "cannot use the cgroup controller $controller: run this on a host or a virtual machine, not in a container"
     echo "$controller" >>"$DIR/controllers"
+  done
+}
+
+# Without one of the controllers a node becomes Ready, and then starts no pod.
+role_check_scope() {
+  local controller
+  for controller in "${NEEDED_CONTROLLERS[@]}"; do
+    grep -qw "$controller" "$(own_cgroups)/cgroup.controllers" ||
+      die "systemd does not delegate the cgroup controller $controller: run this on a host or a virtual machine whose kernel has it on"
   done
 }
 
@@ -52,7 +63,7 @@ role_supervisor() {
   local node=$1; shift
   if ! is_cgroup_v2; then exec "$@"; fi
   if has_systemd; then
-    exec systemd-run --quiet --collect --scope --property=Delegate=yes --unit="$NAME-$node" "$SELF" role_scope "$@"
+    exec "${IN_SCOPE[@]}" --unit="$NAME-$node" "$SELF" role_scope "$@"
   fi
   echo "$CGROUPS/$NAME-$node" >"$DIR/cgroups-$node"
   join_cgroup "$CGROUPS/$NAME-$node"
