@@ -80,10 +80,14 @@ impl Writes {
     }
 
     /// Renewals of the lease go on whatever else does, and are left out.
-    pub fn count(&self) -> f64 {
+    pub fn all(&self) -> impl Iterator<Item = Value> {
         let mut log = std::fs::File::open(audit_log()).unwrap();
         log.seek(SeekFrom::Start(self.0)).unwrap();
         let lines = BufReader::new(log).lines().map_while(Result::ok);
-        lines.filter_map(|line| manager_request(&line)).filter(is_write).count() as f64
+        lines.filter_map(|line| manager_request(&line)).filter(is_write)
+    }
+
+    pub fn count(&self) -> f64 {
+        self.all().count() as f64
     }
 }

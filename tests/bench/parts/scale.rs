@@ -67,6 +67,7 @@ fn thousands() {
     objects::create_namespaces();
     barrier();
     let idle = Process::manager().peak();
+    let _check = objects::create_check();
     // They would only mourn the simulated nodes' heartbeats, with the CPU that the API server needs.
     cluster(&["crash", "controller-manager"]);
     cluster(&["crash", "scheduler"]);
@@ -86,13 +87,16 @@ fn thousands() {
     [&small, &large].into_iter().for_each(|size| size.rows(&mut page));
     let growth = |small: &Costs, large: &Costs| large.cpu_seconds.median() / small.cpu_seconds.median();
 
-    let _queues = objects::create_queues();
+    objects::create_queues();
     objects::create_workloads(10_000);
     barrier();
     let (manager, writes) = (Process::manager(), Writes::from_now());
     let before = manager.cpu_seconds();
     objects::send_heartbeats(5000, REST);
     let (at_rest, cpu_at_rest, grown) = (writes.count(), manager.cpu_seconds() - before, manager.peak());
+    for write in writes.all() {
+        report(&format!("a write at rest: {} {}", write["verb"].text(), write["objectRef"]));
+    }
     kill_manager();
     // A removal waits for every cache, Kueue's too.
     let survey = json!({"remove": ["*"], "nodeNames": [objects::node_name(0)], "retries": 10});

@@ -127,10 +127,15 @@ pub fn create_pods(count: usize, nodes: usize) {
     }));
 }
 
-/// A queue for each team, all of which use the check. No Kueue runs, so nothing is ever admitted.
-pub fn create_queues() -> Object {
+/// Call this before there are simulated nodes. They run no probe pod, so the manager would try again and again.
+pub fn create_check() -> Object {
     let check = create(check("images", "stowage.dev/images", None));
-    check.until("the probe to have run, or to have no node", |it| it.condition("HelperReady").is_object());
+    check.until("the probe to succeed", |it| it.condition("HelperReady")["status"] == "True");
+    check
+}
+
+/// A queue for each team, all of which use the check. No Kueue runs, so nothing is ever admitted.
+pub fn create_queues() {
     // With no controller manager, new nodes keep their not-ready taint.
     let flavor = json!({"nodeLabels": {"pool": POOL}, "tolerations": [{"operator": "Exists"}]});
     let queue = json!({
@@ -143,9 +148,9 @@ pub fn create_queues() -> Object {
         [manifest_of(version(), "ClusterQueue", "", &team, queue.clone()), local]
     });
     create_all(queues.chain([manifest_of(version(), "ResourceFlavor", "", POOL, flavor)]));
-    check
 }
 
+/// Their images are on every node, so there is nothing to warm.
 pub fn create_workloads(count: usize) {
     create_all((0..count).map(|number| {
         let (job, uid) = (format!("training-run-{number}"), format!("00000000-0000-0000-0000-{number:012}"));
@@ -156,8 +161,11 @@ pub fn create_workloads(count: usize) {
             "labels": {"kueue.x-k8s.io/job-uid": uid},
             "ownerReferences": [owner],
         });
+        let mut containers = containers(number);
+        // The simulated removals have taken the first image.
+        containers[0]["image"] = json!(image_name(1 + number % 49));
         let pod = json!({
-            "containers": containers(number),
+            "containers": containers,
             "restartPolicy": "Never",
             "nodeSelector": {"pool": POOL},
             "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
