@@ -9,7 +9,7 @@ use crate::meters::{MEBIBYTE, Writes, worker_peak};
 use crate::runtime::Runtimes;
 use crate::stages::Stages;
 use crate::support::*;
-use crate::timing::{Until, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_pods};
+use crate::timing::{Until, brief_pod, has_exited, in_default, pod_start, runs, seconds, time_job, time_pods};
 
 /// One set of images, and each way to pull it. Every run starts from cold nodes.
 struct Race<'a> {
@@ -44,6 +44,10 @@ impl<'a> Race<'a> {
             self.writes.borrow_mut().0.push(writes.count());
             time
         })
+    }
+
+    fn without_sharing(&self) -> f64 {
+        self.cold(|| time_job(json!({"pull": self.images, "share": false}), nodes().len()).0)
     }
 
     fn cri(&self, at_once: usize) -> f64 {
@@ -144,16 +148,22 @@ fn small() {
 fn large() {
     let (mut page, runtimes) = (Page::new("pull-large"), Runtimes::connect());
     let race = Race::new(&runtimes, "large", 2, 300);
-    let [stowage, cri, start] =
-        alternate(2 * rounds(), [&|| race.stowage(), &|| race.cri(2), &|| race.pod_start(Until::Exit)]);
+    let [stowage, unshared, cri, start] = alternate(
+        2 * rounds(),
+        [&|| race.stowage(), &|| race.without_sharing(), &|| race.cri(2), &|| race.pod_start(Until::Exit)],
+    );
     let floor = cri.plus(&start);
     page.table(&["2 images of 300 MiB", "seconds"]);
     page.row("Stowage", &stowage);
+    page.row("Stowage with `share: false`", &unshared);
     page.row("the floor: CRI, plus a pod start", &floor);
     page.row("CRI alone", &cri);
     page.row("a pod start", &start);
     race.stages.rows(&mut page);
-    page.goals(&[("Stowage over the floor", stowage.median() / floor.median(), AtMost(1.15))]);
+    page.goals(&[
+        ("Stowage over the floor", stowage.median() / floor.median(), AtMost(1.15)),
+        ("the same with `share: false`", unshared.median() / floor.median(), AtMost(1.15)),
+    ]);
 }
 
 #[test]
