@@ -154,7 +154,7 @@ pub fn no_stale_ready(name: &str) {
     team.queue.patch(json!({"spec": {"stopPolicy": "Hold"}}));
     assert!(!holds(&high.until_state("Pending"), "QuotaReserved"));
     // Kueue 0.12 never frees the quota that it reserves for a Workload while that is being deleted.
-    high.job.delete("Background");
+    [&high.job, &high.workload].into_iter().for_each(|object| object.delete("Background"));
     high.workload.until_gone();
     team.queue.patch(json!({"spec": {"stopPolicy": "None"}}));
     let workload = low.until_state("Ready");
