@@ -47,7 +47,10 @@ impl<'a> Race<'a> {
     }
 
     fn without_sharing(&self) -> f64 {
-        self.cold(|| time_job(json!({"pull": self.images, "share": false}), nodes().len()).0)
+        self.cold(|| {
+            let (time, _job) = time_job(json!({"pull": self.images, "share": false}), nodes().len());
+            time
+        })
     }
 
     fn cri(&self, at_once: usize) -> f64 {

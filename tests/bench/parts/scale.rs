@@ -93,8 +93,9 @@ fn thousands() {
     let (manager, writes) = (Process::manager(), Writes::from_now());
     let before = manager.cpu_seconds();
     objects::send_heartbeats(5000, REST);
-    let (at_rest, cpu_at_rest, grown) = (writes.count(), manager.cpu_seconds() - before, manager.peak());
-    for write in writes.all() {
+    let writes_at_rest: Vec<Value> = writes.all().collect();
+    let (cpu_at_rest, grown) = (manager.cpu_seconds() - before, manager.peak());
+    for write in &writes_at_rest {
         report(&format!("a write at rest: {} {}", write["verb"].text(), write["objectRef"]));
     }
     kill_manager();
@@ -123,6 +124,6 @@ fn thousands() {
         ("CPU for 5,000 nodes over 500: removal", growth(&small.removal, &large.removal), AtMost(11.0)),
         ("API writes a node, creating its inventory", large.first_pull.writes_a_node.range().1, AtMost(4.2)),
         ("API writes a node after that", large.removal.writes_a_node.range().1, AtMost(3.2)),
-        ("API writes at rest", at_rest, AtMost(0.0)),
+        ("API writes at rest", writes_at_rest.len() as f64, AtMost(0.0)),
     ]);
 }

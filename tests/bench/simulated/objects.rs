@@ -14,6 +14,7 @@ use crate::support::*;
 
 pub const POOL: &str = "simulated";
 const TEAMS: usize = 10;
+const IMAGES_ON_A_NODE: usize = 50;
 
 fn team(number: usize) -> String {
     format!("team-{}", number % TEAMS)
@@ -34,7 +35,7 @@ pub fn images() -> Vec<StoredImage> {
         let digests = vec![format!("{}@{}", tag.rsplit_once(':').unwrap().0, hash("manifest"))];
         StoredImage { id: hash("id"), tags: vec![tag], digests, bytes: (number as u64 + 1) << 24 }
     };
-    (0..50).map(image).collect()
+    (0..IMAGES_ON_A_NODE).map(image).collect()
 }
 
 fn send_all(requests: impl Iterator<Item = http::Request<Vec<u8>>>) {
@@ -111,7 +112,7 @@ fn containers(number: usize) -> Value {
     let variables = (0..5).map(|n| json!({"name": format!("SETTING_{n}"), "value": format!("value-{number}")}));
     json!([{
         "name": "main",
-        "image": image_name(number % 50),
+        "image": image_name(number % IMAGES_ON_A_NODE),
         "args": ["--config=/etc/app/config.yaml", format!("--shard={number}")],
         "env": variables.collect::<Value>(),
         "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "1Gi"}},
@@ -163,7 +164,7 @@ pub fn create_workloads(count: usize) {
         });
         let mut containers = containers(number);
         // The simulated removals have taken the first image.
-        containers[0]["image"] = json!(image_name(1 + number % 49));
+        containers[0]["image"] = json!(image_name(1 + number % (IMAGES_ON_A_NODE - 1)));
         let pod = json!({
             "containers": containers,
             "restartPolicy": "Never",

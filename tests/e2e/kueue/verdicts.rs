@@ -153,8 +153,9 @@ pub fn no_stale_ready(name: &str) {
 
     team.queue.patch(json!({"spec": {"stopPolicy": "Hold"}}));
     assert!(!holds(&high.until_state("Pending"), "QuotaReserved"));
-    // Kueue 0.12 never frees the quota that it reserves for a Workload while that is being deleted.
-    [&high.job, &high.workload].into_iter().for_each(|object| object.delete("Background"));
+    // The Workload must be gone before the queue reopens, or Kueue 0.12 may reserve quota for it and never free it.
+    high.job.delete("Background");
+    high.workload.delete("Background");
     high.workload.until_gone();
     team.queue.patch(json!({"spec": {"stopPolicy": "None"}}));
     let workload = low.until_state("Ready");
