@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::containerd::Lease;
+use super::containerd::{Lease, Unpacking};
 use super::credentials::Keyring;
 use super::cri::Runtime;
 use super::say;
@@ -21,10 +21,14 @@ use crate::protocol::{Disk, Fault, ImageToPull, PullTask, Reason};
 const SIZE_POLL: Duration = Duration::from_millis(50);
 /// A runtime that has freed nothing for this long after a pull was stopped has finished cleaning up.
 const CLEAN_UP_PAUSE: Duration = Duration::from_millis(300);
+/// How often to ask containerd whether a cancelled pull is still unpacking.
+const UNPACK_POLL: Duration = Duration::from_millis(10);
+/// How long a stopped pull keeps its lease, if containerd is slow to end it.
+const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Why a pull brought no image.
 pub enum Failure {
-    /// The disk guard refused or stopped it.
+    /// The disk guard refused or stopped it. A stop can come too late, and the node then has the image.
     NoRoom { fault: Fault, bytes: Option<u64> },
     /// The runtime gave an error, before or after it had begun to download layers.
     Error { fault: Fault, had_begun: bool },
@@ -54,7 +58,7 @@ impl<'s> Downloader<'_, 's> {
             }
         }
         let (lease, bytes) = (self.lease(wanted).await, Cell::new(None));
-        let watch = OptionFuture::from(guard.map(|(limit, before)| self.watch_disk(limit, before)));
+        let watch = OptionFuture::from(guard.map(|(limit, before)| self.watch_disk(limit, before, &self.is_stopping)));
         let check = OptionFuture::from(guard.map(|(limit, _)| self.check_size(limit, lease.as_ref(), &bytes)));
         let outcome = tokio::select! {
             biased;
@@ -75,6 +79,9 @@ impl<'s> Downloader<'_, 's> {
             }
         };
         if let Some(lease) = lease {
+            if let Interruption::Guard(_) = interruption {
+                let _ = timeout(STOP_PATIENCE, self.finish_if_unpacked(&wanted.image, &lease)).await;
+            }
             if bytes.get().is_none() {
                 bytes.set(lease.pull_size().await.ok().flatten().map(|size| size.total));
             }
@@ -90,13 +97,32 @@ impl<'s> Downloader<'_, 's> {
         }
     }
 
+    /// Once the last layer is unpacked, containerd records the image's name even if the pull was cancelled. Releasing
+    /// the lease just then would leave a name with no content.
+    async fn finish_if_unpacked(&self, image: &Reference, lease: &Lease<'_>) {
+        loop {
+            match lease.unpacking().await {
+                Ok(Unpacking::UnderWay) => sleep(UNPACK_POLL).await,
+                Ok(Unpacking::Done) => break,
+                Ok(Unpacking::Idle) | Err(_) => return,
+            }
+        }
+        let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else { return };
+        // This pull only records the image's other names. It is watched all the same, since the tag may have moved.
+        let is_stopping = Cell::new(false);
+        tokio::select! {
+            _ = self.pull(image, Some(lease)) => {}
+            _ = self.watch_disk(limit, before, &is_stopping) => {}
+        }
+    }
+
     /// For `bytes` of layers that come from peers before the kubelet pulls. Returns only if there is no room for them.
     pub async fn guard_receiving(&self, bytes: u64) -> Fault {
         let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else {
             return std::future::pending().await;
         };
         match limit.check(&before, bytes) {
-            Ok(()) => self.watch_disk(limit, before).await,
+            Ok(()) => self.watch_disk(limit, before, &self.is_stopping).await,
             Err(fault) => fault,
         }
     }
@@ -123,13 +149,13 @@ impl<'s> Downloader<'_, 's> {
         lease.await.inspect_err(|status| say(&format!("pulling with no lease: {}", status.message()))).ok()
     }
 
-    /// Returns only if the pull must stop.
-    async fn watch_disk(&self, limit: DiskLimit, before: Disk) -> Fault {
+    /// Returns only if the pull must stop. The pulls that have `is_stopping` in common stop together.
+    async fn watch_disk(&self, limit: DiskLimit, before: Disk, is_stopping: &Cell<bool>) -> Fault {
         let (started, mut watch) = (Instant::now(), DiskWatch::new(limit, &before));
-        while !self.is_stopping.get() {
+        while !is_stopping.get() {
             match watch.measured(started.elapsed(), &self.runtime.disk().unwrap_or(before)) {
                 Next::MeasureIn(pause) => sleep(pause).await,
-                Next::Stop => self.is_stopping.set(true),
+                Next::Stop => is_stopping.set(true),
             }
         }
         limit.stopped(&before)

@@ -156,10 +156,13 @@ impl Pulls<'_, '_> {
             (Ok(()), before) => {
                 let vanished = || Fault::new(Reason::PullFailed, "the runtime reported success, but lacks the image");
                 let after = runtime.image(wanted.image.as_str()).await?.ok_or_else(vanished)?;
-                let is_same = before.is_some_and(|before| before.image.id == after.image.id);
-                Ok(if is_same { Fetched::Present(after) } else { Fetched::Pulled(after) })
+                Ok(if is_new(&after, before.as_ref()) { Fetched::Pulled(after) } else { Fetched::Present(after) })
             }
-            (Err(Failure::NoRoom { fault, bytes }), before) => Ok(Fetched::NoRoom { fault, bytes, before }),
+            // A runtime that was nearly done finishes the pull although it was stopped.
+            (Err(Failure::NoRoom { fault, bytes }), before) => match self.usable_image(&wanted.image).await? {
+                Some(after) if is_new(&after, before.as_ref()) => Ok(Fetched::Pulled(after)),
+                _ => Ok(Fetched::NoRoom { fault, bytes, before }),
+            },
             (Err(Failure::Error { fault, had_begun }), before) => {
                 if PullFailure::is_rate_limit(&fault.message) && !wanted.is_rate_limited {
                     self.rate_limited.borrow_mut().insert(registry.to_owned());
@@ -248,6 +251,11 @@ impl Pulls<'_, '_> {
         print_line(&part.to_partial_line());
         record.absorb(part);
     }
+}
+
+/// Whether a name stands for another image after a pull than before it.
+fn is_new(after: &Inspected, before: Option<&Inspected>) -> bool {
+    before.is_none_or(|before| before.image.id != after.image.id)
 }
 
 /// Whether a pod might pull what the runtime could not, given the node's own credentials.

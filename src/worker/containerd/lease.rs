@@ -17,6 +17,30 @@ use crate::worker::say;
 
 /// The type of a resource that is a blob.
 const CONTENT: &str = "content";
+/// The type of a resource that is a snapshot, before the snapshotter's name.
+const SNAPSHOTS: &str = "snapshots/";
+
+/// How far a pull has unpacked its image.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unpacking {
+    /// Some layers are not unpacked, and none is being unpacked.
+    Idle,
+    UnderWay,
+    Done,
+}
+
+impl Unpacking {
+    /// A layer's snapshot has a temporary name until it is whole, and then the layer's chain ID.
+    fn of(chain_ids: &[&str], snapshots: &[&str]) -> Self {
+        if chain_ids.last().is_some_and(|top| snapshots.contains(top)) {
+            Self::Done
+        } else if snapshots.iter().all(|name| chain_ids.contains(name)) {
+            Self::Idle
+        } else {
+            Self::UnderWay
+        }
+    }
+}
 
 /// Holds all that one pull writes. Until it is released, the garbage collector takes none of that.
 pub struct Lease<'a> {
@@ -101,6 +125,14 @@ impl Lease<'_> {
         Ok(None)
     }
 
+    pub async fn unpacking(&self) -> Result<Unpacking, Status> {
+        let Some(layers) = self.layers().await? else { return Ok(Unpacking::Idle) };
+        let chain_ids: Vec<_> = layers.iter().map(|layer| layer.chain_id.as_str()).collect();
+        let resources = self.resources().await?;
+        let snapshots = resources.iter().filter(|resource| resource.r#type.starts_with(SNAPSHOTS));
+        Ok(Unpacking::of(&chain_ids, &snapshots.map(|resource| resource.id.as_str()).collect::<Vec<_>>()))
+    }
+
     /// What the pull has to download. That is known once it has begun its first layer: the runtime skips the layers
     /// that it has unpacked before, and fetches all from the first that it has not.
     pub async fn pull_size(&self) -> Result<Option<PullSize>, Status> {
@@ -135,5 +167,24 @@ impl Lease<'_> {
     /// Returns once what no image refers to has been collected.
     pub async fn release_and_collect(self) {
         self.containerd.release(&self.id, true).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_is_unpacked_once_its_top_layer_has_its_own_name() {
+        for (snapshots, expected) in [
+            (&[][..], Unpacking::Idle),
+            (&["base"], Unpacking::Idle),
+            (&["extract-1 base"], Unpacking::UnderWay),
+            (&["base", "extract-2 top"], Unpacking::UnderWay),
+            (&["base", "top"], Unpacking::Done),
+            (&["extract-1 base", "base", "top"], Unpacking::Done),
+        ] {
+            assert_eq!(Unpacking::of(&["base", "top"], snapshots), expected, "{snapshots:?}");
+        }
     }
 }

@@ -64,6 +64,15 @@ pub struct Node {
     pub leases: BTreeMap<String, Lease>,
     /// How many calls are waiting for ever.
     pub hanging: usize,
+    /// The names whose pull is always cancelled too late, so that the image lands.
+    pub unstoppable: BTreeSet<String>,
+}
+
+impl Node {
+    fn add_image(&mut self, image: Image) {
+        self.images.iter_mut().for_each(|old| old.repo_tags.retain(|tag| !image.repo_tags.contains(tag)));
+        self.images.push(image);
+    }
 }
 
 #[derive(Default)]
@@ -124,11 +133,16 @@ struct Unfinished {
     fake: Fake,
     lease: Option<String>,
     mib: u64,
+    /// The image that lands when the pull ends, however it ends.
+    landing: Option<Image>,
 }
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
         let mut node = self.fake.node();
+        if let Some(image) = self.landing.take() {
+            return node.add_image(image);
+        }
         match self.lease.as_ref().and_then(|id| node.leases.get_mut(id)) {
             Some(lease) => lease.garbage_mib += self.mib,
             None => node.used_mib -= self.mib,
@@ -173,7 +187,8 @@ impl ImageService for Fake {
             Remote::Fails(message) => return Err(Status::unknown(message)),
             Remote::Hangs => self.hang().await,
         };
-        let mut unfinished = Unfinished { fake: self.clone(), lease, mib: 0 };
+        let landing = self.node().unstoppable.contains(&name).then(|| image.clone());
+        let mut unfinished = Unfinished { fake: self.clone(), lease, mib: 0, landing };
         while unfinished.mib < compressed + unpacked {
             tokio::time::sleep(Duration::from_millis(1)).await;
             let mut node = self.node();
@@ -183,10 +198,7 @@ impl ImageService for Fake {
                 (lease.compressed_mib, lease.written_mib) = (Some(compressed), unfinished.mib);
             }
         }
-        unfinished.mib = 0;
-        let mut node = self.node();
-        node.images.iter_mut().for_each(|old| old.repo_tags.retain(|tag| *tag != name));
-        node.images.push(image);
+        unfinished.landing = Some(image);
         Ok(Response::new(Empty {}))
     }
 

@@ -1,5 +1,6 @@
 //! A 600 MB node with the kubelet's default thresholds, which runs a user's pod.
 
+use std::collections::BTreeSet;
 use std::process::{Child, Command, Stdio};
 
 use crate::local_only;
@@ -58,15 +59,48 @@ fn pull(name: &str, images: &[String]) -> Value {
 fn what_fits_lands_and_the_rest_fails_with_disk_full() {
     local_only!();
     let node = SmallNode::start();
-    let images = [(1, 90), (2, 90), (3, 62)].map(|(n, size)| sample_at(&reference(&format!("small/app:{n}")), size));
+    complete("small-before", json!({"remove": ["none"], "nodeNames": [NODE]}));
+    // The guard stops sooner on a faster disk, so no image may end near the level. With its layers unpacked, a large
+    // one alone would fill the disk to 85%, and the small one to 55%.
+    fill_disk(NODE, 35);
+    let images = [(1, 150), (2, 150), (3, 60)].map(|(n, size)| sample_at(&reference(&format!("small/app:{n}")), size));
+    let (large, small) = images.split_at(2);
     let status = pull("small", &images);
-    let (landed, lacking): (Vec<_>, Vec<_>) = images.iter().cloned().partition(|image| has(NODE, image));
-    assert_eq!((&images_with(&status, "Pulled"), &images_with(&status, "Failed")), (&landed, &lacking));
-    assert!(!landed.is_empty() && status["failures"].items().iter().all(|it| it["reason"] == "DiskFull"), "{status:#}");
-    // With the disk to itself, none of the rest fits either.
-    for (number, image) in lacking.chunks(1).enumerate() {
-        assert_eq!(pull(&format!("small-{number}"), image)["failures"][0]["reason"], "DiskFull");
+    assert_eq!(images_with(&status, "Pulled"), small, "{status:#}");
+    assert_eq!(images_with(&status, "Failed"), large, "{status:#}");
+    assert_eq!(images.each_ref().map(|image| has(NODE, image)), [false, false, true]);
+    let reasons: Vec<_> = status["failures"].items().iter().map(|it| it["reason"].text()).collect();
+    assert_eq!(reasons, ["DiskFull"; 2], "{status:#}");
+    node.assert_unharmed();
+}
+
+/// The level rises after each failure and falls after each success, so the guard keeps stopping pulls near their end.
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn a_pull_that_is_stopped_as_it_ends_leaves_the_whole_image_or_nothing_and_the_job_says_which() {
+    local_only!();
+    let node = SmallNode::start();
+    let image = sample_at(&reference("small/close:1"), 40);
+    complete("close-before", json!({"remove": ["none"], "nodeNames": [NODE]}));
+    let (mut level, mut outcomes) = (disk_percent(NODE) + 18, BTreeSet::new());
+    for round in 0..40 {
+        let spec = json!({"pull": [image], "nodeNames": [NODE], "maxDiskPercent": level, "retries": 0});
+        let job = start_job(&format!("close-{round}"), spec);
+        let ended = job.until("the job to finish", |it| matches!(it["status"]["phase"].text(), "Completed" | "Failed"));
+        let (status, outcome) = (&ended["status"], ended["status"]["images"][0]["outcome"].text());
+        let names = images_on(NODE).iter().filter(|name| name.contains("small/close")).count();
+        if outcome == "Pulled" {
+            assert_eq!(names, 2, "the image has its tag and its digest");
+            assert!(ctr(NODE, &["images", "check", "--quiet"]).lines().any(|whole| whole == image));
+            complete(&format!("close-{round}-after"), json!({"remove": [image], "nodeNames": [NODE]}));
+            level -= 1;
+        } else {
+            assert_eq!((status["failures"][0]["reason"].text(), names), ("DiskFull", 0), "{status:#}");
+            level += 1;
+        }
+        outcomes.insert(outcome.to_owned());
     }
+    assert_eq!(Vec::from_iter(outcomes), ["Failed", "Pulled"]);
     node.assert_unharmed();
 }
 
