@@ -91,7 +91,8 @@ fn a_pull_that_is_stopped_as_it_ends_leaves_the_whole_image_or_nothing_and_the_j
         let names = images_on(NODE).iter().filter(|name| name.contains("small/close")).count();
         if outcome == "Pulled" {
             assert_eq!(names, 2, "the image has its tag and its digest");
-            assert!(ctr(NODE, &["images", "check", "--quiet"]).lines().any(|whole| whole == image));
+            let check = ctr(NODE, &["images", "check", &format!("name=={image}")]);
+            assert_eq!(check.split_whitespace().last(), Some("true"), "the image is unpacked: {check}");
             complete(&format!("close-{round}-after"), json!({"remove": [image], "nodeNames": [NODE]}));
             level -= 1;
         } else {
