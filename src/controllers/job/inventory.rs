@@ -131,10 +131,12 @@ fn with_late_names(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<Inventor
     let mut images = images.to_vec();
     for image in &mut images {
         if let Some(stored) = seen.get(&image.id) {
-            image.pulled_as.extend(visit.unlisted_names(stored, None));
-            image.pulled_as.sort();
-            image.pulled_as.dedup();
+            let mut late = visit.unlisted_names(stored, None);
+            late.retain(|name| !image.pulled_as.contains(name));
+            image.pulled_as.extend(late);
+            // The list is cut before it is sorted, so that an older name never displaces a newer one.
             image.pulled_as.truncate(MAX_PULLED_AS);
+            image.pulled_as.sort();
         }
     }
     images
@@ -371,6 +373,18 @@ mod tests {
             let names: Vec<_> = status.images.iter().map(|image| image.pulled_as.clone()).collect();
             assert_eq!(names, [vec![by_job.clone()], vec![by_pod.clone()], vec![]]);
         }
+    }
+
+    #[test]
+    fn a_late_visit_adds_names_while_there_is_room_and_displaces_none() {
+        let snapshot = Snapshot { unused: vec![stored(1, &[&format!("a.io/app@{}", hash(7))])], ..Snapshot::default() };
+        let name = |tag: &char| format!("a.io/app:{tag}@{}", hash(7));
+        let pulls = |tags: &[char]| -> Vec<_> {
+            tags.iter().map(|tag| Item { id: hash(1), ..Item::new(&name(tag), Outcome::Pulled) }).collect()
+        };
+        let newer = visit(&InventoryStatus::default(), 2, &snapshot, &pulls(&['x', 'y', 'z']));
+        let status = visit(&newer, 1, &snapshot, &pulls(&['a', 'b', 'x']));
+        assert_eq!(status.images[0].pulled_as, ['a', 'x', 'y', 'z'].each_ref().map(name));
     }
 
     #[test]
