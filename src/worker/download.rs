@@ -8,7 +8,7 @@ use futures::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::containerd::{Lease, Unpacking};
+use super::containerd::Lease;
 use super::credentials::Keyring;
 use super::cri::Runtime;
 use super::say;
@@ -21,10 +21,8 @@ use crate::protocol::{Disk, Fault, ImageToPull, PullTask, Reason};
 const SIZE_POLL: Duration = Duration::from_millis(50);
 /// A runtime that has freed nothing for this long after a pull was stopped has finished cleaning up.
 const CLEAN_UP_PAUSE: Duration = Duration::from_millis(300);
-/// How often to ask containerd whether a cancelled pull is still unpacking.
-const UNPACK_POLL: Duration = Duration::from_millis(10);
 /// How long a stopped pull keeps its lease, if containerd is slow to end it.
-const STOP_PATIENCE: Duration = Duration::from_secs(30);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why a pull brought no image.
 pub enum Failure {
@@ -80,7 +78,7 @@ impl<'s> Downloader<'_, 's> {
         };
         if let Some(lease) = lease {
             if let Interruption::Guard(_) = interruption {
-                let _ = timeout(STOP_PATIENCE, self.finish_if_unpacked(&wanted.image, &lease)).await;
+                let _ = timeout(STOP_TIMEOUT, self.finish_if_unpacked(&wanted.image, &lease)).await;
             }
             if bytes.get().is_none() {
                 bytes.set(lease.pull_size().await.ok().flatten().map(|size| size.total));
@@ -100,15 +98,10 @@ impl<'s> Downloader<'_, 's> {
     /// Once the last layer is unpacked, containerd records the image's name even if the pull was cancelled. Releasing
     /// the lease just then would leave a name with no content.
     async fn finish_if_unpacked(&self, image: &Reference, lease: &Lease<'_>) {
-        loop {
-            match lease.unpacking().await {
-                Ok(Unpacking::UnderWay) => sleep(UNPACK_POLL).await,
-                Ok(Unpacking::Done) => break,
-                Ok(Unpacking::Idle) | Err(_) => return,
-            }
-        }
+        let Ok(true) = lease.wait_for_unpacking().await else { return };
         let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else { return };
-        // This pull only records the image's other names. It is watched all the same, since the tag may have moved.
+        // The layers are there, so this pull only records the image under its tag, digest and ID. The disk is still
+        // watched, since a tag that has moved starts a new download. The shared flag may be set, and would stop it.
         let is_stopping = Cell::new(false);
         tokio::select! {
             _ = self.pull(image, Some(lease)) => {}

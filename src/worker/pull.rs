@@ -253,7 +253,7 @@ impl Pulls<'_, '_> {
     }
 }
 
-/// Whether a name stands for another image after a pull than before it.
+/// Whether a pull brought a new image: the name was not on the node before, or pointed to a different image.
 fn is_new(after: &Inspected, before: Option<&Inspected>) -> bool {
     before.is_none_or(|before| before.image.id != after.image.id)
 }

@@ -1,8 +1,10 @@
 //! Leases, which keep containerd's garbage collector from what a pull writes, and show what that is.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use jiff::Timestamp;
+use tokio::time::sleep;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
@@ -19,13 +21,17 @@ use crate::worker::say;
 const CONTENT: &str = "content";
 /// The type of a resource that is a snapshot, before the snapshotter's name.
 const SNAPSHOTS: &str = "snapshots/";
+/// How often to ask containerd whether a cancelled pull is still unpacking.
+const UNPACK_POLL: Duration = Duration::from_millis(10);
 
 /// How far a pull has unpacked its image.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unpacking {
+enum Unpacking {
     /// Some layers are not unpacked, and none is being unpacked.
     Idle,
+    /// A layer is being unpacked.
     UnderWay,
+    /// The top layer is unpacked, and so are all below it.
     Done,
 }
 
@@ -125,12 +131,20 @@ impl Lease<'_> {
         Ok(None)
     }
 
-    pub async fn unpacking(&self) -> Result<Unpacking, Status> {
-        let Some(layers) = self.layers().await? else { return Ok(Unpacking::Idle) };
+    /// Waits until a cancelled pull has stopped unpacking, and returns whether it unpacked the whole image.
+    pub async fn wait_for_unpacking(&self) -> Result<bool, Status> {
+        let Some(layers) = self.layers().await? else { return Ok(false) };
         let chain_ids: Vec<_> = layers.iter().map(|layer| layer.chain_id.as_str()).collect();
-        let resources = self.resources().await?;
-        let snapshots = resources.iter().filter(|resource| resource.r#type.starts_with(SNAPSHOTS));
-        Ok(Unpacking::of(&chain_ids, &snapshots.map(|resource| resource.id.as_str()).collect::<Vec<_>>()))
+        loop {
+            let resources = self.resources().await?;
+            let snapshots = resources.iter().filter(|resource| resource.r#type.starts_with(SNAPSHOTS));
+            let names: Vec<_> = snapshots.map(|snapshot| snapshot.id.as_str()).collect();
+            match Unpacking::of(&chain_ids, &names) {
+                Unpacking::UnderWay => sleep(UNPACK_POLL).await,
+                Unpacking::Done => return Ok(true),
+                Unpacking::Idle => return Ok(false),
+            }
+        }
     }
 
     /// What the pull has to download. That is known once it has begun its first layer: the runtime skips the layers

@@ -5,7 +5,7 @@ mod lease;
 mod pins;
 
 pub use content::{Content, Manifest, PullSize, Writer};
-pub use lease::{Lease, Unpacking};
+pub use lease::Lease;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

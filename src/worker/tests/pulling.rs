@@ -78,18 +78,22 @@ async fn pulls_that_were_stopped_together_are_tried_again_smallest_first() {
 
 #[tokio::test]
 async fn an_image_that_lands_although_its_pull_was_stopped_is_reported_as_pulled() {
-    let (late, other) = (("a.io/late:1", 20, 400), ("a.io/other:1", 20, 400));
+    let (late, other) = ("a.io/late:1", "a.io/other:1");
     // The node may have an older image under the tag.
-    for (images, older) in [(&[late][..], None), (&[late, other], None), (&[late], Some(image(9, &[late.0])))] {
+    for (names, older, failed) in [
+        (vec![late], None, vec![]),
+        (vec![late, other], None, vec![(other, Reason::DiskFull)]),
+        (vec![late], Some(image(9, &[late])), vec![]),
+    ] {
         for is_containerd in [true, false] {
-            let mut node = node(is_containerd, 700, images);
-            node.unstoppable.insert(late.0.to_owned());
+            let mut node = node(is_containerd, 700, &[(late, 20, 400), (other, 20, 400)]);
+            node.unstoppable.insert(late.to_owned());
             node.images.extend(older.clone());
-            let mut task = task(&images.iter().map(|it| it.0).collect::<Vec<_>>(), Fetch::Pull);
+            let mut task = task(&names, Fetch::Pull);
             task.images[0].always = true;
             let (fake, record) = pull(node, task).await;
-            assert_eq!((with(&record, Outcome::Pulled), record.summary.bytes_pulled), (vec![late.0], 100));
-            assert_eq!(faults(&record), Vec::from_iter(images[1..].iter().map(|it| (it.0, Reason::DiskFull))));
+            assert_eq!((with(&record, Outcome::Pulled), record.summary.bytes_pulled), (vec![late], 100));
+            assert_eq!(faults(&record), failed);
             assert!(fake.node().peak_mib < EVICTION_MIB && fake.node().leases.is_empty());
         }
     }
