@@ -160,15 +160,22 @@ pub fn start_job(name: &str, spec: Value) -> Object {
     create(manifest_of("eraser.sh/v1", "ImageJob", "", name, spec))
 }
 
-/// Waits for an ImageJob to finish in `phase`, and returns its status.
+/// Waits for an ImageJob to complete or fail, and returns its status.
 #[track_caller]
-pub fn ends(job: &Object, phase: &str) -> Value {
+pub fn final_status(job: &Object) -> Value {
     let status = job.until("the job to finish", |job| matches!(job["status"]["phase"].text(), "Completed" | "Failed"))
         ["status"]
         .take();
     let count = |field: &str| status[field].as_i64().unwrap();
-    assert_eq!(status["phase"], phase, "{status:#}");
     assert_eq!(count("desired"), count("succeeded") + count("failed") + count("skipped"), "{status:#}");
+    status
+}
+
+/// Waits for an ImageJob to finish in `phase`, and returns its status.
+#[track_caller]
+pub fn ends(job: &Object, phase: &str) -> Value {
+    let status = final_status(job);
+    assert_eq!(status["phase"], phase, "{status:#}");
     status
 }
 

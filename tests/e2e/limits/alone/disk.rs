@@ -51,6 +51,11 @@ impl Drop for SmallNode {
     }
 }
 
+/// Runs a job that removes nothing, so that the worker's own image is on the disk before a test measures it.
+fn pull_worker_image(job_name: &str) {
+    complete(job_name, json!({"remove": ["none"], "nodeNames": [NODE]}));
+}
+
 fn pull(name: &str, images: &[String]) -> Value {
     ends(&start_job(name, json!({"pull": images, "nodeNames": [NODE]})), "Failed")
 }
@@ -59,7 +64,7 @@ fn pull(name: &str, images: &[String]) -> Value {
 fn what_fits_lands_and_the_rest_fails_with_disk_full() {
     local_only!();
     let node = SmallNode::start();
-    complete("small-before", json!({"remove": ["none"], "nodeNames": [NODE]}));
+    pull_worker_image("small-before");
     // The guard stops sooner on a faster disk, so no image may end near the level. With its layers unpacked, a large
     // one alone would fill the disk to 85%, and the small one to 55%.
     fill_disk(NODE, 35);
@@ -71,6 +76,24 @@ fn what_fits_lands_and_the_rest_fails_with_disk_full() {
     assert_eq!(images.each_ref().map(|image| has(NODE, image)), [false, false, true]);
     let reasons: Vec<_> = status["failures"].items().iter().map(|it| it["reason"].text()).collect();
     assert_eq!(reasons, ["DiskFull"; 2], "{status:#}");
+    // With the disk to itself, none of the rest fits either.
+    for (number, image) in large.chunks(1).enumerate() {
+        assert_eq!(pull(&format!("small-{number}"), image)["failures"][0]["reason"], "DiskFull");
+    }
+    node.assert_unharmed();
+}
+
+/// Each of these fits alone, and which of them land together depends on the disk's speed.
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn of_images_that_do_not_fit_together_some_land_and_the_job_says_which() {
+    local_only!();
+    let node = SmallNode::start();
+    let images = [(1, 90), (2, 90), (3, 62)].map(|(n, size)| sample_at(&reference(&format!("small/mix:{n}")), size));
+    let status = pull("mix", &images);
+    let (landed, lacking): (Vec<_>, Vec<_>) = images.iter().cloned().partition(|image| has(NODE, image));
+    assert_eq!((&images_with(&status, "Pulled"), &images_with(&status, "Failed")), (&landed, &lacking));
+    assert!(!landed.is_empty() && status["failures"].items().iter().all(|it| it["reason"] == "DiskFull"), "{status:#}");
     node.assert_unharmed();
 }
 
@@ -81,13 +104,12 @@ fn a_pull_that_is_stopped_as_it_ends_leaves_the_whole_image_or_nothing_and_the_j
     local_only!();
     let node = SmallNode::start();
     let image = sample_at(&reference("small/close:1"), 40);
-    complete("close-before", json!({"remove": ["none"], "nodeNames": [NODE]}));
+    pull_worker_image("close-before");
     let (mut level, mut outcomes) = (disk_percent(NODE) + 18, BTreeSet::new());
     for round in 0..40 {
         let spec = json!({"pull": [image], "nodeNames": [NODE], "maxDiskPercent": level, "retries": 0});
-        let job = start_job(&format!("close-{round}"), spec);
-        let ended = job.until("the job to finish", |it| matches!(it["status"]["phase"].text(), "Completed" | "Failed"));
-        let (status, outcome) = (&ended["status"], ended["status"]["images"][0]["outcome"].text());
+        let status = final_status(&start_job(&format!("close-{round}"), spec));
+        let outcome = status["images"][0]["outcome"].text();
         let names = images_on(NODE).iter().filter(|name| name.contains("small/close")).count();
         if outcome == "Pulled" {
             assert_eq!(names, 2, "the image has its tag and its digest");
@@ -112,7 +134,7 @@ fn an_image_that_unpacks_to_twenty_times_its_size_is_stopped_and_its_bytes_are_f
     let mut data = vec![0; 520 << 20];
     data.chunks_mut(20 << 10).for_each(|block| fastrand::fill(&mut block[..1 << 10]));
     let image = image_of(&reference("small/swollen:1"), &[("data", &data)], &[]);
-    complete("swollen-before", json!({"remove": ["none"], "nodeNames": [NODE]}));
+    pull_worker_image("swollen-before");
     let before = disk_percent(NODE);
     let status = pull("swollen", &[image]);
     assert_eq!(status["failures"][0]["reason"], "DiskFull", "{status:#}");
