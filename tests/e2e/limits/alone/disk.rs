@@ -147,8 +147,10 @@ fn an_image_that_unpacks_to_twenty_times_its_size_is_stopped_and_its_bytes_are_f
 fn a_policy_that_may_clean_makes_room_for_its_image() {
     local_only!();
     let node = SmallNode::start();
-    let [old, new] = ["small/old:1", "small/new:1"].map(|name| sample_at(&reference(name), 130));
-    complete("room-before", json!({"pull": [old], "nodeNames": [NODE]}));
+    // The guard stops sooner on a faster disk. So the old image, which fills it to 73%, is pulled unguarded, and the
+    // new one alone leaves more room than it takes.
+    let [old, new] = [("small/old:1", 130), ("small/new:1", 64)].map(|(name, size)| sample_at(&reference(name), size));
+    complete("room-before", json!({"pull": [old], "nodeNames": [NODE], "maxDiskPercent": 100}));
     let spec = json!({"pull": [new], "nodeNames": [NODE]});
     let policy = create(manifest_of("stowage.dev/v1alpha1", "NodeImagePolicy", "", "room", spec));
     let short = policy.until("the pull to fail", |it| it["status"].to_string().contains("DiskFull"));
