@@ -100,9 +100,10 @@ impl<'s> Downloader<'_, 's> {
     async fn finish_if_unpacked(&self, image: &Reference, lease: &Lease<'_>) {
         let Ok(true) = lease.wait_for_unpacking().await else { return };
         let Some((limit, before)) = self.task.max_disk_percent.zip(self.runtime.disk()) else { return };
-        // The layers are there, so this pull only records the image under its tag, digest and ID. The disk is still
-        // watched, since a tag that has moved starts a new download. The shared flag may be set, and would stop it.
+        // This pull has a flag of its own, since `self.is_stopping` may still be set and would cancel it at once.
         let is_stopping = Cell::new(false);
+        // The layers are there, so this pull only records the image under its tag, digest and ID. The disk is still
+        // watched, since a tag that has moved starts a new download.
         tokio::select! {
             _ = self.pull(image, Some(lease)) => {}
             _ = self.watch_disk(limit, before, &is_stopping) => {}

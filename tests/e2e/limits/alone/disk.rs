@@ -147,8 +147,8 @@ fn an_image_that_unpacks_to_twenty_times_its_size_is_stopped_and_its_bytes_are_f
 fn a_policy_that_may_clean_makes_room_for_its_image() {
     local_only!();
     let node = SmallNode::start();
-    // The guard stops sooner on a faster disk. So the old image, which fills it to 73%, is pulled unguarded, and the
-    // new one alone leaves more room than it takes.
+    // The guard stops sooner on a faster disk, so the old image, which fills the disk to 73%, is pulled unguarded.
+    // The new image cannot fit beside it, and ends far below the level once it is gone, at any disk speed.
     let [old, new] = [("small/old:1", 130), ("small/new:1", 64)].map(|(name, size)| sample_at(&reference(name), size));
     complete("room-before", json!({"pull": [old], "nodeNames": [NODE], "maxDiskPercent": 100}));
     let spec = json!({"pull": [new], "nodeNames": [NODE]});
