@@ -31,6 +31,23 @@ disk_thresholds() {
   echo 'evictionHard: {nodefs.available: 0%, imagefs.available: 0%, nodefs.inodesFree: 0%}'
 }
 
+# Refuses a setting here, since a kubelet that does not start shows only as a timeout.
+check_node_settings() {
+  case ${CLUSTER_NODE_CREDENTIAL_CHECK:-false} in
+    false) ;;
+    true) [[ $CLUSTER_KUBERNETES != 1.3[02] ]] || die "CLUSTER_NODE_CREDENTIAL_CHECK needs Kubernetes 1.33 or later" ;;
+    *) die "CLUSTER_NODE_CREDENTIAL_CHECK must be true or false" ;;
+  esac
+}
+
+# Prints the cluster's feature gates and this node's own, with commas between them.
+kubelet_feature_gates() {
+  {
+    feature_gates ': '
+    [ "${CLUSTER_NODE_CREDENTIAL_CHECK:-}" != true ] || echo 'KubeletEnsureSecretPulledImages: true'
+  } | paste -sd,
+}
+
 # containerd_config FOLDER: prints the configuration of the node whose files are there, in its containerd's own format.
 containerd_config() {
   local sandbox=registry.k8s.io/pause:3.10 cni=$TOOLS/debian/usr/lib/cni
@@ -111,7 +128,7 @@ oomScoreAdj: 0
 maxPods: ${CLUSTER_NODE_PODS:-110}
 serializeImagePulls: $([ "$i" = 1 ] && echo true || echo false)
 evictionPressureTransitionPeriod: 5s
-featureGates: {$(feature_gates ": ")}
+featureGates: {$(kubelet_feature_gates)}
 imageMinimumGCAge: ${CLUSTER_NODE_IMAGE_AGE:-2m}
 $(disk_thresholds)
 E
@@ -136,8 +153,9 @@ start_node() {
   spawn "$ns" "node$i" role_node "$i"
 }
 
-# add_node N: starts nodeN. docs/testing.md lists the variables that set its versions, disk, pod limit, name and taint.
+# add_node N: starts nodeN. docs/testing.md lists the variables that set it up.
 add_node() {
+  check_node_settings
   # Tests call this from inside the cluster's network, where nothing can be downloaded.
   [[ -x $KUBERNETES_TOOLS/bin/kubelet && -x $CONTAINERD_TOOLS/usr/bin/containerd ]] ||
     die "first run: CLUSTER_KUBERNETES=$CLUSTER_KUBERNETES CLUSTER_CONTAINERD=$CLUSTER_CONTAINERD make tools"

@@ -123,7 +123,7 @@ role_control_plane() {
       --client-ca-file=ca.crt --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key \
       --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
       --service-account-key-file=sa.key --service-account-signing-key-file=sa.key --authorization-mode=RBAC \
-      --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration \
+      --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration,PodNodeSelector \
       --allow-privileged --enable-aggregator-routing --feature-gates="$(feature_gates '=')" \
       --audit-policy-file=audit.yaml --audit-log-path=log/audit.log --audit-log-maxsize=10000 &
   wait_for "the API server" kubectl get --raw /readyz
@@ -144,6 +144,7 @@ role_run() { exec "$@"; }
 up() {
   local -i count=${1:-3} i
   check_host
+  check_node_settings
   # After sudo, the user has installed them.
   [ -n "${SUDO_UID:-}" ] || install_tools
   down
