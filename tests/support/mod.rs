@@ -10,6 +10,7 @@ mod slow_registry;
 pub mod stand_in;
 pub mod team;
 pub mod tenant;
+pub mod webhook;
 
 pub use api::*;
 pub use failing_registry::FailingRegistry;
