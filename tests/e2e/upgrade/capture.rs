@@ -3,17 +3,17 @@
 use std::fs;
 use std::path::Path;
 
-use super::FIXTURES;
+use super::PREVIOUS;
 use crate::support::*;
 
 /// `chart` is that release's, inside its source tree.
 pub fn write_fixtures(chart: &str) {
-    let folder = Path::new(FIXTURES);
+    let folder = Path::new(PREVIOUS);
     fs::create_dir_all(folder.join("samples")).unwrap();
     fs::copy(format!("{chart}/values.yaml"), folder.join("values.yaml")).unwrap();
     for sample in fs::read_dir(format!("{chart}/../../samples")).unwrap().map(Result::unwrap) {
-        // Argo CD's settings are not an object.
-        if sample.file_name() != "argocd-health.yaml" {
+        // Argo CD's settings, the script and the chart are not objects.
+        if sample.path().extension() == Some("yaml".as_ref()) && sample.file_name() != "argocd-health.yaml" {
             fs::copy(sample.path(), folder.join("samples").join(sample.file_name())).unwrap();
         }
     }
@@ -24,6 +24,7 @@ pub fn write_fixtures(chart: &str) {
     let objects = |api_version, kind| list(api_version, kind, "", "").into_iter().map(trimmed).collect::<Vec<_>>();
     write("imagejobs", objects("eraser.sh/v1", "ImageJob"));
     write("imagelists", objects("eraser.sh/v1", "ImageList"));
+    write("imagepulls", objects("stowage.dev/v1alpha1", "ImagePull"));
     write("nodeimagepolicies", objects("stowage.dev/v1alpha1", "NodeImagePolicy"));
     write("imageinventories", objects("stowage.dev/v1alpha1", "ImageInventory"));
     write("imagecheckconfigs", objects("stowage.dev/v1alpha1", "ImageCheckConfig"));

@@ -1,24 +1,30 @@
-//! The previous release's objects, samples and values, against today's CRDs and chart. Nothing here needs that release.
+//! Earlier releases' objects, samples and values, against today's CRDs and chart. Nothing here needs those releases.
 
 use std::fs;
 
 use clap::Args;
 
-use super::FIXTURES;
+use super::RELEASES;
 use crate::support::*;
 
+/// The objects of one kind, from each release that has it.
 fn fixture(name: &str) -> Vec<Value> {
-    let objects: Vec<Value> =
-        serde_saphyr::from_str(&fs::read_to_string(format!("{FIXTURES}/{name}.yaml")).unwrap()).unwrap();
+    let texts = RELEASES.iter().filter_map(|release| fs::read_to_string(format!("{release}/{name}.yaml")).ok());
+    let objects: Vec<Value> = texts.flat_map(|text| serde_saphyr::from_str::<Vec<Value>>(&text).unwrap()).collect();
     assert!(!objects.is_empty(), "{name}");
     objects
+}
+
+/// Where a copy of an object goes. The namespace of an ImagePull's team does not exist here.
+fn namespace_for(object: &Value) -> &str {
+    if object["kind"] == "ImagePull" { "default" } else { object["metadata"]["namespace"].text() }
 }
 
 /// Returns the object as the API server would store it. Its name is changed, since another test may be using it.
 #[track_caller]
 fn create_dry_run(object: &Value) -> Value {
     let (api_version, kind) = (object["apiVersion"].text(), object["kind"].text());
-    let path = collection(api_version, kind, object["metadata"]["namespace"].text());
+    let path = collection(api_version, kind, namespace_for(object));
     let mut copy = object.clone();
     copy["metadata"] = json!({"name": "previous-release", "labels": object["metadata"]["labels"]});
     request("POST", &format!("{path}?dryRun=All&fieldValidation=Strict"), "application/json", &copy)
@@ -27,7 +33,8 @@ fn create_dry_run(object: &Value) -> Value {
 
 #[test]
 fn stored_specs_are_accepted_unchanged() {
-    for object in ["imagejobs", "imagelists", "nodeimagepolicies", "imagecheckconfigs"].into_iter().flat_map(fixture) {
+    let kinds = ["imagejobs", "imagelists", "imagepulls", "nodeimagepolicies", "imagecheckconfigs"];
+    for object in kinds.into_iter().flat_map(fixture) {
         let stored = create_dry_run(&object);
         for (field, value) in object["spec"].as_object().unwrap() {
             assert_eq!(&stored["spec"][field], value, "spec.{field} of {}", object["metadata"]["name"]);
@@ -41,13 +48,14 @@ fn stored_statuses_are_accepted_unchanged() {
     let idle_specs = [
         ("imagejobs", json!({"remove": ["none"], "nodeNames": ["none"], "successPercent": 0})),
         ("imagelists", json!({"images": []})),
+        ("imagepulls", json!({"for": {"kind": "Deployment", "name": "none"}})),
         ("nodeimagepolicies", json!({"keep": ["none"], "nodeNames": ["none"]})),
         ("imageinventories", Value::Null),
     ];
     for (name, spec) in idle_specs {
         let objects = fixture(name);
-        let mut manifest =
-            manifest_of(objects[0]["apiVersion"].text(), objects[0]["kind"].text(), "", "previous-status", spec);
+        let (api_version, kind) = (objects[0]["apiVersion"].text(), objects[0]["kind"].text());
+        let mut manifest = manifest_of(api_version, kind, namespace_for(&objects[0]), "previous-status", spec);
         // An inventory has no spec.
         manifest.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         let holder = create(manifest);
@@ -68,11 +76,12 @@ fn the_previous_samples_apply() {
 }
 
 pub fn assert_the_previous_samples_apply() {
-    let files = fs::read_dir(format!("{FIXTURES}/samples")).unwrap();
+    let files = RELEASES.iter().flat_map(|release| fs::read_dir(format!("{release}/samples")).unwrap());
     let texts = files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
     let samples: Vec<Value> = texts.flat_map(|text| serde_saphyr::from_multiple(&text).unwrap()).collect();
-    // An AdmissionCheck's schema is Kueue's.
-    let ours: Vec<_> = samples.iter().filter(|sample| sample["kind"] != "AdmissionCheck").collect();
+    // An AdmissionCheck's schema is Kueue's, and a Deployment's is Kubernetes'.
+    let is_ours = |sample: &&Value| !matches!(sample["kind"].text(), "AdmissionCheck" | "Deployment");
+    let ours: Vec<_> = samples.iter().filter(is_ours).collect();
     assert!(!ours.is_empty());
     for sample in ours {
         create_dry_run(sample);
@@ -82,10 +91,14 @@ pub fn assert_the_previous_samples_apply() {
 /// `helm upgrade --reuse-values` takes the previous chart's defaults too, so every value that was added since is absent.
 #[test]
 fn the_chart_works_with_only_the_previous_values() {
+    RELEASES.into_iter().for_each(assert_the_chart_works_with_the_values_of);
+}
+
+fn assert_the_chart_works_with_the_values_of(release: &str) {
     let folder = tempfile::tempdir().unwrap();
     let chart = format!("{}/stowage", folder.path().display());
     run("cp", &["-r", CHART, &chart]);
-    fs::copy(format!("{FIXTURES}/values.yaml"), format!("{chart}/values.yaml")).unwrap();
+    fs::copy(format!("{release}/values.yaml"), format!("{chart}/values.yaml")).unwrap();
     let values = ["--set", "image.repository=example.com/stowage", "--set", "crds.install=false"];
     let rendered = run("helm", &[&["template", "stowage", &chart, "-n", NAMESPACE], &values[..]].concat());
     for blank in ["<nil>", "<no value>", "%!"] {
