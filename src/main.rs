@@ -1,6 +1,5 @@
 use std::process::ExitCode;
 
-use clap::Parser;
 use stowage::cli;
 
 fn main() -> ExitCode {
@@ -8,7 +7,7 @@ fn main() -> ExitCode {
     if let Some(exit_code) = in_pods::run() {
         return exit_code;
     }
-    block_on(cli::run(cli::Arguments::parse())).flatten().map_or_else(fail, |()| ExitCode::SUCCESS)
+    block_on(cli::run(cli::Arguments::from_command_line())).flatten().map_or_else(fail, |()| ExitCode::SUCCESS)
 }
 
 fn fail(message: String) -> ExitCode {

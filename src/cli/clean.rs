@@ -4,11 +4,12 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, ResourceExt};
 
 use super::output::{Format, print, print_json, table};
+use super::selection::Selector;
 use super::session::{Session, decode};
 use super::wait::{Awaited, TimeLimit, until_ended};
 use crate::api::{
     Duration, ImageJob, ImageJobResource, ImageJobSpec, ImageJobStatus, Kind, NodeChoice, Outcome, Phase,
-    RemovalOptions, text,
+    RemovalOptions, Term, text,
 };
 use crate::image::Pattern;
 
@@ -25,14 +26,14 @@ pub struct Clean {
     #[arg(long, value_name = "PATTERN")]
     keep: Vec<Pattern>,
     /// Spare the images that workloads and their previous revisions name
-    #[arg(long, default_value_t = true, num_args = 0..=1, require_equals = true, default_missing_value = "true", action = clap::ArgAction::Set)]
+    #[arg(long, default_value_t = true)]
     keep_referenced: bool,
     /// Spare the images that were new or in use more recently than this, such as 72h
     #[arg(long, value_name = "DURATION")]
     unused_for: Option<Duration>,
-    /// Labels that a node must have
-    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = super::pull::label)]
-    node_selector: Vec<(String, String)>,
+    /// The nodes to clean, as for `kubectl get nodes -l`, such as pool=ci or 'pool notin (gpu)'
+    #[arg(short = 'l', long, visible_alias = "selector", value_name = "SELECTOR")]
+    node_selector: Vec<Selector>,
     /// Only show what would be removed
     #[arg(long)]
     dry_run: bool,
@@ -45,6 +46,15 @@ pub struct Clean {
 
 impl Clean {
     pub async fn run(self, session: &Session) -> Result<(), String> {
+        if let Some(namespace) = &session.namespace_flag {
+            // Leaving the flag out would not help a user who may not clean at all, so that is said first.
+            let trial = PostParams { dry_run: true, ..PostParams::default() };
+            create_job(session, "clean-preview-", self.spec(self.patterns.clone(), true), &trial).await?;
+            return Err(format!(
+                "-n {namespace} cannot narrow a clean, since all namespaces share a node's images: leave it out, and \
+                 choose with patterns or --node-selector"
+            ));
+        }
         let preview = run_job(session, "clean-preview-", self.spec(self.patterns.clone(), true), self.limit).await?;
         let shown: Vec<_> = preview.images.iter().filter(|row| row.outcome == Outcome::WouldRemove).collect();
         let is_cut_short = preview.images.len() >= ImageJobStatus::MAX_ROWS;
@@ -79,9 +89,12 @@ impl Clean {
     }
 
     fn spec(&self, remove: Vec<Pattern>, dry_run: bool) -> ImageJobSpec {
-        let (keep_referenced, unused_for) = (self.keep_referenced, self.unused_for);
+        let keep_referenced = self.keep_referenced;
+        let unused_for = self.unused_for;
+        let match_expressions: Vec<_> = self.node_selector.iter().flat_map(|selector| selector.0.clone()).collect();
+        let term = (!match_expressions.is_empty()).then(|| Term { match_expressions, ..Term::default() });
         ImageJobSpec {
-            nodes: NodeChoice { node_selector: self.node_selector.iter().cloned().collect(), ..NodeChoice::default() },
+            nodes: NodeChoice { node_selector_terms: term.into_iter().collect(), ..NodeChoice::default() },
             remove,
             keep: self.keep.clone(),
             removal: RemovalOptions { dry_run, keep_referenced, unused_for, ..RemovalOptions::default() },
@@ -97,16 +110,28 @@ pub async fn run_job(
     spec: ImageJobSpec,
     limit: TimeLimit,
 ) -> Result<ImageJobStatus, String> {
+    let name = create_job(session, prefix, spec, &PostParams::default()).await?;
+    let ended = until_ended(session, &Awaited { kind: Kind::IMAGE_JOB, name }, limit).await?;
+    Ok(decode::<ImageJob>(&ended.object)?.status.unwrap_or_default())
+}
+
+/// Returns the job's name.
+async fn create_job(
+    session: &Session,
+    prefix: &str,
+    spec: ImageJobSpec,
+    params: &PostParams,
+) -> Result<String, String> {
     let metadata = ObjectMeta { generate_name: Some(prefix.to_owned()), ..ObjectMeta::default() };
     let spec = ImageJobSpec { ttl_seconds_after_finished: Some(JOB_TTL_SECONDS), ..spec };
-    let (jobs, job) = (Api::all(session.client.clone()), ImageJobResource { metadata, spec, status: None });
+    let job = ImageJobResource { metadata, spec, status: None };
+    let jobs = Api::all(session.client.clone());
+    let created: ImageJobResource = session.ask(Kind::IMAGE_JOB, jobs.create(params, &job)).await?;
     // A CRD of an earlier release would drop `keepReferenced` in silence, and the job would remove too much.
-    let created: ImageJobResource = session.ask(Kind::IMAGE_JOB, jobs.create(&PostParams::default(), &job)).await?;
     if created.spec.removal != job.spec.removal {
         return Err("this cluster's Stowage is too old for these options: upgrade its chart".to_owned());
     }
-    let ended = until_ended(session, &Awaited { kind: Kind::IMAGE_JOB, name: created.name_any() }, limit).await?;
-    Ok(decode::<ImageJob>(&ended.object)?.status.unwrap_or_default())
+    Ok(created.name_any())
 }
 
 fn rows_with(status: &ImageJobStatus, outcome: Outcome) -> String {

@@ -13,11 +13,13 @@ use super::output::{Format, print, print_json};
 use super::session::Session;
 use super::wait::TimeLimit;
 use crate::api::{
-    Disk, Duration, ImageJobSpec, ImageJobStatus, Kind, Pace, Problem, PullMethod, Pulling, Reason, RemovalOptions,
-    text,
+    Disk, DiskLimit, Duration, ImageJobSpec, ImageJobStatus, Kind, Pace, Problem, PullMethod, Pulling, Reason,
+    RemovalOptions, text,
 };
 
 const NODE_TIMEOUT: Duration = Duration::seconds(120);
+/// A node gets a note once pulls may fill less than this share of its image disk.
+const LITTLE_ROOM_PERCENT: u64 = 5;
 
 /// The arguments of `stowage doctor`.
 #[derive(Debug, clap::Args)]
@@ -44,6 +46,7 @@ struct Installation {
 
 impl Doctor {
     pub async fn run(self, session: &Session) -> Result<(), String> {
+        session.warn_of_namespace_flag();
         let installation = Installation::find(session).await?;
         let mut findings = Vec::new();
         for kind in
@@ -66,6 +69,7 @@ impl Doctor {
             ));
         }
         let mut nodes = 0;
+        let mut notes = Vec::new();
         if findings.is_empty() {
             let status = run_job(session, "doctor-", installation.trial()?, self.limit).await?;
             let mut disks = Vec::new();
@@ -73,17 +77,22 @@ impl Doctor {
                 disks.extend(inventory.disk.map(|disk| (node.to_owned(), disk)))
             })
             .await?;
-            (nodes, findings) = (status.desired, installation.findings(&status, &disks));
+            nodes = status.desired;
+            findings = installation.findings(&status, &disks);
+            notes.extend(installation.note_on_room(&disks));
+        }
+        if installation.flag("image-pulls") != Some("true") {
+            notes.push("teams cannot use ImagePulls until imagePull.enabled=true is set in the chart".to_owned());
         }
         match session.format {
-            Format::Json => print_json(&json!({"nodes": nodes, "findings": findings}))?,
+            Format::Json => print_json(&json!({"nodes": nodes, "findings": findings, "notes": notes}))?,
             Format::Text if findings.is_empty() => {
                 print(&format!("Stowage works on all {nodes} nodes that it can serve\n"))?
             }
             Format::Text => print(&findings.iter().map(Finding::to_string).collect::<String>())?,
         }
-        if installation.flag("image-pulls") != Some("true") {
-            eprintln!("Note: teams cannot use ImagePulls until imagePull.enabled=true is set in the chart");
+        for note in &notes {
+            eprintln!("Note: {note}");
         }
         match findings.len() {
             0 => Ok(()),
@@ -130,16 +139,38 @@ impl Installation {
         })
     }
 
+    /// `None` if the disk guard is off.
+    fn disk_limit(&self) -> Option<DiskLimit> {
+        DiskLimit::new(self.flag("max-disk-percent").and_then(|percent| percent.parse().ok()).unwrap_or(83))
+    }
+
+    /// Names the nodes on which small pulls work and a large one would not.
+    fn note_on_room(&self, disks: &[(String, Disk)]) -> Option<String> {
+        let limit = self.disk_limit()?;
+        let has_little_room =
+            |disk: &Disk| (1..disk.capacity_bytes / 100 * LITTLE_ROOM_PERCENT).contains(&limit.room(disk));
+        let mut tight: Vec<_> = disks.iter().filter(|(_, disk)| has_little_room(disk)).collect();
+        tight.sort_by_key(|(_, disk)| limit.room(disk));
+        let rooms = tight.iter().map(|(node, disk)| format!("{} on {node}", text::size(limit.room(disk))));
+        let percent = limit.percent();
+        (!tight.is_empty())
+            .then(|| format!("no pull takes an image disk past {percent}%, which leaves only {}", text::some_of(rooms)))
+    }
+
+    /// The guard counts bytes, so a disk whose percentage is rounded up to the limit may still have room.
+    fn full_disk(&self, node: &str, disk: &Disk) -> Option<Problem> {
+        let limit = self.disk_limit().filter(|limit| limit.room(disk) == 0)?.percent();
+        Some(Problem {
+            node: node.to_owned(),
+            image: String::new(),
+            reason: Reason::DiskFull,
+            message: format!("the image disk is {}% full, and no pull takes it past {limit}%", disk.used_percent),
+        })
+    }
+
     /// Nodes that need the same fix share a finding.
     fn findings(&self, status: &ImageJobStatus, disks: &[(String, Disk)]) -> Vec<Finding> {
-        let limit = self.flag("max-disk-percent").and_then(|percent| percent.parse().ok()).unwrap_or(83);
-        let too_full =
-            disks.iter().filter(|(_, disk)| limit < 100 && disk.used_percent >= limit).map(|(node, disk)| Problem {
-                node: node.clone(),
-                image: String::new(),
-                reason: Reason::DiskFull,
-                message: format!("the image disk is {}% full, and no pull takes it past {limit}%", disk.used_percent),
-            });
+        let too_full = disks.iter().filter_map(|(node, disk)| self.full_disk(node, disk));
         let mut by_fix = BTreeMap::<String, Finding>::new();
         for problem in status.failures.iter().chain(&status.skips).cloned().chain(too_full) {
             let Some(fix) = self.fix(&problem) else { continue };
@@ -191,5 +222,32 @@ impl std::fmt::Display for Finding {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let subject = if self.nodes.is_empty() { "Installation".to_owned() } else { text::some_of(&self.nodes) };
         writeln!(f, "{subject}: {}\n  Fix: {}", self.problem, self.fix)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_is_full_only_without_room_and_gets_a_note_before_that() {
+        for (limit, used_mebibytes, is_full, room) in [
+            (83, 700, false, None),
+            (83, 821, false, Some("9.0Mi on node1")),
+            (83, 830, true, None),
+            (100, 999, false, None),
+        ] {
+            let installation = Installation {
+                namespace: String::new(),
+                image: String::new(),
+                arguments: vec![format!("--max-disk-percent={limit}")],
+                is_running: true,
+            };
+            let disks = [("node1".to_owned(), Disk::new(used_mebibytes << 20, 1000 << 20))];
+            let findings = installation.findings(&ImageJobStatus::default(), &disks);
+            assert_eq!(!findings.is_empty(), is_full, "{used_mebibytes}");
+            let note = installation.note_on_room(&disks);
+            assert_eq!(note.as_ref().and_then(|note| note.rsplit("only ").next()), room);
+        }
     }
 }

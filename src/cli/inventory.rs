@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
+use super::names;
 use super::output::{Format, age, print, print_json, table};
 use super::session::Session;
 use crate::api::{ImageInventory, InventoryImage, InventoryStatus, Kind, text};
@@ -16,7 +17,7 @@ use crate::nodes::Node;
 /// The arguments of `stowage where`.
 #[derive(Debug, clap::Args)]
 pub struct Where {
-    #[arg(value_parser = super::pull::image)]
+    #[arg(value_parser = names::image)]
     image: Reference,
 }
 
@@ -24,6 +25,7 @@ pub struct Where {
 #[derive(Debug, clap::Args)]
 pub struct Images {
     /// Show only this node's [default: all, added up]
+    #[arg(value_parser = names::node)]
     node: Option<String>,
 }
 
@@ -68,6 +70,7 @@ struct Holder {
 
 impl Where {
     pub async fn run(self, session: &Session) -> Result<(), String> {
+        session.warn_of_namespace_flag();
         let (mut holders, mut lacking) = (Vec::new(), Vec::new());
         let look = |node: &str, inventory| match self.holder(node, inventory) {
             Some(holder) => holders.push(holder),
@@ -152,6 +155,7 @@ struct Usage {
 
 impl Images {
     pub async fn run(self, session: &Session) -> Result<(), String> {
+        session.warn_of_namespace_flag();
         let (mut by_id, mut looks) = (BTreeMap::<String, Usage>::new(), Vec::new());
         let is_shown = |node: &str| self.node.as_ref().is_none_or(|wanted| wanted == node);
         let add = |node: &str, inventory: InventoryStatus| {

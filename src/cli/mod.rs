@@ -1,23 +1,31 @@
 //! The command line for people and pipelines. It follows kubectl's habits, and also runs as `kubectl stowage`.
 
 mod clean;
+mod connection;
 mod doctor;
 mod inventory;
+mod names;
 mod output;
+mod plugin;
 mod progress;
 mod pull;
+mod selection;
 mod session;
+mod switches;
 mod wait;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::output::{Format, print};
-use self::session::{Connection, Session};
+use self::connection::Connection;
+use self::output::{Format, print, print_json};
+use self::session::Session;
 use crate::api::crd;
 
 /// Keeps the right container images on the right Kubernetes nodes.
 #[derive(Debug, Parser)]
 #[command(version, after_help = "Stowage's own pods run `stowage manager` and `stowage worker`.")]
+#[command(args_override_self = true, mut_subcommands = switches::with_values)]
 pub struct Arguments {
     #[command(flatten)]
     connection: Connection,
@@ -26,6 +34,17 @@ pub struct Arguments {
     output: Format,
     #[command(subcommand)]
     command: Command,
+}
+
+impl Arguments {
+    /// Exits with the cause if the process's arguments are wrong.
+    pub fn from_command_line() -> Self {
+        let words: Vec<_> = std::env::args_os().collect();
+        if let Err(cause) = switches::check_spacing(&Self::command(), &words) {
+            clap::Error::raw(ErrorKind::NoEquals, format!("{cause}\n")).exit();
+        }
+        Self::parse_from(words)
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -67,16 +86,20 @@ pub async fn run(Arguments { connection, output, command }: Arguments) -> Result
             clap_complete::generate(shell, &mut Arguments::command(), "stowage", &mut script);
             print(&String::from_utf8_lossy(&script))
         }
-        Command::Crds { name } => print_crds(name.as_deref()),
+        Command::Crds { name } => print_crds(name.as_deref(), output),
     }
 }
 
-fn print_crds(name: Option<&str>) -> Result<(), String> {
+fn print_crds(name: Option<&str>, format: Format) -> Result<(), String> {
     let mut all = crd::ours();
     if let Some(name) = name {
         all.push(crd::admission_check());
         all.retain(|crd| crd["metadata"]["name"] == name);
         all.first().ok_or(format!("there is no CRD named {name}"))?;
     }
-    print(&all.iter().map(crd::to_yaml).collect::<Result<String, _>>()?)
+    match (format, all.as_slice()) {
+        (Format::Text, _) => print(&all.iter().map(crd::to_yaml).collect::<Result<String, _>>()?),
+        (Format::Json, [only]) => print_json(only),
+        (Format::Json, _) => print_json(&serde_json::json!({"apiVersion": "v1", "kind": "List", "items": all})),
+    }
 }

@@ -1,64 +1,52 @@
-//! The connection to a cluster, and what its errors mean to a user.
+//! Requests to a cluster, and what their errors mean to a user.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::ExecConfig;
 use kube::core::GroupVersionKind;
 use serde::de::DeserializeOwned;
 
+use super::connection::Connection;
 use super::output::Format;
+use super::plugin;
 use crate::api::{Kind, text};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// Inventories are large, so they are read a few at a time.
 const PAGE_SIZE: u32 = 100;
 
-/// The flags that choose a cluster, as kubectl has them.
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Cluster")]
-pub struct Connection {
-    /// The kubeconfig file [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
-    #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context
-    #[arg(long, global = true)]
-    context: Option<String>,
-    /// The namespace [default: that of the context]
-    #[arg(short, long, global = true)]
-    namespace: Option<String>,
-    /// The user to act as
-    #[arg(long = "as", global = true, value_name = "USER")]
-    impersonate: Option<String>,
-}
-
 /// What every command works with.
 pub struct Session {
     pub client: kube::Client,
     pub format: Format,
-    server: String,
+    /// The namespace that `-n` names, as opposed to that of the context.
+    pub namespace_flag: Option<String>,
+    /// The server's URL, and the proxy on the way to it.
+    route: String,
+    plugin: Option<ExecConfig>,
 }
 
 impl Session {
     pub async fn open(flags: &Connection, format: Format) -> Result<Self, String> {
-        let options = KubeConfigOptions { context: flags.context.clone(), ..KubeConfigOptions::default() };
-        let loaded = match &flags.kubeconfig {
-            Some(path) => {
-                async { kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await }.await
-            }
-            None => kube::Config::from_kubeconfig(&options).await,
+        let config = flags.config().await?;
+        let route = match config.proxy_url.as_ref().and_then(http::Uri::host) {
+            Some(proxy) => format!("{} through the proxy {proxy}", config.cluster_url),
+            None => config.cluster_url.to_string(),
         };
-        let is_chosen =
-            flags.kubeconfig.is_some() || flags.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
-        let mut config = loaded
-            .or_else(|error| kube::Config::incluster().ok().filter(|_| !is_chosen).ok_or(error))
-            .map_err(|error| format!("no cluster is set up: {}", text::clip(&error.to_string(), 400)))?;
-        config.default_namespace = flags.namespace.clone().unwrap_or(config.default_namespace);
-        config.auth_info.impersonate = flags.impersonate.clone().or(config.auth_info.impersonate);
-        let server = config.cluster_url.to_string();
-        let client = kube::Client::try_from(config).map_err(|error| format!("cannot use the kubeconfig: {error}"))?;
-        Ok(Self { client, format, server })
+        let plugin = config.auth_info.exec.clone();
+        let client = kube::Client::try_from(config).map_err(|error| {
+            let of_plugin = plugin.as_ref().and_then(|plugin| plugin::failure(plugin, &error));
+            of_plugin.unwrap_or_else(|| format!("cannot use the kubeconfig: {error}"))
+        })?;
+        Ok(Self { client, format, namespace_flag: flags.namespace(), route, plugin })
+    }
+
+    /// For a command that removes nothing, and whose objects are in no namespace. kubectl accepts `-n` there too.
+    pub fn warn_of_namespace_flag(&self) {
+        if let Some(namespace) = &self.namespace_flag {
+            eprintln!("Warning: -n {namespace} has no effect, since this concerns the whole cluster");
+        }
     }
 
     pub fn namespace(&self) -> &str {
@@ -79,12 +67,16 @@ impl Session {
     /// Waits for a request about `kind`, and puts its failure into words.
     pub async fn ask<T>(&self, kind: Kind, request: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
         let unreachable = |cause: &dyn std::fmt::Display| {
-            Failure::Passing(format!("cannot reach the cluster at {}: {cause}", self.server))
+            Failure::Passing(format!("cannot reach the cluster at {}: {cause}", self.route))
         };
         match tokio::time::timeout(TIMEOUT, request).await {
             Ok(Ok(reply)) => Ok(reply),
             Ok(Err(kube::Error::Api(status))) => Err(refusal(kind, &status)),
             Ok(Err(error)) => {
+                // A plugin runs again when its token expires, and may fail only then.
+                if let Some(cause) = self.plugin.as_ref().and_then(|plugin| plugin::failure(plugin, &error)) {
+                    return Err(Failure::Lasting(cause));
+                }
                 let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
                 Err(unreachable(&causes.last().unwrap_or(&error)))
             }
@@ -148,6 +140,7 @@ fn refusal(kind: Kind, status: &kube::core::Status) -> Failure {
     };
     match status.code {
         401 => Failure::Lasting("the cluster does not accept your credentials: log in again".to_owned()),
+        403 if message.contains(" cannot impersonate ") => Failure::Lasting(message),
         403 if message.contains(" cannot ") => Failure::Lasting(format!("{message}: {remedy}")),
         404 if names_object => Failure::NotFound(message),
         404 => Failure::Lasting(format!(

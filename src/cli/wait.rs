@@ -6,6 +6,7 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
+use super::names::KindAndName;
 use super::output::{Format, print, print_json};
 use super::progress::Display;
 use super::session::{Failure, Session, decode};
@@ -45,7 +46,7 @@ impl FromStr for Awaited {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (kind, name) = split_name(text).ok_or("write KIND/NAME, such as imagepull/web")?;
+        let KindAndName { kind, name } = KindAndName::parse(text, "write KIND/NAME, such as imagepull/web")?;
         let kind = match kind.as_str() {
             "imagepull" | "imagepulls" => Kind::IMAGE_PULL,
             "imagejob" | "imagejobs" => Kind::IMAGE_JOB,
@@ -62,15 +63,11 @@ impl std::fmt::Display for Awaited {
     }
 }
 
-/// Splits `KIND/NAME`. The kind comes in lower case, and without the group that `kubectl get -o name` adds.
-pub fn split_name(text: &str) -> Option<(String, String)> {
-    let (kind, name) = text.trim().split_once('/')?;
-    let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    Some((kind.split('.').next()?.to_lowercase(), name.to_owned())).filter(|_| is_name)
-}
-
 impl Wait {
     pub async fn run(self, session: &Session) -> Result<(), String> {
+        if self.object.kind != Kind::IMAGE_PULL {
+            session.warn_of_namespace_flag();
+        }
         until_ended(session, &self.object, self.limit).await?.report(session, &self.object)
     }
 }
