@@ -3,6 +3,7 @@
 //! They run side by side, each with names of its own, but for those in a module named `alone`.
 #![cfg(test)]
 
+mod cli;
 mod docs;
 mod eraser;
 mod faults;
