@@ -153,6 +153,13 @@ spec:
                 description: When the node was last looked at.
                 format: date-time
                 type: string
+              pendingPins:
+                description: >-
+                  The NodeImagePolicies whose workers may have set pins that `images` does not
+                  show yet.
+                items:
+                  type: string
+                type: array
               removals:
                 description: The latest 100 removals by Stowage, newest first.
                 items:

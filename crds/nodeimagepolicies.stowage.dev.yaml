@@ -31,6 +31,9 @@ spec:
     - jsonPath: .status.lastCleanTime
       name: Last clean
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Cleaned")].reason
+      name: Cleaned
+      type: string
     - jsonPath: .status.nextCleanTime
       name: Next clean
       type: string
@@ -78,7 +81,8 @@ spec:
                     description: >-
                       Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs,
                       unfinished Jobs and Kueue Workloads name, and those of each owner's two newest
-                      ReplicaSets or ControllerRevisions.
+                      ReplicaSets or ControllerRevisions. If it is not set, they are spared from every pattern
+                      that has a wildcard, unless there is a `scan`.
                     type: boolean
                   remove:
                     default:
@@ -386,7 +390,9 @@ spec:
                 description: >-
                   Who pulls. `Runtime` asks the container runtime, several images at once.
                   `Kubelet` uses a pod, and so has the node's cloud credentials. `Auto` tries the
-                  runtime, then the kubelet for what the registry did not give.
+                  runtime, then the kubelet for what the registry did not give. From Kubernetes 1.33,
+                  `Auto` gives Secrets to the kubelet alone, and `Runtime` opens a private image to
+                  every pod.
                 enum:
                 - Auto
                 - Runtime
@@ -394,9 +400,7 @@ spec:
                 type: string
               refresh:
                 default: 1h
-                description: >-
-                  How often to look at every node again, for evicted images, moved tags and disk
-                  usage.
+                description: How often to check for moved tags, evicted images and full disks.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -504,7 +508,7 @@ spec:
                 format: date-time
                 type: string
               lastRefreshTime:
-                description: When the last look at every node started.
+                description: When the last refresh started.
                 format: date-time
                 type: string
               nextCleanTime:

@@ -161,7 +161,8 @@ pub fn image_pulls(pulls: &Store<ImagePull>) -> Rule {
     let mut images = TenantImages::default();
     for pull in pulls.values() {
         let of_spec = pull.spec.images.iter().map(Reference::as_str);
-        images.add(&pull.metadata.namespace, of_spec.chain(pull.status.images.iter().map(String::as_str)));
+        let of_status = pull.status.images.iter().chain(&pull.status.progress.written_images);
+        images.add(&pull.metadata.namespace, of_spec.chain(of_status.map(String::as_str)));
     }
     images.into_rule("an ImagePull asks for it", Outcome::Kept)
 }

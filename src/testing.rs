@@ -89,6 +89,8 @@ pub fn assert_pinned(name: &str, value: &impl Serialize) {
 /// An ImageJob that a planner has asked for, whose nodes report as a test says.
 pub struct AskedJob {
     pub manifest: Value,
+    /// What the registry gives for its first image.
+    pub digest: Option<String>,
     /// By node: the cause of its failure, or `None` if it has the images.
     reports: BTreeMap<String, Option<Reason>>,
 }
@@ -98,7 +100,7 @@ impl AskedJob {
         let metadata = &mut manifest["metadata"];
         (metadata["uid"], metadata["creationTimestamp"]) =
             (json!(format!("{}-{now}", metadata["name"])), json!(at(now)));
-        Self { manifest, reports: BTreeMap::new() }
+        Self { manifest, digest: None, reports: BTreeMap::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -123,11 +125,15 @@ impl AskedJob {
         let failures: Vec<_> = self.reports.iter().filter_map(|(node, it)| Some(problem(node, (*it)?))).collect();
         let ready: Vec<_> =
             self.reports.iter().filter(|(_, it)| it.is_none()).map(|(it, _)| format!("uid-{it}")).collect();
+        let cold = self.reports.iter().filter(|(_, it)| it.is_some_and(Reason::is_lack_of_room));
+        let cold: Vec<_> = cold.map(|(it, _)| format!("uid-{it}")).collect();
         let open = nodes.iter().filter(|node| !self.reports.contains_key(*node));
-        let tasks: Vec<_> = open.map(|node| json!({"node": node, "step": "KubeletPull"})).collect();
+        let tasks: Vec<_> = open.map(|node| json!({"node": node, "step": "KubeletPull", "images": "k"})).collect();
         let mut status = json!({
             "desired": nodes.len(), "succeeded": ready.len(), "failed": failures.len(), "failures": failures,
             "readyNodes": ready.iter().map(String::as_str).collect::<NodeSet>(),
+            "coldNodes": cold.iter().map(String::as_str).collect::<NodeSet>(),
+            "resolved": self.digest.iter().filter(|_| !ready.is_empty()).map(|it| json!({"image": image, "digest": it})).collect::<Value>(),
         });
         if tasks.is_empty() {
             let is_bad = self.reports.values().all(|failure| failure.is_some_and(Reason::is_bad_image));
@@ -136,7 +142,7 @@ impl AskedJob {
                 (json!(if failures.is_empty() { "Completed" } else { "Failed" }), json!(at(now)));
             status["conditions"] = json!([{"type": "Failed", "status": if failures.is_empty() { "False" } else { "True" }, "reason": reason}]);
         } else {
-            (status["phase"], status["progress"]) = (json!("Running"), json!({"flights": tasks}));
+            (status["phase"], status["progress"]) = (json!("Running"), json!({"tasks": tasks}));
         }
         self.manifest["status"] = status;
     }

@@ -63,7 +63,10 @@ fn every_reason_is_explained() {
 #[test]
 fn every_link_in_the_docs_leads_somewhere() {
     let link = Regex::new(r"\]\(([^):#]*)(?:#([^)]*))?\)").unwrap();
-    for page in files("docs").into_iter().chain(["README.md", "SECURITY.md", "CONTRIBUTING.md"].map(PathBuf::from)) {
+    for page in files("docs")
+        .into_iter()
+        .chain(["README.md", "SECURITY.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(PathBuf::from))
+    {
         for found in link.captures_iter(&std::fs::read_to_string(&page).unwrap()) {
             let target = if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
             assert!(target.exists(), "{} links to {}", page.display(), &found[0]);

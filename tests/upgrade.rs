@@ -137,6 +137,7 @@ fn a_policy_that_has_rolled_out_makes_no_job_and_deletes_none() {
             refusals: &Default::default(),
             settings: &Default::default(),
             may_untaint: true,
+            idle_nodes: &Default::default(),
         };
         let status = &view.policy.status;
         let plan = policy::plan::plan(&view, status.last_refresh_time.unwrap() + SignedDuration::from_mins(5)).plan;

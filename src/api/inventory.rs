@@ -35,6 +35,9 @@ pub struct InventoryStatus {
     /// Set if the node's runtime cannot pin images.
     #[serde(skip_serializing_if = "is_default")]
     pub cannot_pin: bool,
+    /// The NodeImagePolicies whose workers may have set pins that `images` does not show yet.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pending_pins: Vec<String>,
     /// Up to 1,000 images, largest first.
     pub images: Vec<InventoryImage>,
     /// The latest 100 removals by Stowage, newest first.

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list, with_rule};
-use super::{Duration, ImageJobStatus, NodeChoice, Object, Request, is_default};
+use super::{Disk, Duration, ImageJobStatus, NodeChoice, Object, Request, is_default};
 use crate::image::{Pattern, Reference};
 
 /// An ImageJob as the caches hold it. [`ImageJobResource`] is the full type.
@@ -17,7 +17,7 @@ impl ImageJob {
     /// Its spec. A job that has none is a dry run of removing everything, unless it runs a PodTemplate.
     pub fn effective_spec(&self) -> Cow<'_, ImageJobSpec> {
         self.spec.as_ref().map(Cow::Borrowed).unwrap_or_else(|| {
-            let removal = RemovalOptions { dry_run: true, ..RemovalOptions::default() };
+            let removal = RemovalOptions { dry_run: true, ..RemovalOptions::as_in_eraser() };
             Cow::Owned(ImageJobSpec { remove: vec![Pattern::EVERYTHING], removal, ..ImageJobSpec::default() })
         })
     }
@@ -68,11 +68,12 @@ pub struct ImageJobSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_by: Option<Box<Request>>,
     /// Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that
-    /// `keepReferenced` spares: after all others, and only while the disk is fuller than this.
+    /// `keepReferenced` spares: after all others, and only if that brings the disk down to this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 100))]
     pub full_disk_percent: Option<u32>,
-    /// Patterns of images to remove; `*` alone is every unused image. Images that are in use or protected stay.
+    /// Patterns of images to remove; `*` alone is every unused image. Images that are in use or protected stay. One
+    /// that came from no registry goes only if a pattern spells out its repository.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(transform = bounded_list)]
     pub remove: Vec<Pattern>,
@@ -114,6 +115,19 @@ impl Default for ImageJobSpec {
             success_percent: hundred(),
             ttl_seconds_after_finished: None,
         }
+    }
+}
+
+impl ImageJobSpec {
+    /// Whether it spares any image because a workload names it.
+    pub fn keeps_referenced(&self) -> bool {
+        let by_default = || self.removal.scan.is_none() && self.remove.iter().any(Pattern::has_wildcard);
+        !self.remove.is_empty() && self.removal.keep_referenced.unwrap_or_else(by_default)
+    }
+
+    /// Whether its removal depends on the images that workloads name.
+    pub fn reads_workloads(&self) -> bool {
+        self.keeps_referenced() || self.full_disk_percent.is_some()
     }
 }
 
@@ -159,7 +173,8 @@ pub struct Pulling {
     #[schemars(transform = bounded_list)]
     pub image_pull_secrets: Vec<SecretName>,
     /// Who pulls. `Runtime` asks the container runtime, several images at once. `Kubelet` uses a pod, and so has the
-    /// node's cloud credentials. `Auto` tries the runtime, then the kubelet for what the registry did not give.
+    /// node's cloud credentials. `Auto` tries the runtime, then the kubelet for what the registry did not give. From
+    /// Kubernetes 1.33, `Auto` gives Secrets to the kubelet alone, and `Runtime` opens a private image to every pod.
     #[serde(default)]
     pub pull_method: PullMethod,
     /// How full a pull may make a node's image disk. A pull that would pass it fails with `DiskFull`. 100 turns this
@@ -185,6 +200,12 @@ impl DiskLimit {
 
     pub fn percent(self) -> u32 {
         self.0
+    }
+
+    /// The bytes that can be written before the level is reached.
+    pub fn room(self, disk: &Disk) -> u64 {
+        let level = u128::from(disk.capacity_bytes) * u128::from(self.percent()) / 100;
+        u64::try_from(level).unwrap_or(u64::MAX).saturating_sub(disk.used_bytes)
     }
 }
 
@@ -231,9 +252,10 @@ pub struct RemovalOptions {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unused_for: Option<Duration>,
     /// Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs, unfinished Jobs and Kueue Workloads
-    /// name, and those of each owner's two newest ReplicaSets or ControllerRevisions.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub keep_referenced: bool,
+    /// name, and those of each owner's two newest ReplicaSets or ControllerRevisions. If it is not set, they are spared
+    /// from every pattern that has a wildcard, unless there is a `scan`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep_referenced: Option<bool>,
     /// Spare this many of the newest images of each repository.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(max = 10000))]
@@ -245,6 +267,13 @@ pub struct RemovalOptions {
     /// Remove only what a vulnerability scanner condemns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scan: Option<Scan>,
+}
+
+impl RemovalOptions {
+    /// Eraser's resources remove an unused image whatever workloads name.
+    pub fn as_in_eraser() -> Self {
+        Self { keep_referenced: Some(false), ..Self::default() }
+    }
 }
 
 /// How many nodes a job works on at once, and for how long.

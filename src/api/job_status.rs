@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, NodeSet, Progress, Reason, is_default, lenient, text};
+use super::{Conditions, NodeSet, Progress, Reason, is_default, lenient, migrations, text};
+use crate::image::Reference;
 
 /// How far the job has come, and what it did.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -59,7 +60,7 @@ pub struct ImageJobStatus {
     /// The first 20 nodes that were skipped, in whole or for removal alone.
     #[serde(skip_serializing_if = "is_default")]
     pub skips: Vec<Problem>,
-    /// The first 20 reservations, such as a disk target that was not met or a pull secret that is missing.
+    /// The first 20 warnings, such as a disk target that was not met or a pull secret that is missing.
     #[serde(skip_serializing_if = "is_default")]
     pub warnings: Vec<Problem>,
     /// Why the scanner condemned an image, or could not read it: up to 100 images.
@@ -69,11 +70,22 @@ pub struct ImageJobStatus {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(with = "String")]
     pub ready_nodes: NodeSet,
+    /// The same for the nodes that failed only because they had no room for an image or a pod.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "String")]
+    pub cold_nodes: NodeSet,
+    /// The same for the nodes that got a tag before it moved.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "String")]
+    pub outdated_nodes: NodeSet,
+    /// For an ImagePull's job: the digest that the registry last gave for each tag.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resolved: Vec<Resolved>,
     /// The counts and sizes as `kubectl get` shows them.
     pub summary: Option<Columns>,
     /// The controller's own notes. Their form may change.
     #[schemars(schema_with = "super::schema::opaque")]
-    #[serde(deserialize_with = "Progress::decode_or_note_damage")]
+    #[serde(deserialize_with = "migrations::job_progress")]
     pub progress: Option<Progress>,
 }
 
@@ -111,6 +123,10 @@ pub enum Mode {
     DryRun,
 }
 
+/// The `reason` of a row for an image that was imported, or built on the node.
+pub const FROM_NO_REGISTRY: &str =
+    "it came from no registry, so only a pattern that spells out its repository removes it";
+
 /// One outcome of one image, summed over nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -123,10 +139,40 @@ pub struct ImageRow {
     pub other_tags: Vec<String>,
     /// What happened to it.
     pub outcome: Outcome,
+    /// Why it was spared, if it was.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: String,
     /// On how many nodes.
     pub nodes: u64,
     /// Its size, added up over those nodes.
     pub bytes: u64,
+}
+
+/// The digest that a registry gave for a tag.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "")]
+pub struct Resolved {
+    /// The image's full name.
+    #[schemars(length(max = 600))]
+    pub image: String,
+    /// The digest of its index or manifest.
+    #[schemars(length(max = 135))]
+    pub digest: String,
+}
+
+impl Resolved {
+    pub fn digest_of<'a>(all: &'a [Self], image: &Reference) -> Option<&'a str> {
+        all.iter().find(|it| it.image == image.as_str()).map(|it| it.digest.as_str())
+    }
+
+    /// Takes this answer into `all`, and returns whether it was news there.
+    pub fn replace_in(self, all: &mut Vec<Self>) -> bool {
+        let is_news = !all.contains(&self);
+        all.retain(|old| old.image != self.image);
+        all.push(self);
+        all.sort_by(|a, b| a.image.cmp(&b.image));
+        is_news
+    }
 }
 
 /// One pull that is under way.

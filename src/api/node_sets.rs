@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_URL_SAFE, Engine};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::text;
+use super::{migrations, text};
 
 /// The nodes that matched when a job started. A stranger that passed for one would take a member's place, and that
 /// member would never be served, so each has 48 bits.
@@ -14,7 +14,7 @@ use super::text;
 pub struct Members(String);
 
 impl Members {
-    /// Without it, the marks are five hex digits: a job that an older manager began may still be running.
+    /// Names the form of the marks.
     const PREFIX: &str = "v2:";
 
     pub fn of<'a>(uids: impl Iterator<Item = &'a str>) -> Self {
@@ -24,14 +24,10 @@ impl Members {
     }
 
     pub fn contains(&self, uid: &str) -> bool {
-        fn has<const WIDTH: usize>(sorted: &str, mark: &str) -> bool {
-            let (marks, _) = sorted.as_bytes().as_chunks::<WIDTH>();
-            marks.binary_search_by(|other| other.as_slice().cmp(mark.as_bytes())).is_ok()
-        }
-        match self.0.strip_prefix(Self::PREFIX) {
-            Some(marks) => has::<8>(marks, &Self::mark(uid)),
-            None => has::<5>(&self.0, &text::digest(&[uid], 5)),
-        }
+        let Some(sorted) = self.0.strip_prefix(Self::PREFIX) else { return migrations::has_short_mark(&self.0, uid) };
+        let (marks, _) = sorted.as_bytes().as_chunks::<8>();
+        let mark = Self::mark(uid);
+        marks.binary_search_by(|other| other.as_slice().cmp(mark.as_bytes())).is_ok()
     }
 
     fn mark(uid: &str) -> String {
@@ -59,6 +55,11 @@ impl NodeSet {
 
     pub fn insert(&mut self, uid: &str) {
         self.0.insert(Self::mark(uid));
+    }
+
+    /// Moves all nodes of `other` into this set.
+    pub fn append(&mut self, other: &mut Self) {
+        self.0.append(&mut other.0);
     }
 
     /// Roughly how many bytes it holds on the heap.

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
 use super::{
-    Conditions, Duration, NodeChoice, NodeSet, Object, Pace, PullRow, Pulling, RemovalOptions, is_default, lenient,
+    Conditions, Duration, NodeChoice, NodeSet, Object, Pace, PullPolicy, PullRow, Pulling, RemovalOptions, is_default,
+    lenient,
 };
-use crate::image::Pattern;
+use crate::image::{Pattern, Reference};
 
 /// A NodeImagePolicy as the caches hold it. [`NodeImagePolicyResource`] is the full type.
 pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
@@ -27,6 +28,11 @@ pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
     json_path = r#".status.conditions[?(@.type=="Stalled")].reason"#
 ))]
 #[kube(printcolumn(name = "Last clean", type_ = "date", json_path = ".status.lastCleanTime"))]
+#[kube(printcolumn(
+    name = "Cleaned",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Cleaned")].reason"#
+))]
 #[kube(printcolumn(name = "Next clean", type_ = "string", json_path = ".status.nextCleanTime"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[kube(printcolumn(name = "Pulling", type_ = "string", json_path = ".status.pullingSummary", priority = 1))]
@@ -55,7 +61,7 @@ pub struct PolicySpec {
     #[serde(default)]
     #[schemars(transform = bounded_list)]
     pub keep: Vec<Pattern>,
-    /// How often to look at every node again, for evicted images, moved tags and disk usage.
+    /// How often to check for moved tags, evicted images and full disks.
     #[serde(default = "default_refresh")]
     #[schemars(transform = at_least_a_second)]
     pub refresh: Duration,
@@ -82,6 +88,12 @@ pub struct PolicySpec {
 }
 
 impl PolicySpec {
+    /// Whether a refresh asks the registry.
+    pub fn follows_tags(&self) -> bool {
+        self.pulling.image_pull_policy != Some(PullPolicy::IfNotPresent)
+            && self.pulling.pull.iter().any(Reference::can_move)
+    }
+
     pub fn pins(&self) -> bool {
         self.pin && !self.pulling.pull.is_empty()
     }
@@ -132,7 +144,7 @@ pub struct PolicyStatus {
     /// The bytes of `pulling` as `kubectl get` shows them: done, of the total.
     #[serde(skip_serializing_if = "is_default")]
     pub pulling_summary: String,
-    /// When the last look at every node started.
+    /// When the last refresh started.
     #[serde(deserialize_with = "lenient::or_default")]
     pub last_refresh_time: Option<Timestamp>,
     /// When a clean last started.
@@ -172,7 +184,10 @@ pub struct PolicyProgress {
     /// A hash of the schedule that `nextCleanTime` comes from.
     #[serde(skip_serializing_if = "is_default")]
     pub schedule: String,
-    /// Nodes that have been cleaned for a full disk since the last refresh.
+    /// A refresh has asked the registry, and has yet to look at the other nodes that need it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub awaits_look: bool,
+    /// Nodes that have been cleaned for a full disk since it was last measured.
     #[serde(skip_serializing_if = "is_default")]
     pub relieved: NodeSet,
 }

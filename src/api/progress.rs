@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
-use super::{ImageIndexes, Members, Problem, is_default, lenient};
+use super::{ImageIndexes, ImageState, ImageStates, Members, Problem, is_default};
 
 /// How far a running job has come through its nodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,8 +17,10 @@ pub struct Progress {
     /// Members beyond the cursor that were taken out of turn, because a startup taint waits for them.
     #[serde(skip_serializing_if = "is_default")]
     pub taken_early: BTreeSet<String>,
-    #[serde(rename = "flights")]
     pub tasks: Vec<NodeTask>,
+    /// Why the first of the tasks that wait for their pod does so. It names no other job or team.
+    #[serde(skip_serializing_if = "is_default")]
+    pub waiting_cause: Option<String>,
     /// Every distinct image that a node offered for scanning.
     #[serde(skip_serializing_if = "is_default")]
     pub scans: Vec<ScanEntry>,
@@ -47,6 +49,12 @@ pub struct Progress {
     /// For a team's job: the position of an image that is missing or denied, which ends the job.
     #[serde(skip_serializing_if = "is_default")]
     pub bad_image: Option<usize>,
+    /// For a team's job: the positions in `spec.pull` that a kubelet has given to one of its helpers.
+    #[serde(skip_serializing_if = "is_default")]
+    pub confirmed: ImageIndexes,
+    /// For a team's job: the positions in `spec.pull` about which the registry gave no answer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unanswered: ImageIndexes,
     /// Why what was stored cannot be decoded. All else is empty then.
     #[serde(skip)]
     pub damage: Option<String>,
@@ -56,10 +64,6 @@ impl Progress {
     /// Whether the node is a member whose turn has yet to come. A new node of a member's name is no member.
     pub fn is_untaken(&self, name: &str, uid: &str) -> bool {
         name > self.cursor.as_str() && !self.taken_early.contains(name) && self.members.contains(uid)
-    }
-
-    pub(super) fn decode_or_note_damage<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Self>, D::Error> {
-        Ok(lenient::decode(deserializer)?.unwrap_or_else(|cause| Some(Self { damage: Some(cause), ..Self::default() })))
     }
 }
 
@@ -88,34 +92,22 @@ pub struct NodeTask {
     pub serial: u32,
     /// The step's pod is not made before this.
     pub due: Timestamp,
-    /// Positions in `spec.pull` that this step handles.
+    /// Where each image of `spec.pull` stands on this node. The pulling steps follow from it.
     #[serde(skip_serializing_if = "is_default")]
-    pub todo: ImageIndexes,
-    /// Positions in `spec.pull` that are left to the kubelet, and later those that it pulled.
-    #[serde(skip_serializing_if = "is_default")]
-    pub kubelet: ImageIndexes,
-    /// Positions in `spec.pull` that failed for good.
-    #[serde(rename = "lost", skip_serializing_if = "is_default")]
-    pub failed: ImageIndexes,
-    /// The starts of the IDs that images left to the kubelet had before, which tells `Present` from `Pulled`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub known: Vec<String>,
+    pub images: ImageStates,
     /// Positions in [`Progress::scans`] that this node could remove.
     #[serde(skip_serializing_if = "is_default")]
     pub candidates: ImageIndexes,
     /// The disk guard has refused or stopped a pull on this node.
     #[serde(skip_serializing_if = "is_default")]
     pub lacked_room: bool,
-    /// The kubelet's pod ran out of time. It says nothing of single images until all have ended, so a worker looks.
+    /// No worker can run on the node, so the kubelet pulls alone and nothing is measured.
     #[serde(skip_serializing_if = "is_default")]
-    pub timed_out: bool,
+    pub has_no_worker: bool,
     /// The `serial` of a worker that is done with its own pulls, and runs on beside this task's later pulling pods.
     #[serde(skip_serializing_if = "is_default")]
     pub companion: Option<u32>,
-    /// Positions in `spec.pull` that wait until the node has tried one image alone.
-    #[serde(skip_serializing_if = "is_default")]
-    pub later: ImageIndexes,
-    /// When that trial began.
+    /// When the node began to try one image alone.
     #[serde(skip_serializing_if = "is_default")]
     pub trial_began: Option<Timestamp>,
     /// The team's namespace cannot use Stowage's image, so its helper has none.
@@ -123,7 +115,19 @@ pub struct NodeTask {
     pub is_bare: bool,
 }
 
-/// A stage of a task. Each has a pod of its own, except for `AwaitScans`.
+impl NodeTask {
+    /// The positions in `spec.pull` that the present step handles.
+    pub fn step_images(&self) -> ImageIndexes {
+        self.images.positions(|state| state.step() == Some(self.step))
+    }
+
+    /// The positions in `spec.pull` that have failed for good.
+    pub fn failed_images(&self) -> ImageIndexes {
+        self.images.positions(|state| matches!(state, ImageState::Failed | ImageState::NoRoom))
+    }
+}
+
+/// A stage of a task. Each has a pod of its own, except for `AwaitRegistry` and `AwaitScans`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     #[default]
@@ -131,6 +135,8 @@ pub enum Step {
     KubeletPull,
     /// Learns the sizes of what the kubelet pulled.
     Measure,
+    /// Has no pod: another node is asking the registry about an image that this node has.
+    AwaitRegistry,
     /// Lists what could be removed, for the scanner.
     Survey,
     /// Has no pod: other nodes are scanning this node's images.
@@ -147,6 +153,7 @@ impl Step {
             Self::Pull => "pull",
             Self::KubeletPull => "kubeletpull",
             Self::Measure => "measure",
+            Self::AwaitRegistry => "awaitregistry",
             Self::Survey => "survey",
             Self::AwaitScans => "awaitscans",
             Self::Scan => "scan",
@@ -157,7 +164,7 @@ impl Step {
 
     /// Whether it belongs to a job's pulls, as opposed to its removal or its PodTemplate.
     pub fn is_pulling(self) -> bool {
-        matches!(self, Self::Pull | Self::KubeletPull | Self::Measure)
+        matches!(self, Self::Pull | Self::KubeletPull | Self::Measure | Self::AwaitRegistry)
     }
 }
 

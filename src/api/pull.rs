@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::job::default_node_timeout;
 use super::schema::{at_least_a_second, bounded_list};
 use super::{
-    Conditions, Duration, Kind, NodeSet, Object, Problem, PullPolicy, PullRow, SecretName, Toleration, is_default,
-    lenient,
+    Conditions, Duration, Kind, NodeSet, Object, Problem, PullPolicy, PullRow, Resolved, SecretName, Toleration,
+    is_default, lenient,
 };
 use crate::image::Reference;
 
@@ -70,10 +70,11 @@ pub struct ImagePullSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100000))]
     pub node_limit: Option<u32>,
-    /// With `Always`, each generation asks the registry from every node. A tag is not followed afterwards.
+    /// With `Always`, each generation asks the registry about its tags, and all nodes get the digests that it gives.
     #[serde(default = "always")]
     pub image_pull_policy: PullPolicy,
-    /// The share of the nodes that must have the images for the ImagePull to be `Ready`.
+    /// The share of the nodes that must have the images for the ImagePull to be `Ready`. A node that has no room for
+    /// them is left out, unless this is 100.
     #[serde(default = "ninety")]
     #[schemars(range(max = 100))]
     pub success_percent: u32,
@@ -150,10 +151,14 @@ impl std::fmt::Display for AppReference {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ImagePullStatus {
-    /// The images that are pulled: those of the spec, or else those that `for` has now.
+    /// The images that are pulled: those of the spec, or else those that `for` has now. They are named as a pod would
+    /// have them after mutating webhooks.
     #[serde(skip_serializing_if = "is_default")]
     pub images: Vec<String>,
-    /// The Ready, schedulable nodes that are to have them.
+    /// The digest that the registry last gave for each tag.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resolved: Vec<Resolved>,
+    /// The Ready nodes that are to have them.
     pub desired: u64,
     /// Those of them that have every image.
     pub ready: u64,
@@ -189,9 +194,21 @@ pub struct ImagePullProgress {
     #[serde(skip_serializing_if = "is_default")]
     pub chosen: NodeSet,
     pub ready: NodeSet,
-    /// The nodes on which the last try failed, or that have lost an image since.
+    /// The nodes on which the last try failed.
     #[serde(skip_serializing_if = "is_default")]
     pub failed: NodeSet,
+    /// The nodes that had no room at the last try.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cold: NodeSet,
+    /// The nodes that have lost an image, or whose tag has moved.
+    #[serde(skip_serializing_if = "is_default")]
+    pub outdated: NodeSet,
+    /// Set if the registry gave no answer, so that nodes count as ready with whatever their tags stand for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub outage: Option<Problem>,
+    /// The images as they were written, if a webhook renames any.
+    #[serde(skip_serializing_if = "is_default")]
+    pub written_images: Vec<String>,
     /// How often those have been tried again.
     #[serde(skip_serializing_if = "is_default")]
     pub retries: u32,

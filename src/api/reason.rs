@@ -49,7 +49,7 @@ reasons! {
     NodesReady NodesPending BackingOff Suspended Scheduled InvalidSchedule JobCreated ImagesEvicted
     TaintLifted StartupTimeout Permitted PermissionMissing ImagesPinned PinsPending CannotPin
     // An ImagePull.
-    WorkloadNotFound
+    WorkloadNotFound TagMoved
 }
 
 impl Reason {
@@ -61,6 +61,16 @@ impl Reason {
     /// Whether the registry has said that an image is missing, or not for these credentials.
     pub fn is_bad_image(self) -> bool {
         matches!(self, Self::ImageNotFound | Self::PullDenied)
+    }
+
+    /// Whether a node had no room for an image or a pod.
+    pub fn is_lack_of_room(self) -> bool {
+        matches!(self, Self::DiskFull | Self::DiskPressure | Self::NodeFull)
+    }
+
+    /// Whether a pull that failed for this would have failed on any node of the same platform.
+    pub fn is_common_to_nodes(self) -> bool {
+        !self.is_transient() || matches!(self, Self::PullFailed | Self::Timeout | Self::PodRefused)
     }
 
     /// Whether the same attempt could go better later.

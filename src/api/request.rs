@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::schema::bounded_list;
-use super::{Kind, Meta, Owner, Toleration, is_default};
+use super::{Kind, Meta, Owner, Resolved, Toleration, is_default};
 
 /// Set by Stowage: the ImagePull or Kueue Workload that asked for the job. The kubelet then pulls for a helper pod in
 /// that namespace, with that namespace's credentials alone. The job is deleted when its requester no longer needs it.
@@ -27,6 +27,10 @@ pub struct Request {
     /// Its UID.
     #[schemars(length(max = 64))]
     pub uid: String,
+    /// The digests that the registry has given it for its tags. A node that has those gets no helper.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 20))]
+    pub resolved: Vec<Resolved>,
     #[serde(flatten)]
     pub helper: HelperSpec,
 }
@@ -59,6 +63,10 @@ pub struct HelperSpec {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(transform = bounded_list)]
     pub tolerations: Vec<Toleration>,
+    /// Its RuntimeClass, which decides the snapshotter that the images are unpacked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub runtime_class_name: Option<String>,
     /// The object that it names as its controller, so that Kueue does not queue it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub controller: Option<ControllerReference>,
@@ -91,6 +99,7 @@ impl Request {
             namespace: requester.namespace.clone(),
             name: requester.name.clone(),
             uid: requester.uid.clone(),
+            resolved: Vec::new(),
             helper,
         }
     }

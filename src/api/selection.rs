@@ -123,6 +123,13 @@ pub struct Toleration {
     pub toleration_seconds: Option<i64>,
 }
 
+impl Toleration {
+    /// Tolerates a `NoSchedule` taint of this key, whatever its value.
+    pub fn of_no_schedule(key: &str) -> Self {
+        Self { key: key.to_owned(), operator: "Exists".to_owned(), effect: "NoSchedule".to_owned(), ..Self::default() }
+    }
+}
+
 impl From<Toleration> for k8s_openapi::api::core::v1::Toleration {
     fn from(Toleration { key, operator, value, effect, .. }: Toleration) -> Self {
         let (key, operator, value, effect) = (Some(key), Some(operator), Some(value), Some(effect));

@@ -8,8 +8,8 @@ use super::selection::Selector;
 use super::session::{Session, decode};
 use super::wait::{Awaited, TimeLimit, until_ended};
 use crate::api::{
-    Duration, ImageJob, ImageJobResource, ImageJobSpec, ImageJobStatus, Kind, NodeChoice, Outcome, Phase,
-    RemovalOptions, Term, text,
+    Duration, FROM_NO_REGISTRY, ImageJob, ImageJobResource, ImageJobSpec, ImageJobStatus, Kind, NodeChoice, Outcome,
+    Phase, RemovalOptions, Term, text,
 };
 use crate::image::Pattern;
 
@@ -61,9 +61,11 @@ impl Clean {
         let is_last = self.dry_run || shown.is_empty() && !is_cut_short;
         match session.format {
             Format::Json if is_last => print_json(&preview)?,
-            Format::Json => eprint!("{}", rows_with(&preview, Outcome::WouldRemove)),
-            Format::Text if shown.is_empty() && !is_cut_short => print("There is nothing to remove\n")?,
-            Format::Text => print(&rows_with(&preview, Outcome::WouldRemove))?,
+            Format::Json => eprint!("{}{}", spared(&preview), to_remove(&preview)),
+            Format::Text if shown.is_empty() && !is_cut_short => {
+                print(&format!("{}There is nothing to remove\n", spared(&preview)))?
+            }
+            Format::Text => print(&format!("{}{}", spared(&preview), to_remove(&preview)))?,
         }
         if is_cut_short {
             eprintln!("Warning: only the largest images are listed, and smaller ones may be removed too");
@@ -74,9 +76,7 @@ impl Clean {
         if !self.yes && !is_confirmed() {
             return Err("nothing was removed: answer y, or pass --yes".to_owned());
         }
-        // An image that has become unused since the question was not agreed to.
-        let agreed = shown.iter().filter_map(|row| Pattern::exactly(&row.image)).collect();
-        let spec = self.spec(if is_cut_short { self.patterns.clone() } else { agreed }, false);
+        let spec = self.spec(if is_cut_short { self.patterns.clone() } else { agreed(&preview) }, false);
         let done = run_job(session, "clean-", spec, self.limit).await?;
         let removed: u64 = done.images.iter().filter(|row| row.outcome == Outcome::Removed).map(|row| row.nodes).sum();
         match session.format {
@@ -89,7 +89,7 @@ impl Clean {
     }
 
     fn spec(&self, remove: Vec<Pattern>, dry_run: bool) -> ImageJobSpec {
-        let keep_referenced = self.keep_referenced;
+        let keep_referenced = Some(self.keep_referenced);
         let unused_for = self.unused_for;
         let match_expressions: Vec<_> = self.node_selector.iter().flat_map(|selector| selector.0.clone()).collect();
         let term = (!match_expressions.is_empty()).then(|| Term { match_expressions, ..Term::default() });
@@ -134,8 +134,25 @@ async fn create_job(
     Ok(created.name_any())
 }
 
-fn rows_with(status: &ImageJobStatus, outcome: Outcome) -> String {
-    let rows = status.images.iter().filter(|row| row.outcome == outcome).map(|row| {
+/// The names that the user was shown. An image that has become unused since the question was not agreed to.
+///
+/// Naming an image removes it even where no registry has it, so a name that some node has imported is left out.
+fn agreed(preview: &ImageJobStatus) -> Vec<Pattern> {
+    let is_imported =
+        |image: &str| preview.images.iter().any(|row| row.image == image && row.reason == FROM_NO_REGISTRY);
+    let shown = preview.images.iter().filter(|row| row.outcome == Outcome::WouldRemove && !is_imported(&row.image));
+    shown.filter_map(|row| Pattern::exactly(&row.image)).collect()
+}
+
+/// The images that match and stay, each with its reason, and then an empty line.
+fn spared(status: &ImageJobStatus) -> String {
+    let rows = status.images.iter().filter(|row| row.outcome == Outcome::Kept);
+    let rows: Vec<_> = rows.map(|row| [row.image.clone(), row.nodes.to_string(), row.reason.clone()]).collect();
+    if rows.is_empty() { String::new() } else { table(["IMAGE THAT STAYS", "NODES", "WHY"], rows) + "\n" }
+}
+
+fn to_remove(status: &ImageJobStatus) -> String {
+    let rows = status.images.iter().filter(|row| row.outcome == Outcome::WouldRemove).map(|row| {
         let names = [&row.image].into_iter().chain(&row.other_tags).map(String::as_str).collect::<Vec<_>>();
         [names.join(", "), row.nodes.to_string(), text::size(row.bytes)]
     });

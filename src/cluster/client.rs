@@ -154,6 +154,13 @@ impl ApiClient {
         self.write(kind, &namespace, |api| async move { api.create(&params, &object).await }).await
     }
 
+    /// Returns the object as admission would have it stored. Nothing is written, so no cache hears of it.
+    pub async fn dry_run(&self, kind: Kind, object: &impl Serialize) -> Result<RawObject, Error> {
+        let object = RawObject::encode(object)?;
+        let api = RawObject::api(self.client.clone(), kind, object.meta().namespace.as_deref().unwrap_or_default());
+        with_timeout(api.create(&PostParams { dry_run: true, ..PostParams::default() }, &object)).await
+    }
+
     /// Applies all that Stowage owns of a status. The API server refuses it if the object is not as it was seen.
     pub async fn apply_status(&self, target: &Target, status: &impl Serialize) -> Result<(), Error> {
         #[derive(Serialize)]

@@ -1,9 +1,13 @@
 //! What all controllers share: the client, the caches, and the metrics.
 
+mod activity;
 mod state;
+mod team_jobs;
 mod workers;
 
+pub use activity::NodeActivity;
 pub use state::{Change, ClusterState};
+pub use team_jobs::TeamJobs;
 pub use workers::Workers;
 
 use std::sync::{Arc, Weak};
@@ -49,6 +53,8 @@ pub struct Context {
     /// `None` if the Kueue check is turned off.
     pub kueue: Option<Arc<Kueue>>,
     pub workers: Workers,
+    pub activity: NodeActivity,
+    pub team_jobs: TeamJobs,
     otlp: otlp::Exporter,
     subscribers: RwLock<Vec<Subscriber>>,
 }
@@ -82,6 +88,8 @@ impl Context {
             tenants,
             kueue,
             workers: Workers::default(),
+            activity: NodeActivity::default(),
+            team_jobs: TeamJobs::default(),
             otlp,
             subscribers: RwLock::default(),
         });

@@ -12,7 +12,7 @@ use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
 use crate::protocol::ImageHash;
 use crate::settings::Settings;
-use crate::tenants::{AppImages, ReferencedImages, Referrer, TenantState};
+use crate::tenants::{AppImages, Member, NamedImage, ReferencedImages, Referrer, TenantState};
 
 /// Every cache at one moment. It is cheap to make, and must not be kept across an `await`.
 #[derive(Debug, Default)]
@@ -43,7 +43,11 @@ impl ClusterState {
         Some(Ok(known_references.get_or_init(|| {
             let images_of = |workload: &Workload| -> Vec<_> {
                 let members = workload.pod_sets.iter().flat_map(|pod_set| &pod_set.members);
-                members.map(|member| ImageHash::of_reference(&member.image)).collect()
+                let named = |member: &Member| NamedImage {
+                    hash: ImageHash::of_reference(&member.image),
+                    is_never_pulled: member.preloaded,
+                };
+                members.map(named).collect()
             };
             let workloads: Vec<_> = self.kueue.workloads.values().map(|it| (&it.metadata, images_of(it))).collect();
             let queued = workloads.iter().map(|(meta, images)| Referrer {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::config::Config;
 use super::trim;
-use crate::api::{Duration, ImageJob, ImageJobResource, ImageJobSpec, Kind, Phase, Problem, Reason};
+use crate::api::{Duration, ImageJob, ImageJobResource, ImageJobSpec, Kind, Phase, Problem, Reason, RemovalOptions};
 use crate::cluster::Effect;
 use crate::image::{MAX_LENGTH, Malformed, Pattern};
 use crate::settings::TYPE_LABEL;
@@ -36,17 +36,21 @@ pub fn patterns(entries: &[String]) -> (Vec<Pattern>, Vec<String>) {
 }
 
 pub fn list_job(metadata: ObjectMeta, remove: &[Pattern], config: &Config) -> Effect {
-    let spec = ImageJobSpec { remove: remove.to_vec(), ..ImageJobSpec::default() };
+    let spec = removal_of(remove.to_vec());
     create_job(labelled(metadata, "imagelist-controller", "manual"), spec, config)
 }
 
 pub fn scheduled_job(metadata: ObjectMeta, config: &Config) -> Effect {
-    let mut spec = ImageJobSpec { remove: vec![Pattern::EVERYTHING], ..ImageJobSpec::default() };
+    let mut spec = removal_of(vec![Pattern::EVERYTHING]);
     if config.scanner.enabled {
         spec.removal.scan = Some(config.scanner.scan.clone());
         spec.pace.node_timeout = Duration::seconds(config.scanner.timeout.as_secs());
     }
     create_job(labelled(metadata, COLLECTOR, "collector"), spec, config)
+}
+
+fn removal_of(remove: Vec<Pattern>) -> ImageJobSpec {
+    ImageJobSpec { remove, removal: RemovalOptions::as_in_eraser(), ..ImageJobSpec::default() }
 }
 
 /// Adds the labels by which Eraser tells its kinds of run apart.

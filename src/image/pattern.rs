@@ -78,6 +78,23 @@ impl Pattern {
         Self(Form::Named { host: canonical_host(&name), path: name.path, version })
     }
 
+    pub fn has_wildcard(&self) -> bool {
+        match &self.0 {
+            Form::Named { version: Version::Any, .. } => true,
+            Form::Named { version: Version::Tag(tag), .. } if tag.contains('*') => true,
+            _ => !self.spells_out_repository(),
+        }
+    }
+
+    /// Whether it can match images of one repository only, or one image by its hash.
+    pub fn spells_out_repository(&self) -> bool {
+        match &self.0 {
+            Form::Everything => false,
+            Form::Hash(_) => true,
+            Form::Named { host, path, .. } => !host.contains('*') && !path.contains('*'),
+        }
+    }
+
     pub fn matches(&self, image: &StoredImage) -> bool {
         match &self.0 {
             Form::Everything => true,

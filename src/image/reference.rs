@@ -151,6 +151,16 @@ impl Reference {
         Fingerprint::of(&self.complete)
     }
 
+    /// Whether it may stand for another image tomorrow, since it has no digest.
+    pub fn can_move(&self) -> bool {
+        !self.complete.contains('@')
+    }
+
+    /// The name of its repository's image that has this digest.
+    pub fn at_digest(&self, digest: &str) -> String {
+        format!("{}@{digest}", self.name().repository())
+    }
+
     /// Whether a pod would ask the registry every time, given no `imagePullPolicy`.
     pub fn is_latest(&self) -> bool {
         self.name().tag == Some("latest")

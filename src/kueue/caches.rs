@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::discovery::{Discovery, Version};
 use super::pods::{JOB_PODS, QUEUED_PODS, UNFINISHED};
-use super::{ClusterQueue, Flavor, KueuePod, LocalQueue, Namespace, Staleness, StatefulSet, Workload, limits};
+use super::{ClusterQueue, DryRuns, Flavor, KueuePod, LocalQueue, Namespace, Staleness, StatefulSet, Workload, limits};
 use crate::api::{AdmissionCheck, ImageCheckConfig, Kind, Store};
 use crate::cluster::metrics::Metrics;
 use crate::cluster::{ApiClient, Budget, Cache, Cacheable, Query, Watch};
@@ -37,6 +37,8 @@ pub struct Kueue {
     limits: Arc<Cache<LimitRange>>,
     runtime_classes: Arc<Cache<RuntimeClass>>,
     discovery: Discovery,
+    /// By the workload's key.
+    dry_runs: Arc<Mutex<Arc<Store<DryRuns>>>>,
     /// It is replaced with an empty one whenever a cache changes.
     protection: Arc<Mutex<Arc<OnceLock<Rule>>>>,
 }
@@ -57,6 +59,8 @@ pub struct KueueState {
     /// The pods of admitted Jobs and their like.
     pub job_pods: Arc<Store<KueuePod>>,
     pub stateful_sets: Arc<Store<StatefulSet>>,
+    /// By the workload's key.
+    pub dry_runs: Arc<Store<DryRuns>>,
     /// Set while any of them is out of date.
     pub stale: Option<Staleness>,
     /// Keeps the result of [`Self::protection`], which is the same for every node, and costly with long queues.
@@ -93,8 +97,17 @@ impl Kueue {
             limits: tenants.limits.clone(),
             runtime_classes: tenants.runtime_classes.clone(),
             discovery: Discovery::default(),
+            dry_runs: Arc::default(),
             protection: Arc::default(),
         };
+        let dry_runs = kueue.dry_runs.clone();
+        kueue.workloads.on_change(move |versions| {
+            // A workload that has finished keeps no pod sets.
+            let is_over = versions.new.is_none_or(|workload| workload.pod_sets.is_empty());
+            if let Some(old) = versions.old.filter(|_| is_over) {
+                Arc::make_mut(&mut dry_runs.lock()).remove(&old.metadata.key());
+            }
+        });
         kueue.forget_protection_on_change(&kueue.checks);
         kueue.forget_protection_on_change(&kueue.configs);
         kueue.forget_protection_on_change(&kueue.workloads);
@@ -110,6 +123,19 @@ impl Kueue {
     fn forget_protection_on_change<T: Cacheable>(&self, cache: &Cache<T>) {
         let protection = self.protection.clone();
         cache.on_change(move |_| *protection.lock() = Arc::default());
+    }
+
+    /// Finds out what admission makes of the workload's pods.
+    pub async fn dry_run(&self, api: &ApiClient, workload: &Workload) {
+        let owner = self.state().owner_of(workload).cloned();
+        let admissions = DryRuns::admit(api, self.discovery.version().workload(), workload, owner.as_ref()).await;
+        let key = workload.metadata.key();
+        if self.workloads.get(&key).is_some() {
+            let mut all = self.dry_runs.lock();
+            let runs = DryRuns::new(workload, admissions, all.get(&key).map(|runs| &**runs), Timestamp::now());
+            Arc::make_mut(&mut all).insert(key, Arc::new(runs));
+            *self.protection.lock() = Arc::default();
+        }
     }
 
     pub fn health(&self) -> [CacheHealth; 12] {
@@ -161,6 +187,7 @@ impl Kueue {
             queued_pods: self.queued_pods.all(),
             job_pods: self.job_pods.all(),
             stateful_sets: self.stateful_sets.all(),
+            dry_runs: self.dry_runs.lock().clone(),
             stale: self.staleness(),
             known_protection: self.protection.lock().clone(),
         }

@@ -1,5 +1,6 @@
 //! Kueue's resources, in either of its API versions, turned into our types.
 
+mod admissions;
 mod caches;
 mod discovery;
 mod limits;
@@ -10,6 +11,7 @@ mod staleness;
 mod topology;
 mod workload;
 
+pub use admissions::DryRuns;
 pub use caches::{CacheHealth, Kueue, KueueState};
 pub use discovery::Version;
 pub use owners::{OwnerKind, Source};
@@ -96,7 +98,8 @@ impl KueueState {
             let source = (workload.phase != WorkloadPhase::Admitted).then(|| self.source_of(workload));
             let current = source.iter().flat_map(|source| workload.pod_sets.iter().flat_map(|it| source.specs_of(it)));
             let members = current.chain(&workload.pod_sets).flat_map(|pod_set| &pod_set.members);
-            images.add(&workload.metadata.namespace, members.map(|member| &*member.image));
+            let admitted = self.dry_runs_of(workload).into_iter().flat_map(DryRuns::images);
+            images.add(&workload.metadata.namespace, members.map(|member| &*member.image).chain(admitted));
         }
         images.into_rule("a Kueue workload needs it", Outcome::Kept)
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Topology;
 use super::limits::{self, MAX_POD_SETS};
-use crate::api::{Condition, ConditionStatus, Duration, Labels, Meta, Object, Reason, Toleration, text};
+use crate::api::{Condition, ConditionStatus, Duration, Labels, Meta, Object, Reason, Toleration, migrations, text};
 use crate::tenants::PodSet;
 use crate::tenants::lenient::{Lenient, at_most, truncated};
 
@@ -105,17 +105,15 @@ impl OurConditions {
         if let Some(check_progress) = find(CHECK_PROGRESS) {
             return Some(Self { images_ready, check_progress });
         }
-        // Version 0.1 kept its progress in brackets, at the end of the other condition's message.
-        let in_brackets = images_ready.message.strip_suffix(']').and_then(|text| text.rsplit_once(" ["));
-        let (message, progress) = in_brackets.unwrap_or((&images_ready.message, ""));
+        let (images_ready, progress) = migrations::split_check_progress(images_ready);
         let check_progress = Condition {
             kind: CHECK_PROGRESS.to_owned(),
             status: ConditionStatus::True,
             reason: Reason::Recorded.to_string(),
-            message: progress.to_owned(),
+            message: progress,
             ..images_ready.clone()
         };
-        Some(Self { images_ready: Condition { message: message.to_owned(), ..images_ready.clone() }, check_progress })
+        Some(Self { images_ready, check_progress })
     }
 }
 

@@ -16,12 +16,6 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const NOISE: u64 = 1 << 20;
 
 impl DiskLimit {
-    /// The bytes that can be written before the level is reached.
-    pub fn room(self, disk: &Disk) -> u64 {
-        let level = u128::from(disk.capacity_bytes) * u128::from(self.percent()) / 100;
-        u64::try_from(level).unwrap_or(u64::MAX).saturating_sub(disk.used_bytes)
-    }
-
     /// Whether a pull may start or go on that has `bytes` to write. Pass 0 if its size is unknown.
     pub fn check(self, disk: &Disk, bytes: u64) -> Result<(), Fault> {
         match self.room(disk) {
@@ -35,9 +29,13 @@ impl DiskLimit {
         self.fault(disk, &format!("{} of layers do not fit", size(bytes)))
     }
 
-    /// For a pull that [`DiskWatch`] has stopped. `disk` is as it was before that pull.
-    pub fn stopped(self, disk: &Disk) -> Fault {
-        self.fault(disk, "the pull was stopped as it neared the limit")
+    /// For a pull that [`DiskWatch`] has stopped, with the disk as it was before that pull and at its end.
+    pub fn stopped(self, before: &Disk, after: &Disk) -> Fault {
+        let written = size(after.used_bytes.saturating_sub(before.used_bytes));
+        self.fault(
+            before,
+            &format!("the pull was stopped as it neared the limit, with {written} written. Without that"),
+        )
     }
 
     fn fault(self, disk: &Disk, what: &str) -> Fault {

@@ -61,6 +61,20 @@ struct Turn<'a> {
     queue: usize,
 }
 
+/// Whether the `others` on a node leave no slot for `task`.
+fn is_full(task: &TaskPod, mut others: Vec<&TaskPod>, limit: usize) -> bool {
+    others.retain(|other| other.work != Work::Wait);
+    let is_teams = |task: &TaskPod| matches!(task.requester, Requester::Namespace(_));
+    // A team chooses its own registry and timeout, so teams alone never keep an administrator off a node.
+    if matches!(task.requester, Requester::Job(_)) && others.iter().all(|other| is_teams(other)) {
+        return false;
+    }
+    // Urgent tasks have one slot beyond the limit, and no namespace may take them all.
+    others.len() > limit
+        || !task.is_urgent && others.iter().filter(|other| !other.is_urgent).count() >= limit
+        || others.iter().filter(|other| other.requester == task.requester).count() >= limit
+}
+
 impl<'a> Load<'a> {
     pub fn new(running: impl IntoIterator<Item = &'a TaskPod>, settings: &'a Settings, now: Timestamp) -> Self {
         let mut load = Self { settings, now, by_node: HashMap::new(), by_job: BTreeMap::new(), in_flight: 0 };
@@ -90,17 +104,15 @@ impl<'a> Load<'a> {
         let others: Vec<_> = self.by_node.get(task.node.as_str())?.iter().filter(|other| counts(other)).collect();
         let limit = self.settings.max_tasks_per_node;
         let runs = |work| others.iter().any(|other| other.work == work);
-        // Urgent tasks have one slot beyond the limit, and no namespace may take them all.
-        let is_full = others.len() > limit
-            || !task.is_urgent && others.iter().filter(|other| !other.is_urgent).count() >= limit
-            || others.iter().filter(|other| other.requester == task.requester).count() >= limit;
+        let is_full = is_full(task, others.iter().map(|other| **other).collect(), limit);
         let can_wait_for_teams = matches!(task.requester, Requester::Namespace(_)) && !task.is_urgent;
         let is_same_team =
             |other: &&&TaskPod| other.requester == task.requester && other.job != task.job && other.work != Work::Serve;
         if can_wait_for_teams && task.work != Work::Other && runs(Work::Helper) {
             Some(Wait::Helper)
         } else if task.has_slot {
-            None
+            // Its worker gives the slot up for as long as it only waits.
+            is_full.then_some(Wait::MaxTasksPerNode)
         } else if can_wait_for_teams && others.iter().any(is_same_team) {
             Some(Wait::SameTeam)
         } else if task.work != Work::Other && runs(Work::Remove) {
@@ -232,6 +244,7 @@ mod tests {
         let (a, b, new) = (pull("a", 0), pull("b", 0), pull("new", 0));
         let (removal, retry) = (doing(Work::Remove, a.clone()), doing(Work::PullAfterDiskFull, a.clone()));
         let team = helper("team", 0);
+        let [patient, other_patient] = ["one", "two"].map(|name| TaskPod { is_urgent: false, ..helper(name, 0) });
         for (running, task, expected) in [
             (vec![&a], new.clone(), None),
             (vec![&a, &b], new.clone(), Some(Wait::MaxTasksPerNode)),
@@ -241,6 +254,10 @@ mod tests {
             (vec![&team, &team], team.clone(), Some(Wait::MaxTasksPerNode)),
             (vec![&team, &team], helper("other", 0), None),
             (vec![&team, &team], new.clone(), None),
+            (vec![&patient, &other_patient], new.clone(), None),
+            (vec![&patient, &other_patient, &team], new.clone(), None),
+            (vec![&patient, &a], new.clone(), Some(Wait::MaxTasksPerNode)),
+            (vec![&doing(Work::Wait, patient.clone()), &a], new.clone(), None),
             (vec![&removal], new.clone(), Some(Wait::Removal)),
             (vec![&removal], team.clone(), Some(Wait::Removal)),
             (vec![&removal], doing(Work::Remove, new.clone()), Some(Wait::Removal)),

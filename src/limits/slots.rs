@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::schedule::{Load, Wait};
-use super::task::{TaskPod, running_task_pods};
+use super::task::{TaskPod, Work, running_task_pods};
 use crate::api::{Duration, Store};
 use crate::pods::Pod;
 use crate::protocol::ORDER_LIFE;
@@ -21,6 +21,8 @@ pub struct Slots {
     waiting: BTreeMap<String, Vec<TaskPod>>,
     /// By the pod's key.
     reserved: BTreeMap<String, Reservation>,
+    /// By the key of their job: the keys of the workers that only wait for another node's kubelet.
+    waiting_workers: BTreeMap<String, BTreeSet<String>>,
 }
 
 /// A slot whose pod is not in the cache yet.
@@ -66,7 +68,7 @@ impl Slots {
         settings: &Settings,
         now: Timestamp,
     ) -> Decision {
-        self.withdraw(asker);
+        self.leave_line(asker);
         // A removal that starts later than this refuses its order, so it can no longer take what a pull has found.
         let has_expired = |request| matches!(request, CreateRequest::Sent(time) if now > ORDER_LIFE.after(time));
         self.reserved.retain(|pod, reservation| !pods.contains_key(pod) && !has_expired(reservation.request));
@@ -83,7 +85,8 @@ impl Slots {
         }
         tasks.sort_by_key(|task| (!task.has_slot, !task.is_urgent, task.since));
 
-        let running = running_task_pods(pods, settings);
+        let mut running = running_task_pods(pods, settings);
+        self.mark_waiting_workers(&mut running);
         let mut load = Load::new(running.iter().chain(self.reserved.values().map(|it| &it.task)), settings, now);
         // Slots that fall to others are left free for them. They take them in their own next reconcile.
         let queues = self.waiting.values().chain([&tasks]).map(Vec::as_slice).collect();
@@ -109,9 +112,30 @@ impl Slots {
         decision
     }
 
+    /// `pods` are the keys of all of this job's workers that only wait for another node's kubelet.
+    pub fn note_waiting_workers(&mut self, asker: &str, pods: BTreeSet<String>) {
+        self.waiting_workers.insert(asker.to_owned(), pods);
+    }
+
+    fn mark_waiting_workers(&self, running: &mut [TaskPod]) {
+        let held_back = self.waiting.values().flatten().filter(|task| task.has_slot);
+        let held_back: BTreeSet<_> = held_back.map(|task| (&task.job, &task.node)).collect();
+        let reported: BTreeSet<_> = self.waiting_workers.values().flatten().collect();
+        for task in running {
+            if reported.contains(&task.pod) || held_back.contains(&(&task.job, &task.node)) {
+                task.work = Work::Wait;
+            }
+        }
+    }
+
     /// Takes an object out of line, and frees the slots that it has not used. It is for an object that has gone, or
     /// whose reconcile has failed.
     pub fn withdraw(&mut self, asker: &str) {
+        self.waiting_workers.remove(asker);
+        self.leave_line(asker);
+    }
+
+    fn leave_line(&mut self, asker: &str) {
         self.waiting.remove(asker);
         self.reserved.retain(|_, it| it.asker != asker || it.request != CreateRequest::Unsent);
         for reservation in self.reserved.values_mut().filter(|it| it.asker == asker) {

@@ -63,6 +63,8 @@ pub enum Work {
     Remove,
     /// A worker whose node is done, and that only serves layers to other nodes.
     Serve,
+    /// A worker that only waits, for another node's kubelet or for its own helper's turn. No label says so.
+    Wait,
     /// A look, a scan, or a PodTemplate's pod.
     Other,
 }
@@ -82,17 +84,13 @@ impl Work {
             Self::Helper => "helper",
             Self::Remove => "remove",
             Self::Serve => "serve",
-            Self::Other => "other",
+            Self::Wait | Self::Other => "other",
         }
     }
 
     pub fn of_worker(pod: &Meta) -> Self {
-        match pod.labels.get(WORK_LABEL) {
-            Some(label) => Self::ALL.into_iter().find(|work| work.as_label() == label).unwrap_or(Self::Other),
-            // Version 0.1 set no label, and its pods may still run. Their names end in the step and a hash.
-            None if pod.name.rsplit('-').nth(1) == Some("remove") => Self::Remove,
-            None => Self::Other,
-        }
+        let label = pod.labels.get(WORK_LABEL);
+        Self::ALL.into_iter().find(|work| Some(work.as_label()) == label).unwrap_or(Self::Other)
     }
 }
 
@@ -154,7 +152,7 @@ pub fn running_task_pods(pods: &Store<Pod>, settings: &Settings) -> Vec<TaskPod>
     // A worker that runs on beside its job's next pod on the node shares that pod's slot.
     let rank = |work| match work {
         Work::Serve => 0,
-        Work::Other => 1,
+        Work::Wait | Work::Other => 1,
         Work::Pull | Work::PullAfterDiskFull | Work::Remove => 2,
         Work::Helper => 3,
     };

@@ -4,8 +4,11 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::Node;
-use crate::api::{ImageInventory, Store};
+use crate::api::{Duration, ImageInventory, Mark, Store};
 use crate::image::Fingerprint;
+
+/// A kubelet lists its images every 30 s, and updates its Node every 10 s.
+const NODE_STATUS_LAG: Duration = Duration::seconds(45);
 
 /// An ImageInventory as the cache holds it, with a hash in place of each name.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -18,6 +21,8 @@ pub struct InventorySummary {
     pub images: Box<[Fingerprint]>,
     /// The size of each of `images`, in MiB.
     pub mebibytes: Box<[u32]>,
+    /// The ID of each of `images`.
+    pub ids: Box<[Mark]>,
     /// Whether any image has a `pulledAs`, which a removal must then read.
     pub has_unlisted_names: bool,
     /// Newest first.
@@ -26,7 +31,18 @@ pub struct InventorySummary {
     pub cannot_pin: bool,
 }
 
-/// One policy's pin on one image.
+/// What a Node's own status says of an image that its inventory lists.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Listing {
+    Listed,
+    /// It is not listed, but the inventory is so new that the status has until this time to catch up.
+    NotYet(Timestamp),
+    /// The status has no room for so small an image, or lists none at all.
+    Unknown,
+    Missing,
+}
+
+/// One policy's pin on one image. One that a worker has yet to report has no names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pin {
     pub policy: Box<str>,
@@ -44,8 +60,39 @@ pub struct LostImage {
 impl InventorySummary {
     /// Not that of an earlier node of the same name, nor one that is yet to be filled in.
     pub fn of<'a>(all: &'a Store<Self>, node: &Node) -> Option<&'a Self> {
-        let inventory = all.get(&node.name)?;
-        (*inventory.node_uid == node.uid && inventory.observed != Timestamp::default()).then_some(inventory)
+        Self::even_if_empty(all, node).filter(|inventory| inventory.observed != Timestamp::default())
+    }
+
+    /// One that is yet to be filled in may have pending pins.
+    pub fn even_if_empty<'a>(all: &'a Store<Self>, node: &Node) -> Option<&'a Self> {
+        all.get(&node.name).map(|inventory| &**inventory).filter(|inventory| *inventory.node_uid == node.uid)
+    }
+
+    pub fn has_pins_of(&self, policy: &str) -> bool {
+        self.pins.iter().any(|pin| *pin.policy == *policy)
+    }
+
+    /// The ID of the image that has this name.
+    pub fn id_of(&self, image: Fingerprint) -> Option<Mark> {
+        self.ids.get(self.images.binary_search(&image).ok()?).copied()
+    }
+
+    pub fn listing(&self, node: &Node, image: Fingerprint, now: Timestamp) -> Listing {
+        let id = self.id_of(image);
+        // A Node lists at most five names of an image.
+        let is_same = |listed: &Fingerprint| *listed == image || id.is_some() && self.id_of(*listed) == id;
+        let position = self.images.binary_search(&image).ok();
+        let mebibytes = position.and_then(|position| self.mebibytes.get(position)).copied().unwrap_or(0);
+        let caught_up = NODE_STATUS_LAG.after(self.observed);
+        if node.images.iter().any(is_same) {
+            Listing::Listed
+        } else if now < caught_up {
+            Listing::NotYet(caught_up)
+        } else if node.images.is_empty() || u64::from(mebibytes) << 20 < node.smallest_listed_bytes {
+            Listing::Unknown
+        } else {
+            Listing::Missing
+        }
     }
 
     pub fn has(&self, image: Fingerprint) -> bool {
@@ -68,9 +115,13 @@ impl From<ImageInventory> for InventorySummary {
                 image.pinned_by.iter().map(|policy| Pin { policy: policy.as_str().into(), names: names().collect() }),
             );
             let mebibytes = u32::try_from(image.bytes >> 20).unwrap_or(u32::MAX);
-            images.extend(names().map(|name| (name, mebibytes)));
+            let id = Mark::of(&image.id).unwrap_or_default();
+            images.extend(names().map(|name| (name, mebibytes, id)));
         }
-        images.sort_unstable();
+        pins.extend(
+            status.pending_pins.iter().map(|policy| Pin { policy: policy.as_str().into(), names: Box::default() }),
+        );
+        images.sort_unstable_by_key(|(name, ..)| *name);
         let mut losses = Vec::new();
         for loss in &status.losses {
             let (last_seen, found_missing) = (loss.last_seen.as_second(), loss.time.as_second());
@@ -88,8 +139,9 @@ impl From<ImageInventory> for InventorySummary {
             node: metadata.name.into(),
             observed: status.observed_time,
             disk_percent: status.disk.map(|disk| disk.used_percent),
-            mebibytes: images.iter().map(|(_, mebibytes)| *mebibytes).collect(),
-            images: images.iter().map(|(name, _)| *name).collect(),
+            mebibytes: images.iter().map(|(_, mebibytes, _)| *mebibytes).collect(),
+            ids: images.iter().map(|(.., id)| *id).collect(),
+            images: images.iter().map(|(name, ..)| *name).collect(),
             has_unlisted_names: status.images.iter().any(|image| !image.pulled_as.is_empty()),
         }
     }

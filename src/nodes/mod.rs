@@ -4,8 +4,9 @@ mod inventory;
 mod node;
 mod quantity;
 mod selector;
+pub mod visits;
 
-pub use inventory::{InventorySummary, LostImage, Pin};
+pub use inventory::{InventorySummary, Listing, LostImage, Pin};
 pub use node::{Node, Taint};
 pub use quantity::{Quantity, Resources};
 pub use selector::{LabelSelector, has_labels, meets_a_term};

@@ -9,6 +9,9 @@ use crate::image::Fingerprint;
 
 const SOCKET_ANNOTATION: &str = "stowage.dev/runtime-socket";
 
+/// The default of the kubelet's `nodeStatusMaxImages`.
+const MOST_LISTED_IMAGES: usize = 50;
+
 /// A Node as the cache holds it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, Status>")]
@@ -26,7 +29,12 @@ pub struct Node {
     /// When `disk_pressure` last changed.
     pub pressure_changed: Timestamp,
     pub linux: bool,
+    /// Whether its kubelet is of 1.33 or later. Such a kubelet may check each pod's credentials for the images that it
+    /// has pulled itself, and no API says whether it does.
+    pub may_check_credentials: bool,
     pub allocatable: Resources,
+    /// The size of the smallest image in `images`, if the kubelet has cut that list short.
+    pub smallest_listed_bytes: u64,
     /// A hint: the kubelet lists only the largest images, and lags by half a minute.
     pub images: Box<[Fingerprint]>,
     pub annotated_socket: Option<String>,
@@ -45,6 +53,11 @@ impl Node {
     pub fn is_scheduled_unlike(&self, other: &Self) -> bool {
         (&self.uid, &self.labels, &self.taints, &self.allocatable, self.cordoned, self.ready)
             != (&other.uid, &other.labels, &other.taints, &other.allocatable, other.cordoned, other.ready)
+    }
+
+    /// Nodes of one platform get the same image for a name.
+    pub fn platform(&self) -> &str {
+        self.labels.get("kubernetes.io/arch").unwrap_or_default()
     }
 
     /// Why no pod of ours can work here, if none can.
@@ -105,9 +118,11 @@ struct NodeCondition {
     last_transition_time: Option<Timestamp>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Image {
     names: Option<Vec<String>>,
+    size_bytes: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -123,6 +138,7 @@ impl From<Object<Spec, Status>> for Node {
         let condition = |kind| status.conditions.iter().find(|condition| condition.r#type == kind);
         let holds = |kind| condition(kind).is_some_and(|condition| condition.status == "True");
         let names = status.images.iter().flat_map(|image| image.names.iter().flatten());
+        let smallest = status.images.iter().map(|image| image.size_bytes).min();
         let system = metadata.labels.get("kubernetes.io/os").unwrap_or(&status.node_info.operating_system);
         Self {
             ready: holds("Ready"),
@@ -132,6 +148,8 @@ impl From<Object<Spec, Status>> for Node {
             disk_pressure: holds("DiskPressure"),
             pressure_changed: condition("DiskPressure").and_then(|it| it.last_transition_time).unwrap_or_default(),
             linux: matches!(system, "linux" | "") && status.node_info.operating_system != "windows",
+            may_check_credentials: minor_version(&status.node_info.kubelet_version).is_some_and(|minor| minor >= 33),
+            smallest_listed_bytes: smallest.filter(|_| status.images.len() >= MOST_LISTED_IMAGES).unwrap_or(0),
             images: names.map(|name| Fingerprint::of(name)).collect(),
             annotated_socket: metadata.annotations.get(SOCKET_ANNOTATION).map(str::to_owned),
             usual_socket: usual_socket(&status.node_info, &metadata.labels),
@@ -144,6 +162,11 @@ impl From<Object<Spec, Status>> for Node {
             allocatable: status.allocatable,
         }
     }
+}
+
+/// Of a version such as `v1.33.4-eks-99d6cc0`.
+fn minor_version(version: &str) -> Option<u32> {
+    version.strip_prefix("v1.")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
 fn usual_socket(info: &Info, labels: &Labels) -> &'static str {

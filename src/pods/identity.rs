@@ -14,15 +14,33 @@ pub const JOB_LABEL: &str = "stowage.dev/job";
 pub const ROLE_LABEL: &str = "stowage.dev/role";
 /// The role of a pod in a team's namespace, for which the kubelet pulls.
 pub const HELPER: &str = "helper";
+/// The role of an idle pod that holds the room of a Kueue workload's pod.
+pub const PLACEHOLDER: &str = "placeholder";
 
-// A sidecar that a service mesh injects would never exit, and would pull an image of its own.
-const NO_SIDECAR_LABELS: [(&str, &str); 3] = [
+// An injected sidecar would never exit, and would pull an image of its own. An injected agent would also make Stowage's
+// own admission policy refuse a helper. These are the opt-outs of the common meshes and monitoring agents.
+const NO_INJECTION_LABELS: [(&str, &str); 4] = [
     ("sidecar.istio.io/inject", "false"),
     ("istio.io/dataplane-mode", "none"),
     ("kuma.io/sidecar-injection", "disabled"),
+    ("admission.datadoghq.com/enabled", "false"),
 ];
-const NO_SIDECAR_ANNOTATIONS: [(&str, &str); 2] =
-    [("linkerd.io/inject", "disabled"), ("consul.hashicorp.com/connect-inject", "false")];
+const NO_INJECTION_ANNOTATIONS: [(&str, &str); 12] = [
+    ("linkerd.io/inject", "disabled"),
+    ("consul.hashicorp.com/connect-inject", "false"),
+    ("dynatrace.com/inject", "false"),
+    ("sidecar.opentelemetry.io/inject", "false"),
+    ("instrumentation.opentelemetry.io/inject-apache-httpd", "false"),
+    ("instrumentation.opentelemetry.io/inject-dotnet", "false"),
+    ("instrumentation.opentelemetry.io/inject-go", "false"),
+    ("instrumentation.opentelemetry.io/inject-java", "false"),
+    ("instrumentation.opentelemetry.io/inject-nginx", "false"),
+    ("instrumentation.opentelemetry.io/inject-nodejs", "false"),
+    ("instrumentation.opentelemetry.io/inject-python", "false"),
+    ("instrumentation.opentelemetry.io/inject-sdk", "false"),
+];
+/// Without it, a pod that has no replicating controller or that has an `emptyDir` keeps its node from being scaled down.
+const SAFE_TO_EVICT: (&str, &str) = ("cluster-autoscaler.kubernetes.io/safe-to-evict", "true");
 
 /// The metadata of a pod that is to be created.
 #[derive(Clone, Debug, Default)]
@@ -37,13 +55,13 @@ pub struct Identity {
 impl Identity {
     pub(super) fn pod(&self, spec: PodSpec) -> Pod {
         let owned = |(key, value): (&str, &str)| (key.to_owned(), value.to_owned());
-        let fixed = [(MANAGED_BY_LABEL, MANAGED_BY), (ROLE_LABEL, self.role)].into_iter().chain(NO_SIDECAR_LABELS);
+        let fixed = [(MANAGED_BY_LABEL, MANAGED_BY), (ROLE_LABEL, self.role)].into_iter().chain(NO_INJECTION_LABELS);
         let metadata = ObjectMeta {
             name: Some(self.name.clone()),
             namespace: Some(self.namespace.clone()),
             owner_references: Some(self.owners.iter().cloned().map(Into::into).collect()),
             labels: Some(self.labels.iter().cloned().chain(fixed.map(owned)).collect()),
-            annotations: Some(NO_SIDECAR_ANNOTATIONS.map(owned).into()),
+            annotations: Some(NO_INJECTION_ANNOTATIONS.into_iter().chain([SAFE_TO_EVICT]).map(owned).collect()),
             ..ObjectMeta::default()
         };
         Pod { metadata, spec: Some(spec), status: None }

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSecurityContext, PodSpec, ResourceRequirements};
 
-use super::identity::{HELPER, Identity};
+use super::identity::Identity;
 use super::spec::{self, INSTALLED_BINARY};
 use crate::api::DiskLimit;
 use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, PULL_CONTAINER};
@@ -15,6 +15,9 @@ const NOBODY: i64 = 65532;
 pub enum Launcher {
     /// Stowage's binary, which exits at once.
     Exit,
+    /// The same, with a last container that starts whatever the pulls did. A kubelet reports a failed pull at the pod's
+    /// next sync, which is up to 15 s away unless a container starts, and a release or a queue may wait for that.
+    ExitAndReport,
     /// Stowage's binary, which waits to be stopped.
     Hold,
     /// For a namespace that cannot pull Stowage's image: a path in an empty volume. The containers fail to start,
@@ -76,10 +79,8 @@ impl KubeletPod<'_> {
         }
     }
 
-    /// A kubelet reports a failed pull at the pod's next sync, which is up to 15 s away unless a container starts.
-    /// So a helper, for whose answer a release or a queue waits, ends with one that starts whatever the pulls did.
     fn last_container(&self, settings: &Settings) -> Option<Container> {
-        let first = self.pullers.first().filter(|_| self.identity.role == HELPER && self.launcher == Launcher::Exit)?;
+        let first = self.pullers.first().filter(|_| self.launcher == Launcher::ExitAndReport)?;
         let own = PullContainer { image: settings.image.clone(), always: false, resources: first.resources.clone() };
         Some(Container { name: "stowage-done".to_owned(), ..self.container(0, &own) })
     }

@@ -8,7 +8,9 @@ mod scanner;
 mod spec;
 mod worker;
 
-pub use identity::{HELPER, Identity, JOB_LABEL, JOB_UID_LABEL, MANAGED_BY, MANAGED_BY_LABEL, ROLE_LABEL, label};
+pub use identity::{
+    HELPER, Identity, JOB_LABEL, JOB_UID_LABEL, MANAGED_BY, MANAGED_BY_LABEL, PLACEHOLDER, ROLE_LABEL, label,
+};
 pub use kubelet::{KubeletPod, Launcher, PullContainer};
 pub use observed::{Container, JobOfPod, Pod, PodPhase, State};
 pub use outcome::{PodOutcome, PullState, pull_states, rejection, template_outcome, waiting_cause, worker_outcome};

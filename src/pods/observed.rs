@@ -107,6 +107,13 @@ impl Pod {
         self.containers.iter().map(|container| &container.image).chain(&self.volume_images).map(String::as_str)
     }
 
+    /// Whether it keeps an autoscaler from taking its node for empty. Stowage's pods on nodes do not count.
+    pub fn occupies_its_node(&self) -> bool {
+        // A static pod's mirror is owned by its Node.
+        let is_part_of_node = self.metadata.controller().is_some_and(|it| matches!(&*it.kind, "DaemonSet" | "Node"));
+        !self.is_finished() && !is_part_of_node && self.role().is_empty()
+    }
+
     pub fn role(&self) -> &str {
         self.metadata.labels.get(ROLE_LABEL).unwrap_or_default()
     }

@@ -11,10 +11,11 @@ pub use report::*;
 pub use rule::*;
 
 pub use crate::api::text::{clip, size, some_of};
-pub use crate::api::{Disk, DiskLimit, ImageIndexes, Outcome, Reason, Scan, short_id};
+pub use crate::api::{Disk, DiskLimit, FROM_NO_REGISTRY, ImageIndexes, Mark, Outcome, Reason, Scan, short_id};
 
-/// Raised when an older reader would misread a message. New optional fields do not raise it.
-pub const VERSION: u32 = 1;
+/// Raised when a worker of the last release would misread a message, or be misread. The migration of a job's stored
+/// progress then has its pods made anew, so the manager speaks this version only.
+pub const VERSION: u32 = 2;
 
 pub const ORDER_DIR: &str = "/run/stowage/order";
 pub const ORDER_FILE: &str = "order.json";

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Scan, VERSION};
+use super::{Mark, Rule, Scan, VERSION};
 use crate::api::{DiskLimit, Duration, is_default};
 use crate::image::{Pattern, Reference};
 
@@ -44,7 +44,6 @@ pub enum Task {
     /// Reports the sizes of images that the kubelet pulled.
     Measure {
         images: Vec<ImageToPull>,
-        known: Vec<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pins: Option<Pins>,
     },
@@ -63,6 +62,10 @@ pub struct PullTask {
     pub images: Vec<ImageToPull>,
     pub secrets: Vec<String>,
     pub fetch: Fetch,
+    /// Whether the runtime pulls without the Secrets. A kubelet that checks pods' credentials exempts the images that
+    /// it has not pulled itself, so a private one must be left to it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_anonymous: bool,
     /// Without it, the disk guard is off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_disk_percent: Option<DiskLimit>,
@@ -111,7 +114,6 @@ pub struct LeaseTerms {
 pub enum Fetch {
     Pull,
     /// Pull, and leave to the kubelet what the registry does not give to the runtime.
-    #[serde(rename = "PullOrLeaveDenied")]
     PullOrLeave,
     /// Leave it to the kubelet.
     Leave,
@@ -129,18 +131,18 @@ pub struct ImageToPull {
     pub image: Reference,
     /// Whether to ask the registry even if the node has it.
     pub always: bool,
+    /// The digest that the registry has given for it. A node that has that one does not ask again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    /// The ID that the name had before the kubelet pulled it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_id: Option<Mark>,
     /// Its size on another node, if any has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
     /// Its registry has used up the job's retries with 429s, and is not to be asked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_rate_limited: bool,
-}
-
-/// As many digits of an image ID as it takes to see that a tag has moved.
-pub fn id_mark(id: &str) -> &str {
-    let id = super::short_id(id);
-    id.get(..8).unwrap_or(id)
 }
 
 /// Which images may be removed.
@@ -155,16 +157,18 @@ pub struct Selection {
     pub active_after: Option<Timestamp>,
     pub keep_newest: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_resort: Option<LastResort>,
+    pub referenced: Option<Referenced>,
 }
 
-/// Images that a clean of a full disk takes after all others.
+/// The images that `keepReferenced` spares.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct LastResort {
+pub struct Referenced {
     pub rule: Rule,
-    /// They go only while the disk is fuller than this.
-    pub disk_percent: u32,
+    /// Whether they are spared from a pattern that has no wildcard too.
+    pub even_if_named: bool,
+    /// For a clean of a full disk: they go after all others, if that brings the disk down to this.
+    pub full_disk_percent: Option<u32>,
 }
 
 /// The removal that a worker is to do.

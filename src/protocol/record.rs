@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Disk, ImageIndexes, Outcome, Reason, VERSION, Verdict, clip};
-use crate::api::is_default;
+use super::{Disk, ImageIndexes, Mark, Outcome, Reason, VERSION, Verdict, clip};
+use crate::api::{MAX_PULL_IMAGES, is_default};
 use crate::image::{Reference, StoredImage};
 
 /// The kubelet cuts a termination message at 4096 bytes.
@@ -44,9 +44,9 @@ pub struct Summary {
     pub fault: Option<Fault>,
     /// In a termination message, as many as fit, and at least one.
     pub image_faults: Vec<ImageFault>,
-    /// A reservation about the node as a whole.
+    /// A warning about the node as a whole.
     pub warning: Option<Fault>,
-    /// Reservations about single images and Secrets. In a termination message, as many as fit.
+    /// Warnings about single images and Secrets. In a termination message, as many as fit.
     #[serde(skip_serializing_if = "is_default")]
     pub warnings: Vec<ImageFault>,
     pub bytes_pulled: u64,
@@ -55,16 +55,19 @@ pub struct Summary {
     pub bytes_freed: u64,
     pub removed: u64,
     /// Pulls that failed for good.
-    #[serde(rename = "lost")]
     pub failed: ImageIndexes,
     /// Pulls that failed, and may work later.
-    #[serde(rename = "again")]
     pub retry: ImageIndexes,
     /// Pulls that are left to the kubelet.
-    #[serde(rename = "left")]
     pub for_kubelet: ImageIndexes,
-    /// The starts of the IDs that those images have now.
-    pub known: Vec<String>,
+    /// By position, the IDs that those names have now, and those in `present`.
+    pub earlier_ids: BTreeMap<usize, Mark>,
+    /// Images that the node had, and that were not pulled.
+    #[serde(skip_serializing_if = "is_default")]
+    pub present: ImageIndexes,
+    /// By position, the digests that the tags stand for on the node. It has room for those of an ImagePull.
+    #[serde(skip_serializing_if = "is_default")]
+    pub digests: BTreeMap<usize, String>,
     /// Pulls that have ended, one way or another.
     #[serde(skip_serializing_if = "is_default")]
     pub finished: ImageIndexes,
@@ -103,7 +106,8 @@ impl Summary {
                 continue;
             }
             room /= 2;
-            short.known.truncate(room / 10);
+            short.earlier_ids = short.earlier_ids.into_iter().take(room / 10).collect();
+            short.digests.retain(|_, digest| digest.len() <= room);
             let texts = short.image_faults.iter_mut().flat_map(|each| [&mut each.image, &mut each.fault.message]);
             let faults = short.fault.iter_mut().chain(&mut short.warning).map(|fault| &mut fault.message);
             texts.chain(faults).for_each(|text| *text = clip(text, room));
@@ -119,6 +123,13 @@ impl Summary {
     pub fn note_failed_pull(&mut self, index: usize, image: &str, fault: Fault) {
         if fault.reason.is_transient() { &mut self.retry } else { &mut self.failed }.insert(index);
         self.image_faults.push(ImageFault { index: Some(index), image: image.to_owned(), fault });
+    }
+
+    /// `index` is the image's position in the job's list.
+    pub fn note_digest(&mut self, index: usize, digest: String) {
+        if index < MAX_PULL_IMAGES {
+            self.digests.insert(index, digest);
+        }
     }
 
     pub fn is_clean(&self) -> bool {
@@ -154,7 +165,9 @@ impl Record {
         all.bytes_from_peers = all.bytes_from_peers.saturating_add(more.bytes_from_peers);
         all.image_faults.extend(more.image_faults);
         all.warnings.extend(more.warnings);
-        all.known.extend(more.known);
+        all.earlier_ids.extend(more.earlier_ids);
+        all.present.extend(more.present.iter());
+        all.digests.extend(more.digests);
         all.failed.extend(more.failed.iter());
         all.retry.extend(more.retry.iter());
         all.for_kubelet.extend(more.for_kubelet.iter());
@@ -195,7 +208,7 @@ pub struct Item {
     pub bytes: u64,
     pub why: String,
     /// The tags besides `image` that go with it when it is removed.
-    #[serde(default, rename = "otherTags", skip_serializing_if = "is_default")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub other_tags: Vec<String>,
 }
 
@@ -240,6 +253,9 @@ pub struct Snapshot {
     /// By ID, the images that the kubelet will not collect, each with the policies that pin it. `None` if unknown.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pins: Option<BTreeMap<String, Vec<String>>>,
+    /// The policy whose pins this worker has set, or taken away, before it listed them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pins_set_for: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub cannot_pin: bool,
 }
@@ -288,7 +304,9 @@ mod tests {
                 failed: all.clone(),
                 retry: all.clone(),
                 for_kubelet: all.clone(),
-                known: vec!["01234567".into(); 500],
+                present: all.clone(),
+                earlier_ids: (0..500).map(|index| (index, Mark::of("ffffffff").unwrap())).collect(),
+                digests: (0..MAX_PULL_IMAGES).map(|index| (index, format!("sha512:{:0128}", 0))).collect(),
             };
             let message = summary.to_message();
             let read = Summary::from_message(&message).unwrap();

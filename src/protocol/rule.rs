@@ -62,8 +62,6 @@ impl Matcher {
 }
 
 /// Stands for one image in 16 hex digits, however long its name is. A collision only keeps one image too many.
-///
-/// The manager and the worker may be of different releases, so the way that it is computed must never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ImageHash(u64);

@@ -6,9 +6,9 @@ use jiff::Timestamp;
 
 use super::kubelet::KubeletTurns;
 use super::tracker::Tracker;
-use crate::api::{Duration, ImageIndexes, ImageJobStatus, NodeTask, Step, whole_seconds};
+use crate::api::{Duration, ImageIndexes, ImageJobStatus, ImageState, NodeTask, Step, whole_seconds};
 use crate::nodes::Node;
-use crate::protocol::{Answer, PROGRESS_AFTER, Peer, PullProgress, Report, Stage};
+use crate::protocol::{Answer, PROGRESS_AFTER, Peer, PullProgress, Report, Stage, Turn};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The pause between a worker's reports grows with the number of workers, which bounds the manager's work.
@@ -79,6 +79,8 @@ struct Worker {
     expires: Timestamp,
     pulls: Vec<RunningPull>,
     stage: Stage,
+    /// Whether all that it does is to wait for another node's kubelet.
+    is_waiting: bool,
 }
 
 impl JobWorkers {
@@ -109,7 +111,9 @@ impl JobWorkers {
         };
         let next_report_in = self.pause_for(report);
         if is_needed {
-            self.note(report, reporter, next_report_in, now);
+            let is_waiting =
+                report.layers.is_empty() && !turns.is_empty() && turns.values().all(|turn| *turn == Turn::Wait);
+            self.note(report, reporter, is_waiting, next_report_in, now);
         } else {
             self.remove(peer);
         }
@@ -129,7 +133,7 @@ impl JobWorkers {
         Duration::milliseconds(PAUSE_PER_WORKER * self.workers.len() as u64).clamp(shortest, LONGEST_PAUSE)
     }
 
-    fn note(&mut self, report: &Report, reporter: &Reporter<'_>, pause: Duration, now: Timestamp) {
+    fn note(&mut self, report: &Report, reporter: &Reporter<'_>, is_waiting: bool, pause: Duration, now: Timestamp) {
         let old = self.workers.remove(&report.address);
         let running = |progress: &PullProgress| {
             let known = old.iter().flat_map(|old| &old.pulls).find(|pull| pull.progress.index == progress.index);
@@ -146,7 +150,9 @@ impl JobWorkers {
             expires: SILENCE.after(pause.after(pause.after(pause.after(now)))),
             pulls: report.pulls.iter().map(running).collect(),
             stage: report.stage,
+            is_waiting,
         };
+        self.has_news |= is_waiting != old.as_ref().is_some_and(|old| old.is_waiting);
         self.has_news |= report.stage != old.map_or(Stage::Pulling, |old| old.stage);
         if !worker.pulls.is_empty() && now >= self.next_progress {
             (self.has_news, self.next_progress) = (true, PROGRESS_AFTER.after(now));
@@ -161,13 +167,8 @@ impl JobWorkers {
 
     /// Notes which images a task's helper pods have reported as pulled.
     pub fn note_task(&mut self, task: &NodeTask) {
-        let pulled = match task.step {
-            Step::KubeletPull => task.kubelet.difference(&task.todo).copied().collect(),
-            Step::Measure if !task.timed_out => task.kubelet.clone(),
-            _ => return,
-        };
-        if task.companion.is_some() {
-            self.kubelet_pulled.insert(task.node.clone(), pulled);
+        if task.companion.is_some() && matches!(task.step, Step::KubeletPull | Step::Measure) {
+            self.kubelet_pulled.insert(task.node.clone(), task.images.positions(ImageState::is_on_node));
         }
     }
 
@@ -185,6 +186,11 @@ impl JobWorkers {
     /// The UIDs of the pods that have done their pulls, and run on.
     pub fn landed(&self) -> BTreeSet<String> {
         self.workers.values().filter(|it| it.stage != Stage::Pulling).map(|it| it.pod_uid.clone()).collect()
+    }
+
+    /// The UIDs of the pods that only wait for another node's kubelet.
+    pub fn waiting(&self) -> BTreeSet<String> {
+        self.workers.values().filter(|it| it.is_waiting).map(|it| it.pod_uid.clone()).collect()
     }
 
     pub fn pulls(&self) -> Vec<RunningPull> {

@@ -2,10 +2,19 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::PodSet;
 use super::pod_set::Template;
-use crate::api::{Labels, Meta, Object};
+use crate::api::{Labels, Meta, Object, Toleration};
+
+/// The taints that the DaemonSet controller has its pods tolerate, as far as a helper could work there.
+const TOLERATED_BY_DAEMONS: [&str; 4] = [
+    "node.kubernetes.io/unschedulable",
+    "node.kubernetes.io/disk-pressure",
+    "node.kubernetes.io/memory-pressure",
+    "node.kubernetes.io/pid-pressure",
+];
 
 /// One of those objects, cut down to its pod template.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -17,6 +26,21 @@ pub struct App {
     pub pod_labels: Labels,
     /// Whether Kueue queues its pods. Kueue leaves a pod alone whose controller it manages.
     pub is_queued: bool,
+}
+
+impl App {
+    /// The `PodTemplateSpec` in the whole object, whichever of the kinds that is.
+    pub fn template_in(object: &Value) -> &Value {
+        object.pointer("/spec/jobTemplate/spec/template").unwrap_or(&object["spec"]["template"])
+    }
+
+    /// For a DaemonSet, whose pods get tolerations that its template does not show.
+    #[must_use]
+    pub fn with_daemon_tolerations(mut self) -> Self {
+        let added = TOLERATED_BY_DAEMONS.map(Toleration::of_no_schedule);
+        self.pod_set.tolerations = self.pod_set.tolerations.into_iter().chain(added).collect();
+        self
+    }
 }
 
 /// Any of those kinds' specs, and a ReplicaSet's.

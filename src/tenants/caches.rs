@@ -139,7 +139,7 @@ async fn run<T: Cacheable>(cache: &Cache<T>, kind: Kind, api: &ApiClient, metric
 }
 
 fn needed_kinds(jobs: &Store<ImageJob>, pulls: &Store<ImagePull>) -> BTreeSet<&'static str> {
-    let keeps = |job: &ImageJob| !job.is_finished() && job.spec.as_ref().is_some_and(|it| it.removal.keep_referenced);
+    let keeps = |job: &ImageJob| !job.is_finished() && job.spec.as_ref().is_some_and(|it| it.reads_workloads());
     if jobs.values().any(|job| keeps(job)) {
         return AppKind::ALL.map(AppKind::kind).into_iter().chain(REVISION_KINDS).map(|kind| kind.plural).collect();
     }
@@ -152,7 +152,9 @@ fn pull_footprint(pull: &ImagePull) -> usize {
     // Each entry is counted at the most that the CRD allows, or that Stowage writes.
     let entries = spec.node_selector.len() + spec.tolerations.len() + spec.image_pull_secrets.len();
     let rows = 2 * spec.images.len() + status.images.len() + status.pulling.len() + 2 * status.failures.len();
-    let sets = [&progress.members, &progress.chosen, &progress.ready, &progress.failed];
+    let rows = rows + status.resolved.len() + progress.written_images.len() + 2;
+    let sets =
+        [&progress.members, &progress.chosen, &progress.ready, &progress.failed, &progress.cold, &progress.outdated];
     size_of::<ImagePull>()
         + pull.metadata.heap_bytes()
         + 512 * (entries + rows + 2)

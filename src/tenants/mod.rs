@@ -1,5 +1,6 @@
 //! What teams keep in their namespaces: pod templates, the objects that hold them, and the rules that apply to pods.
 
+mod admission;
 mod app;
 mod caches;
 pub mod lenient;
@@ -9,10 +10,11 @@ pub mod pod_set;
 mod references;
 mod requested_job;
 
+pub use admission::{Admission, pod_from};
 pub use app::App;
 pub use caches::{TenantState, Tenants};
-pub use limit_range::{LimitRange, least_resources};
+pub use limit_range::{HelperSize, LimitRange, least_resources};
 pub use placement::{PodPlacement, RuntimeClass, extended_resource_tolerations};
 pub use pod_set::{Access, Member, PodSet, Requirements, Stage, Template};
-pub use references::{AppImages, ReferencedImages, Referrer, Revision};
-pub use requested_job::{JobRequest, NodeProgress, RequestedJob};
+pub use references::{AppImages, NamedImage, ReferencedImages, Referrer, Revision};
+pub use requested_job::{JobRequest, NodeProgress, RequestedJob, Waiting, jobs_per_namespace};

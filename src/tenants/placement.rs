@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::{Access, PodSet};
-use crate::api::{ControllerReference, HelperSpec, Labels, Owner, Store, Term, Toleration};
-use crate::nodes::{Node, Resources, has_labels, meets_a_term};
+use super::{Access, Admission, PodSet};
+use crate::api::{ControllerReference, HelperSpec, Labels, Owner, Reason, Store, Term, Toleration};
+use crate::nodes::{Node, Resources, Taint, has_labels, meets_a_term};
+
+/// Kubernetes itself sets and lifts the taints with this prefix, as a node's conditions change.
+const CONDITION_TAINTS: &str = "node.kubernetes.io/";
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 /// A RuntimeClass, cut down to what it adds to the pods that name it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -39,6 +43,7 @@ pub struct PodPlacement<'a> {
     terms: &'a [Term],
     node_name: &'a str,
     pub requests: Resources,
+    pub runtime_class: Option<&'a str>,
 }
 
 impl<'a> PodPlacement<'a> {
@@ -50,6 +55,7 @@ impl<'a> PodPlacement<'a> {
             terms: &pod_set.terms,
             node_name: &pod_set.node_name,
             requests: pod_set.requests(),
+            runtime_class: pod_set.runtime_class.as_deref(),
         };
         if let Some(class) = pod_set.runtime_class.as_deref().and_then(|name| runtime_classes.get(name)) {
             placement.selector.extend(class.scheduling.node_selector.iter());
@@ -59,18 +65,37 @@ impl<'a> PodPlacement<'a> {
         placement
     }
 
+    pub fn add_admission(&mut self, admission: &'a Admission) {
+        // A label that admission has changed no longer has the template's value.
+        self.selector.retain(|(key, _)| admission.selector.get(key).is_none());
+        self.selector.extend(admission.selector.iter());
+        self.tolerations.extend(admission.tolerations.iter().cloned());
+        self.terms = admission.terms.as_deref().unwrap_or(self.terms);
+        self.runtime_class = admission.runtime_class.as_deref().or(self.runtime_class);
+    }
+
     /// A pod that names its node is held to the same rules, so that no helper gets past a taint by it.
     pub fn allows(&self, node: &Node) -> bool {
+        let cordon = || Taint { key: CORDON_TAINT.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
+        node.ready
+            && self.could_allow(node)
+            && !(node.cordoned && self.is_repelled_by(&cordon()))
+            && !node.taints.iter().any(|taint| self.is_repelled_by(taint))
+    }
+
+    /// Whether the pod could go to the node once that is Ready, schedulable and under no pressure.
+    pub fn could_allow(&self, node: &Node) -> bool {
+        let mut lasting = node.taints.iter().filter(|taint| !taint.key.starts_with(CONDITION_TAINTS));
         (self.node_name.is_empty() || self.node_name == node.name)
-            && !node.cordoned
-            && node.skip_reason().is_none()
+            && node.skip_reason().is_none_or(|(reason, _)| reason == Reason::NodeNotReady)
             && has_labels(&node.labels, self.selector.iter().copied())
             && meets_a_term(node, self.terms)
             && self.requests.fit_in(&node.allocatable)
-            && !node
-                .taints
-                .iter()
-                .any(|taint| taint.repels(&self.tolerations) && taint.repels(&self.assumed_tolerations))
+            && !lasting.any(|taint| self.is_repelled_by(taint))
+    }
+
+    fn is_repelled_by(&self, taint: &Taint) -> bool {
+        taint.repels(&self.tolerations) && taint.repels(&self.assumed_tolerations)
     }
 
     /// A helper carries the selector and the tolerations, so that admission rules judge it as they would the pod.
@@ -88,6 +113,7 @@ impl<'a> PodPlacement<'a> {
                 .collect::<BTreeSet<_>>()
                 .into_iter()
                 .collect(),
+            runtime_class_name: self.runtime_class.map(str::to_owned),
             controller: controller.map(ControllerReference::from),
         }
     }
@@ -97,13 +123,7 @@ impl<'a> PodPlacement<'a> {
 /// with a resource's name it nearly always is, and elsewhere these tolerations change nothing.
 pub fn extended_resource_tolerations(pod_set: &PodSet) -> Vec<Toleration> {
     let is_extended = |name: &&str| name.contains('/') && !name.contains("kubernetes.io/");
-    let toleration = |name: &str| Toleration {
-        key: name.to_owned(),
-        operator: "Exists".to_owned(),
-        effect: "NoSchedule".to_owned(),
-        ..Toleration::default()
-    };
-    pod_set.requests().iter().map(|(name, _)| name).filter(is_extended).map(toleration).collect()
+    pod_set.requests().iter().map(|(name, _)| name).filter(is_extended).map(Toleration::of_no_schedule).collect()
 }
 
 #[cfg(test)]

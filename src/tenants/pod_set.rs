@@ -41,7 +41,7 @@ pub struct PodSet {
 }
 
 /// What decides which images a pod may pull.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Access {
     pub account: Box<str>,
     pub secrets: Box<[String]>,

@@ -26,7 +26,7 @@ pub struct AppImages {
     generation: i64,
     created: i64,
     /// It is empty for a Job that has finished.
-    images: Box<[ImageHash]>,
+    images: Box<[NamedImage]>,
 }
 
 /// A ReplicaSet or a ControllerRevision as the caches hold it.
@@ -38,7 +38,15 @@ pub struct Revision {
     /// A rollback gives an old object the highest number. It is 0 where the owner does not number them.
     number: i64,
     created: i64,
-    images: Box<[ImageHash]>,
+    images: Box<[NamedImage]>,
+}
+
+/// An image that a workload names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NamedImage {
+    pub hash: ImageHash,
+    /// `imagePullPolicy: Never`.
+    pub is_never_pulled: bool,
 }
 
 impl AppImages {
@@ -59,6 +67,8 @@ impl Revision {
 #[derive(Clone, Debug)]
 pub struct ReferencedImages {
     pub rule: Rule,
+    /// Those of them that no pod would pull again.
+    pub never_pulled: Rule,
     /// Names the namespaces that are past the limit, if any is.
     pub warning: Option<String>,
 }
@@ -67,7 +77,7 @@ pub struct ReferencedImages {
 pub struct Referrer<'a> {
     pub namespace: &'a str,
     pub created: i64,
-    pub images: &'a [ImageHash],
+    pub images: &'a [NamedImage],
 }
 
 impl ReferencedImages {
@@ -95,15 +105,18 @@ impl ReferencedImages {
         }
         all.sort_by_key(|referrer| Reverse(referrer.created));
         let mut images = TenantImages::with_namespace_limit(MAX_TENANT_IMAGES);
-        for Referrer { namespace, images: hashes, .. } in all {
-            images.add_hashes(namespace, hashes.iter().copied());
+        let mut never_pulled = TenantImages::default();
+        for Referrer { namespace, images: named, .. } in all {
+            images.add_hashes(namespace, named.iter().map(|it| it.hash));
+            never_pulled.add_hashes(namespace, named.iter().filter(|it| it.is_never_pulled).map(|it| it.hash));
         }
+        let never_pulled = never_pulled.into_rule("a workload names it with imagePullPolicy: Never", Outcome::Kept);
         let (rule, curtailed) = images.into_rule_and_losers("a workload refers to it", Outcome::Kept);
         let warning = (!curtailed.is_empty()).then(|| {
             let namespaces = text::some_of(curtailed);
             format!("workloads name over {MAX_TENANT_IMAGES} images, so the oldest in {namespaces} are not spared")
         });
-        Self { rule, warning }
+        Self { rule, never_pulled, warning }
     }
 }
 
@@ -125,6 +138,8 @@ struct PodSpec {
 struct Container {
     #[serde(alias = "reference")]
     image: Option<String>,
+    #[serde(rename = "imagePullPolicy", alias = "pullPolicy")]
+    pull_policy: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -133,10 +148,13 @@ struct Volume {
 }
 
 impl PodSpec {
-    fn into_images(self) -> impl Iterator<Item = ImageHash> {
+    fn into_images(self) -> impl Iterator<Item = NamedImage> {
         let volumes = self.volumes.into_iter().filter_map(|volume| volume.image);
         let all = self.containers.into_iter().chain(self.init_containers).chain(volumes);
-        all.filter_map(|container| Some(ImageHash::of_reference(&container.image?)))
+        all.filter_map(|container| {
+            let is_never_pulled = container.pull_policy.as_deref() == Some("Never");
+            Some(NamedImage { hash: ImageHash::of_reference(&container.image?), is_never_pulled })
+        })
     }
 }
 
@@ -204,7 +222,7 @@ impl From<EncodedRevision> for Revision {
 }
 
 /// Takes every object that has `containers` for a pod's spec, wherever it stands.
-fn find_images(value: &Value, images: &mut Vec<ImageHash>) {
+fn find_images(value: &Value, images: &mut Vec<NamedImage>) {
     match value {
         Value::Object(fields) if fields.contains_key("containers") => {
             images.extend(PodSpec::deserialize(value).unwrap_or_default().into_images());

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use kube::api::ObjectMeta;
 
 use crate::api::{
-    Duration, ImageJob, ImageJobResource, ImageJobSpec, MAX_ENTRIES, NodeChoice, NodeTask, Pace, Problem, PullMethod,
-    PullPolicy, Pulling, Reason, Request, RequesterKind, Step, Store,
+    Duration, ImageJob, ImageJobResource, ImageJobSpec, ImageState, MAX_ENTRIES, NodeChoice, NodeTask, Pace, Problem,
+    PullMethod, PullPolicy, Pulling, Reason, Request, RequesterKind, Resolved, Step, Store,
 };
 use crate::image::Reference;
 use crate::limits::TEAM_LABEL;
@@ -14,6 +14,14 @@ use crate::nodes::Node;
 
 /// Its requester deletes a job long before this. It is for an installation that no longer serves that kind.
 const TTL_SECONDS: u32 = 24 * 3600;
+
+/// How many jobs the objects of one kind and namespace may have running.
+pub const fn jobs_per_namespace(kind: RequesterKind) -> usize {
+    match kind {
+        RequesterKind::ImagePull => 4,
+        RequesterKind::Workload => 32,
+    }
+}
 
 /// A job to create for a team.
 pub struct JobRequest<'a> {
@@ -73,8 +81,17 @@ pub enum NodeProgress<'a> {
     /// The kubelet has pulled the images, and the inventory has yet to show them.
     Pulled,
     Ready,
+    /// It got a tag before that moved.
+    Outdated,
     /// With the cause. A job lists only its first problems, which then stand for the rest.
     Failed(Option<&'a Problem>),
+}
+
+/// Why a job cannot start a pod, in words that name no other job or team.
+pub struct Waiting<'a> {
+    pub cause: &'a str,
+    /// Whether it is at work on no node at all.
+    pub is_whole_job: bool,
 }
 
 impl<'a> RequestedJob<'a> {
@@ -97,19 +114,36 @@ impl<'a> RequestedJob<'a> {
         let progress = status.progress.as_ref().filter(|_| !self.job.is_finished());
         let task = progress.and_then(|progress| progress.tasks.iter().find(|task| task.node == node.name));
         Some(match task {
-            Some(task)
-                if task.step == Step::Measure && !task.timed_out && task.failed.is_empty() && task.later.is_empty() =>
-            {
-                NodeProgress::Pulled
-            }
+            Some(task) if task.step == Step::Measure && !task.images.any(|it| !it.is_on_node()) => NodeProgress::Pulled,
             Some(_) => NodeProgress::Pulling,
             None if status.ready_nodes.contains(&node.uid) => NodeProgress::Ready,
+            None if status.outdated_nodes.contains(&node.uid) => NodeProgress::Outdated,
             None if progress.is_some_and(|it| it.is_untaken(&node.name, &node.uid)) => NodeProgress::Pulling,
             None => {
                 let own = status.failures.iter().chain(&status.skips).find(|problem| problem.node == node.name);
-                NodeProgress::Failed(own.or(self.bad_image()).or(status.failures.first()))
+                let is_alike = |it: &&Problem| it.reason.is_lack_of_room() == self.lacked_room_on(node);
+                let alike = status.failures.iter().find(is_alike);
+                NodeProgress::Failed(own.or(self.bad_image()).or(alike).or(status.failures.first()))
             }
         })
+    }
+
+    /// Whether lack of room is all that it failed for on the node.
+    pub fn lacked_room_on(&self, node: &Node) -> bool {
+        self.job.status.as_ref().is_some_and(|status| status.cold_nodes.contains(&node.uid))
+    }
+
+    pub fn failures(&self) -> &'a [Problem] {
+        self.job.status.as_ref().map_or(&[], |status| &status.failures)
+    }
+
+    pub fn resolved(&self) -> &'a [Resolved] {
+        self.job.status.as_ref().map_or(&[], |status| &status.resolved)
+    }
+
+    pub fn waiting(&self) -> Option<Waiting<'a>> {
+        let status = self.job.status.as_ref()?;
+        Some(Waiting { cause: status.progress.as_ref()?.waiting_cause.as_deref()?, is_whole_job: status.active == 0 })
     }
 
     /// Whether all that is left of it is to refresh inventories, which is worth waiting for.
@@ -117,7 +151,8 @@ impl<'a> RequestedJob<'a> {
         let Some((status, progress)) = self.job.status.as_ref().and_then(|it| Some((it, it.progress.as_ref()?))) else {
             return false;
         };
-        let is_last_step = |task: &NodeTask| task.step == Step::Measure && task.later.is_empty();
+        let is_last_step =
+            |task: &NodeTask| task.step == Step::Measure && !task.images.any(|it| it == ImageState::Queued);
         status.untaken(progress.tasks.len()) == 0 && progress.tasks.iter().all(is_last_step)
     }
 

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use jiff::Timestamp;
 
 pub use super::usage::{InUse, Mentions};
-use crate::image::{Name, StoredImage};
-use crate::protocol::{Item, Outcome, Selection, Verdict, short_id};
+use crate::image::{Name, Pattern, StoredImage};
+use crate::protocol::{FROM_NO_REGISTRY, Item, Outcome, Selection, Verdict, short_id};
 
 /// The images on a node, with what is needed to choose among them.
 #[derive(Debug, Default)]
@@ -15,6 +15,8 @@ pub struct NodeImages {
     pub images: Vec<StoredImage>,
     pub pinned: HashSet<String>,
     pub in_use: InUse,
+    /// The IDs of the images that came from no registry, and so could not be pulled again.
+    pub local: HashSet<String>,
     /// By ID. Needed for `keepNewest` alone.
     pub built: HashMap<String, Timestamp>,
     /// The IDs that several artifacts share, each of which is an entry of `images` and can be removed by itself.
@@ -28,7 +30,7 @@ pub struct NodeImages {
 pub struct Choice<'a> {
     /// With the reason for each; the longest unused first.
     pub to_remove: Vec<(&'a StoredImage, String)>,
-    /// The same for those that go only if the disk is still full after the others.
+    /// The same for those that workloads refer to, which go only if the others do not free enough of a full disk.
     pub last_resort: Vec<(&'a StoredImage, String)>,
     /// Images that match, and stay.
     pub spared: Vec<Item>,
@@ -55,6 +57,13 @@ pub fn choose<'a>(
     let last_active =
         |image: &StoredImage| selection.last_active.get(short_id(&image.id)).copied().unwrap_or(Timestamp::MAX);
     let newest = newest(node, selection.keep_newest as usize);
+    let matching = |image: &StoredImage, is_wanted: fn(&Pattern) -> bool| {
+        selection.remove.iter().find(|pattern| is_wanted(pattern) && pattern.matches(image))
+    };
+    let referenced = |image: &StoredImage| {
+        let is_named = || matching(image, |pattern| !pattern.has_wildcard()).is_some();
+        selection.referenced.as_ref().filter(|it| it.rule.covers(image) && (it.even_if_named || !is_named()))
+    };
     let protection = |image: &StoredImage| -> Option<(Outcome, &str)> {
         if let Some(why) = node.in_use.why(image) {
             Some((Outcome::InUse, why))
@@ -62,6 +71,10 @@ pub fn choose<'a>(
             Some((Outcome::Kept, "the runtime pins it"))
         } else if let Some(rule) = selection.protect.iter().find(|rule| rule.covers(image)) {
             Some((rule.outcome, &rule.reason))
+        } else if node.local.contains(&image.id) && matching(image, Pattern::spells_out_repository).is_none() {
+            Some((Outcome::Kept, FROM_NO_REGISTRY))
+        } else if let Some(referenced) = referenced(image).filter(|it| it.full_disk_percent.is_none()) {
+            Some((referenced.rule.outcome, &referenced.rule.reason))
         } else if node.joined_artifacts.contains(&image.id) && !matches_every_name(selection, image) {
             Some((Outcome::Kept, "it shares its ID with other artifacts, and the runtime can only remove them all"))
         } else if newest.contains(image.id.as_str()) {
@@ -73,7 +86,7 @@ pub fn choose<'a>(
     };
     let mut choice = Choice::default();
     for image in &node.images {
-        let Some(pattern) = selection.remove.iter().find(|pattern| pattern.matches(image)) else { continue };
+        let Some(pattern) = matching(image, |_| true) else { continue };
         let why = format!("matches {pattern}");
         match (protection(image), verdicts.map(|verdicts| verdicts.get(short_id(&image.id)))) {
             (Some((outcome, why)), _) => choice.spared.push(item(image, outcome, why)),
@@ -89,9 +102,7 @@ pub fn choose<'a>(
         }
     }
     choice.to_remove.sort_by_key(|(image, _)| (last_active(image), Reverse(image.bytes), &image.id));
-    if let Some(last) = &selection.last_resort {
-        choice.last_resort = choice.to_remove.extract_if(.., |(image, _)| last.rule.covers(image)).collect();
-    }
+    choice.last_resort = choice.to_remove.extract_if(.., |(image, _)| referenced(image).is_some()).collect();
     choice
 }
 
@@ -149,6 +160,42 @@ mod tests {
         assert_eq!(to_remove(&node, &selection), ["a.io/app:old"]);
         selection.protect = vec![Rule::keep("keep", ["a.io/app:stable".parse().unwrap()])];
         assert!(to_remove(&node, &selection).is_empty());
+    }
+
+    #[test]
+    fn an_image_from_no_registry_goes_only_when_its_repository_is_spelled_out() {
+        let node =
+            NodeImages { images: vec![stored(1, &["a.io/app:1"])], local: [hash(1)].into(), ..NodeImages::default() };
+        let by_id = hash(1);
+        for (patterns, goes) in [
+            (&["*"][..], false),
+            (&["a.io/*", "*.io/app:1", "a.io/ap*:1", "a.io/other:*"], false),
+            (&["a.io/app:1"], true),
+            (&["*", "a.io/app:*"], true),
+            (&[by_id.as_str()], true),
+        ] {
+            let remove = patterns.iter().map(|pattern| pattern.parse().unwrap()).collect();
+            let choice = choose(&node, &Selection { remove, ..Selection::default() }, None);
+            let spared: Vec<_> = choice.spared.iter().map(|item| (item.outcome, item.why.as_str())).collect();
+            assert_eq!(spared, Vec::from_iter((!goes).then_some((Outcome::Kept, FROM_NO_REGISTRY))), "{patterns:?}");
+        }
+    }
+
+    #[test]
+    fn a_referenced_image_goes_if_it_is_named_or_last_from_a_full_disk() {
+        let node = NodeImages { images: vec![stored(1, &["a.io/app:1"])], ..NodeImages::default() };
+        for (pattern, even_if_named, full_disk_percent, expected) in [
+            ("a.io/app:*", false, None, [1, 0, 0]),
+            ("a.io/app:1", true, None, [1, 0, 0]),
+            ("a.io/app:1", false, None, [0, 1, 0]),
+            ("*", false, Some(60), [0, 0, 1]),
+        ] {
+            let rule = Rule::keep("referenced", ["a.io/app:1".parse().unwrap()]);
+            let referenced = Some(crate::protocol::Referenced { rule, even_if_named, full_disk_percent });
+            let selection = Selection { remove: vec![pattern.parse().unwrap()], referenced, ..Selection::default() };
+            let choice = choose(&node, &selection, None);
+            assert_eq!([choice.spared.len(), choice.to_remove.len(), choice.last_resort.len()], expected, "{pattern}");
+        }
     }
 
     #[test]

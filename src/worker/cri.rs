@@ -41,6 +41,8 @@ pub struct Inspected {
     pub architecture: Option<String>,
     /// Whether its configuration is known to list no layer, as that of an OCI artifact does.
     pub is_artifact: bool,
+    /// The digest that the name it was looked up by stands for. [`Runtime::image`] leaves it out.
+    pub digest: Option<String>,
 }
 
 impl From<Image> for StoredImage {
@@ -83,6 +85,7 @@ impl Runtime {
             built: text(&config["created"]).and_then(|text| text.parse().ok()),
             architecture: text(&config["architecture"]),
             is_artifact: config.is_object() && config["rootfs"]["diff_ids"][0].is_null(),
+            digest: None,
         }))
     }
 

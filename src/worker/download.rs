@@ -49,7 +49,7 @@ impl<'s> Downloader<'_, 's> {
         let guard = self.task.max_disk_percent.zip(self.runtime.disk());
         if let Some((limit, before)) = guard {
             if self.is_stopping.get() {
-                return Err(Failure::NoRoom { fault: limit.stopped(&before), bytes: None });
+                return Err(Failure::NoRoom { fault: limit.stopped(&before, &before), bytes: None });
             }
             if !is_present {
                 limit.check(&before, 0).map_err(|fault| Failure::NoRoom { fault, bytes: None })?;
@@ -152,7 +152,7 @@ impl<'s> Downloader<'_, 's> {
                 Next::Stop => is_stopping.set(true),
             }
         }
-        limit.stopped(&before)
+        limit.stopped(&before, &self.runtime.disk().unwrap_or(before))
     }
 
     /// Notes the pull's compressed size in `bytes`, and returns only if that cannot fit.
@@ -186,7 +186,8 @@ impl<'s> Downloader<'_, 's> {
 
     /// Tries each credential that matches, as the kubelet does.
     async fn pull(&self, image: &Reference, lease: Option<&Lease<'_>>) -> Result<(), Fault> {
-        let mut credentials: Vec<_> = self.keyring.matching(image).cloned().map(Some).collect();
+        let usable = self.keyring.matching(image).filter(|_| !self.task.is_anonymous);
+        let mut credentials: Vec<_> = usable.cloned().map(Some).collect();
         if credentials.is_empty() {
             credentials.push(None);
         }

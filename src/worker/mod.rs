@@ -9,6 +9,7 @@ mod disk;
 mod download;
 pub mod launcher;
 mod messages;
+mod origin;
 mod pins;
 mod pull;
 mod relay;
@@ -33,7 +34,7 @@ use self::usage::Usage;
 use crate::https;
 use crate::protocol::{
     CHANNEL_DIR, ChannelTerms, Fault, Item, ORDER_DIR, ORDER_FILE, ORDER_LIFE, Order, PEER_PORT, POD_IP_VARIABLE,
-    PullTask, Reason, Record, SECRETS_DIR, SOCKET_PATH, Task, clip, size,
+    PullTask, Reason, Record, SECRETS_DIR, SOCKET_PATH, Snapshot, Task, clip, size,
 };
 
 const TERMINATION_LOG: &str = "/dev/termination-log";
@@ -107,19 +108,21 @@ async fn carry_out<'a>(runtime: &'a Runtime, task: &Task, secrets: &Path, peers:
     let (began, mut usage, mut record) = (Timestamp::now(), Usage::default(), Record::default());
     let outcome = match task {
         Task::Pull(task) => pull::pull(runtime, task, secrets, peers, &mut record).await,
-        Task::Measure { images, known, .. } => pull::measure(runtime, images, known, &mut record).await,
+        Task::Measure { images, .. } => pull::measure(runtime, images, &mut record).await,
         Task::Survey(selection) => remove::survey(runtime, &mut usage, selection, &mut record).await,
         Task::Trivy(task) => trivy::scan(runtime, task, &mut record).await,
         Task::Relay(selection) => relay::relay(runtime, &mut usage, selection, &mut record).await,
         Task::Remove(task) => remove::remove(runtime, &mut usage, task, &mut record).await,
     };
     record.summary.fault = outcome.err();
-    if let Task::Pull(PullTask { pins: Some(pins), .. }) | Task::Measure { pins: Some(pins), .. } = task
-        && let Err(fault) = pins::set(runtime, pins).await
-    {
-        pull::warn(&mut record, "", fault);
+    let mut pins_set_for = None;
+    if let Task::Pull(PullTask { pins: Some(pins), .. }) | Task::Measure { pins: Some(pins), .. } = task {
+        match pins::set(runtime, pins).await {
+            Ok(()) => pins_set_for = Some(pins.policy.clone()),
+            Err(fault) => pull::warn(&mut record, "", fault),
+        }
     }
-    let snapshot = usage.snapshot(runtime, began).await;
+    let snapshot = usage.snapshot(runtime, began).await.map(|snapshot| Snapshot { pins_set_for, ..snapshot });
     record.node = snapshot.inspect_err(|fault| say(&format!("no image list: {fault}"))).ok();
     if let (Task::Measure { .. }, Some(snapshot)) = (task, &mut record.node) {
         // The kubelet's pulls began before this worker did, at a time that it does not know.

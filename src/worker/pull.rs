@@ -11,9 +11,9 @@ use super::credentials::{Keyring, PullSecrets};
 use super::cri::{Inspected, Runtime};
 use super::download::{Downloader, Failure};
 use super::share::{Channel, Sharing};
-use super::{print_line, report, say};
+use super::{origin, print_line, report, say};
 use crate::image::{PullFailure, Reference};
-use crate::protocol::{Fault, Fetch, ImageFault, ImageToPull, Item, Outcome, PullTask, Reason, Record, id_mark};
+use crate::protocol::{Fault, Fetch, ImageFault, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record};
 
 const AT_ONCE: usize = 6;
 
@@ -140,6 +140,9 @@ impl Pulls<'_, '_> {
         let Downloader { runtime, task, .. } = self.downloader;
         let before = match (self.usable_image(&wanted.image).await?, task.fetch) {
             (Some(image), _) if !wanted.always || task.fetch == Fetch::Report => return Ok(Fetched::Present(image)),
+            (Some(image), _) if wanted.digest.is_some() && image.digest == wanted.digest => {
+                return Ok(Fetched::Present(image));
+            }
             (None, Fetch::Report) => return Ok(Fetched::WouldPull),
             (before, Fetch::Leave) => return Ok(self.leave_to_kubelet(wanted, before)),
             (before, _) => before,
@@ -244,7 +247,9 @@ impl Pulls<'_, '_> {
             Fetched::LeftToKubelet(before) => {
                 say(&format!("Left to the kubelet {}", wanted.image));
                 part.summary.for_kubelet.insert(wanted.index);
-                part.summary.known.extend(before.map(|found| id_mark(&found.image.id).to_owned()));
+                part.summary
+                    .earlier_ids
+                    .extend(before.and_then(|found| Some((wanted.index, Mark::of(&found.image.id)?))));
             }
             Fetched::NoRoom { fault, .. } | Fetched::Failed(fault) => fail(&mut part, wanted, fault),
         }
@@ -270,16 +275,11 @@ fn kubelet_may_succeed(reason: Reason, had_begun: bool, is_last_attempt: bool) -
     }
 }
 
-/// Reports what the kubelet has pulled. `known` has the [`id_mark`]s of the images that these names had before.
-pub async fn measure(
-    runtime: &Runtime,
-    images: &[ImageToPull],
-    known: &[String],
-    record: &mut Record,
-) -> Result<(), Fault> {
+/// Reports what the kubelet has pulled.
+pub async fn measure(runtime: &Runtime, images: &[ImageToPull], record: &mut Record) -> Result<(), Fault> {
     for wanted in images {
         match look_up(runtime, &wanted.image).await? {
-            Some(found) if known.iter().any(|mark| mark == id_mark(&found.image.id)) => {
+            Some(found) if wanted.earlier_id.is_some() && wanted.earlier_id == Mark::of(&found.image.id) => {
                 report_image(record, wanted, Outcome::Present, &found);
             }
             Some(found) => {
@@ -298,12 +298,14 @@ pub async fn measure(
 
 /// CRI-O may have found a short name in another registry than Docker Hub. containerd would take it for an ID's start.
 async fn look_up(runtime: &Runtime, name: &Reference) -> Result<Option<Inspected>, Fault> {
-    match runtime.image(name.as_str()).await? {
+    let found = match runtime.image(name.as_str()).await? {
         None if runtime.containerd.is_none() && name.as_written() != name.as_str() => {
-            runtime.image(name.as_written()).await
+            runtime.image(name.as_written()).await?
         }
-        found => Ok(found),
-    }
+        found => found,
+    };
+    let Some(found) = found else { return Ok(None) };
+    Ok(Some(Inspected { digest: origin::digest_of(runtime, name, &found.image).await, ..found }))
 }
 
 fn report_image(record: &mut Record, wanted: &ImageToPull, outcome: Outcome, found: &Inspected) {
@@ -314,6 +316,13 @@ fn report_image(record: &mut Record, wanted: &ImageToPull, outcome: Outcome, fou
     {
         let message = format!("it is built for {built_for}, and the node is {node}: its programs will not run there");
         warn(record, name, Fault::new(Reason::NoPlatformMatch, message));
+    }
+    if let Some(digest) = &found.digest {
+        record.summary.note_digest(wanted.index, digest.clone());
+    }
+    if outcome == Outcome::Present {
+        record.summary.present.insert(wanted.index);
+        record.summary.earlier_ids.extend(Mark::of(&found.image.id).map(|id| (wanted.index, id)));
     }
     report(record, Item { id: found.image.id.clone(), bytes: found.image.bytes, ..Item::new(name, outcome) });
 }

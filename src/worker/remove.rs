@@ -1,11 +1,15 @@
 //! Removing images, and listing those that could be removed.
 
+use std::collections::{BTreeSet, HashSet};
+
 use futures::future::join_all;
+use tonic::Status;
 
 use super::choose::{NodeImages, choose, item};
+use super::containerd::Containerd;
 use super::cri::Runtime;
 use super::usage::{Usage, remove_spent_pullers};
-use super::{artifacts, report, say};
+use super::{artifacts, origin, report, say};
 use crate::image::StoredImage;
 use crate::protocol::{
     Disk, Fault, ImageFault, Item, Outcome, Reason, Record, RemoveTask, Selection, short_id, size, some_of,
@@ -38,6 +42,11 @@ pub async fn node_images(runtime: &Runtime, usage: &mut Usage, selection: &Selec
         let message = format!("nothing was removed: {} neither names nor pins its sandbox image", runtime.name);
         return Err(Fault::new(Reason::ProtectionUnknown, message));
     }
+    for image in node.images.iter().filter(|image| selection.remove.iter().any(|pattern| pattern.matches(image))) {
+        if origin::is_local(runtime, image).await? {
+            node.local.insert(image.id.clone());
+        }
+    }
     for image in node.images.iter().filter(|_| selection.keep_newest > 0) {
         let built = runtime.image(&image.id).await?.and_then(|found| found.built);
         node.built.extend(built.map(|time| (image.id.clone(), time)));
@@ -64,30 +73,109 @@ pub async fn remove(runtime: &Runtime, usage: &mut Usage, task: &RemoveTask, rec
     let node = node_images(runtime, usage, &task.selection).await?;
     let choice = choose(&node, &task.selection, task.verdicts.as_ref());
     choice.spared.into_iter().for_each(|spared| report(record, spared));
-    // A dry run cannot watch the disk, so it takes each image's size for the space that it would free.
-    let mut imagined = 0;
-    let above = |target: Option<u32>, imagined: u64| match (target, runtime.disk()) {
-        (None, _) => Ok(None),
-        (Some(_), None) => Err(Fault::new(Reason::WorkerFailed, "the image disk cannot be measured")),
-        (Some(target), Some(disk)) => Ok(is_above(&disk, imagined, target).then_some(disk)),
-    };
-    let (target, last_target) =
-        (task.target_disk_percent, task.selection.last_resort.as_ref().map(|it| it.disk_percent));
-    let batches = choice.to_remove.chunks(if target.is_some() { 1 } else { BATCH }).map(|batch| (batch, target));
-    for (batch, target) in batches.chain(choice.last_resort.chunks(1).map(|batch| (batch, last_target))) {
-        if target.is_some() && above(target, imagined)?.is_none() {
-            batch.iter().for_each(|(image, _)| report(record, item(image, Outcome::Kept, "the disk target is met")));
-        } else if task.dry_run {
-            imagined += batch.iter().map(|(image, _)| image.bytes).sum::<u64>();
-            batch.iter().for_each(|(image, why)| report(record, item(image, Outcome::WouldRemove, why)));
-        } else {
-            remove_batch(runtime, usage, &node, batch, record).await?;
-        }
+    let mut remover = Remover { runtime, usage, node: &node, record, dry_run: task.dry_run, imagined: 0 };
+    remover.remove_down_to(task.target_disk_percent, &choice.to_remove).await?;
+    if let Some(level) = task.selection.referenced.as_ref().and_then(|it| it.full_disk_percent) {
+        remover.remove_referenced(level, &choice.last_resort).await?;
     }
-    if let (Some(target), Some(disk)) = (target, above(target, imagined)?) {
+    if let Some(target) = task.target_disk_percent
+        && let Some(disk) = remover.disk_above(target, 0)?
+    {
         record.summary.warning = Some(target_missed(&disk, target, &node.images, &record.items));
     }
     Ok(())
+}
+
+/// Carries out one removal. Each image comes with the reason for which it goes.
+struct Remover<'a> {
+    runtime: &'a Runtime,
+    usage: &'a mut Usage,
+    node: &'a NodeImages,
+    record: &'a mut Record,
+    dry_run: bool,
+    /// A dry run cannot watch the disk, so it takes each image's size for the space that it would free.
+    imagined: u64,
+}
+
+impl Remover<'_> {
+    /// The disk, if it would be fuller than `percent` even with `freed` bytes less on it.
+    fn disk_above(&self, percent: u32, freed: u64) -> Result<Option<Disk>, Fault> {
+        let disk = self.runtime.disk().ok_or(Fault::new(Reason::WorkerFailed, "the image disk cannot be measured"))?;
+        Ok(is_above(&disk, self.imagined.saturating_add(freed), percent).then_some(disk))
+    }
+
+    fn keep(&mut self, images: &[(&StoredImage, String)], why: &str) {
+        images.iter().for_each(|(image, _)| report(self.record, item(image, Outcome::Kept, why)));
+    }
+
+    async fn remove_down_to(&mut self, target: Option<u32>, images: &[(&StoredImage, String)]) -> Result<(), Fault> {
+        for batch in images.chunks(if target.is_some() { 1 } else { BATCH }) {
+            if let Some(target) = target
+                && self.disk_above(target, 0)?.is_none()
+            {
+                self.keep(batch, "the disk target is met");
+            } else if self.dry_run {
+                self.imagined += batch.iter().map(|(image, _)| image.bytes).sum::<u64>();
+                batch.iter().for_each(|(image, why)| report(self.record, item(image, Outcome::WouldRemove, why)));
+            } else {
+                remove_batch(self.runtime, self.usage, self.node, batch, self.record).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Losing what a CronJob or a rollback needs is worth it only if it gets the disk down to `level`.
+    async fn remove_referenced(&mut self, level: u32, images: &[(&StoredImage, String)]) -> Result<(), Fault> {
+        if images.is_empty() || self.disk_above(level, 0)?.is_none() {
+            self.keep(images, "a workload refers to it");
+            return Ok(());
+        }
+        let going: Vec<_> = images.iter().map(|(image, _)| *image).collect();
+        if self.disk_above(level, self.bytes_freed_by(&going).await)?.is_some() {
+            self.keep(images, &format!("a workload refers to it, and removing it would not get the disk to {level}%"));
+            return Ok(());
+        }
+        let explained = |(image, why): &(_, String)| {
+            (*image, format!("{why}; a workload refers to it, but nothing else would get the disk to {level}%"))
+        };
+        self.remove_down_to(Some(level), &images.iter().map(explained).collect::<Vec<_>>()).await
+    }
+
+    /// Only containerd tells which layers the images share with those that stay. Elsewhere their sizes are added up.
+    async fn bytes_freed_by(&self, going: &[&StoredImage]) -> u64 {
+        let Some(containerd) = &self.runtime.containerd else { return going.iter().map(|image| image.bytes).sum() };
+        let gone = gone_ids(&self.record.items);
+        let stays = |image: &&StoredImage| !gone.contains(&image.id) && going.iter().all(|it| it.id != image.id);
+        let staying: Vec<_> = self.node.images.iter().filter(stays).collect();
+        // If that cannot be found out, nothing shows that they are worth losing.
+        unshared_bytes(containerd, going, &staying).await.unwrap_or(0)
+    }
+}
+
+async fn unshared_bytes(
+    containerd: &Containerd,
+    going: &[&StoredImage],
+    staying: &[&StoredImage],
+) -> Result<u64, Status> {
+    let mut parts = BTreeSet::new();
+    for image in going {
+        parts.extend(containerd.parts_of(&image.id).await?);
+    }
+    for image in staying {
+        for part in containerd.parts_of(&image.id).await? {
+            parts.remove(&part);
+        }
+    }
+    let mut bytes = 0;
+    for part in &parts {
+        bytes += containerd.bytes_of(part).await?;
+    }
+    Ok(bytes)
+}
+
+fn gone_ids(items: &[Item]) -> HashSet<&String> {
+    let gone = items.iter().filter(|item| matches!(item.outcome, Outcome::Removed | Outcome::WouldRemove));
+    gone.map(|item| &item.id).collect()
 }
 
 async fn remove_batch(
@@ -163,8 +251,7 @@ fn is_above(disk: &Disk, freed: u64, percent: u32) -> bool {
 }
 
 fn target_missed(disk: &Disk, target: u32, images: &[StoredImage], items: &[Item]) -> Fault {
-    let gone = items.iter().filter(|item| matches!(item.outcome, Outcome::Removed | Outcome::WouldRemove));
-    let gone: std::collections::HashSet<_> = gone.map(|item| &item.id).collect();
+    let gone = gone_ids(items);
     let mut left: Vec<_> = images.iter().filter(|image| !gone.contains(&image.id)).collect();
     left.sort_by_key(|image| std::cmp::Reverse(image.bytes));
     let described = left.iter().map(|image| {

@@ -97,7 +97,17 @@ impl Usage {
         let (pins, cannot_pin) = (pins::list(runtime, &images).await, pins::pinning_service(runtime).is_none());
         let (in_use, unused) = images.into_iter().map(StoredImage::from).partition(|image| used.why(image).is_some());
         let pinned_tags = self.pinned_tags.iter().take(MAX_PINNED_TAGS).cloned().collect();
-        Ok(Snapshot { began: Some(began), taken, in_use, unused, disk: runtime.disk(), pinned_tags, pins, cannot_pin })
+        Ok(Snapshot {
+            began: Some(began),
+            taken,
+            in_use,
+            unused,
+            disk: runtime.disk(),
+            pinned_tags,
+            pins,
+            pins_set_for: None,
+            cannot_pin,
+        })
     }
 }
 

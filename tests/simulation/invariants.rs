@@ -12,7 +12,7 @@ use stowage::pods::Pod;
 use stowage::protocol::Order;
 
 use crate::kueue::{Stage, TEAM, TIMEOUT_SECONDS, Tenant};
-use crate::nodes::{MISSING, OWN_IMAGE, PAUSE};
+use crate::nodes::{IMPORTED, MISSING, OWN_IMAGE, PAUSE, TAINT};
 use crate::sim::Sim;
 use crate::table::Table;
 
@@ -89,7 +89,10 @@ impl Sim {
         let (spec, mut images) = (job.spec.as_ref().unwrap(), told(&self.jobs, by_job));
         images.extend(told(&self.policies, by_policy).into_iter().chain(told(&self.workloads, by_workload)));
         images.extend(texts(&spec.keep).into_iter().chain(texts(&spec.pulling.pull)));
-        images.extend(self.machines[&*node.name].pending.into_iter().chain([OWN_IMAGE, PAUSE]).map(str::to_owned));
+        images.extend(
+            self.machines[&*node.name].pending.into_iter().chain([OWN_IMAGE, PAUSE, IMPORTED]).map(str::to_owned),
+        );
+        images.extend(told(&self.pulls, |pull| texts(&pull.spec.images)));
         self.ledger.protected.insert(self.now(), images);
     }
 
@@ -135,7 +138,11 @@ impl Sim {
             let matching = self.nodes.truth.values().filter(|node| spec.nodes.matches(node)).count();
             let outcome = (new.phase, new.succeeded, new.bytes_freed);
             let undisturbed = (Phase::Completed, matching as i64, account.bytes_freed);
-            assert!(!self.is_gentle || outcome == undisturbed, "the outcome is undisturbed: {name} has {outcome:?}");
+            let has_typo = needed.iter().any(|image| image == MISSING);
+            assert!(
+                !self.is_gentle || has_typo || outcome == undisturbed,
+                "the outcome is undisturbed: {name} has {outcome:?}"
+            );
             self.count("jobs finished");
         }
 
@@ -161,8 +168,18 @@ impl Sim {
         let others: Vec<_> = others.filter(|it| it.role() == "worker" || !it.metadata.is_deleting()).collect();
         let (name, limit) = (&pod.metadata.name, self.settings.max_tasks_per_node);
         let is_urgent = |it: &Pod| it.metadata.labels.get("stowage.dev/urgent").is_some();
-        let ordinary = others.iter().map(|it| &***it).chain([pod]).filter(|it| !is_urgent(it)).count();
-        assert!(others.len() <= limit && ordinary <= limit, "limits hold: {name} is one task too many on {}", pod.node);
+        let is_teams = |it: &&Pod| it.metadata.labels.get("stowage.dev/team").is_some();
+        let mut all: Vec<_> = others.iter().map(|it| &***it).chain([pod]).collect();
+        // Teams alone never keep an administrator off a node.
+        if let Some(position) = all.iter().position(|it| !is_teams(it)).filter(|_| all.iter().any(is_teams)) {
+            all.remove(position);
+        }
+        let ordinary = all.iter().filter(|it| !is_urgent(it)).count();
+        assert!(
+            all.len() <= limit + 1 && ordinary <= limit,
+            "limits hold: {name} is one task too many on {}",
+            pod.node
+        );
 
         // A pod that is created late may be for a workload or a job that no longer wants it.
         for image in self.duties[&pod.metadata.uid].pulls(pod).into_iter().filter(|_| self.is_gentle) {
@@ -177,6 +194,7 @@ impl Sim {
     pub fn check_new_job(&mut self, job: &ImageJob) {
         let (name, is_scheduled) = (&job.metadata.name, runs::is_scheduled(job));
         if job.request().is_some() {
+            self.check_pull_job(job);
             // Nothing can own it, so `check_end` sees to it that it goes.
             return self.count("jobs for workloads");
         }
@@ -184,7 +202,11 @@ impl Sim {
         let overlaps = is_scheduled && self.jobs.truth.values().any(|it| runs::is_scheduled(it) && !it.is_finished());
         let is_repeat = !self.ledger.made.insert(name.clone()) && !self.is_ownerless(&job.metadata);
         assert!(self.ledger.may_run_twice || !is_repeat && !overlaps, "each run happens once: {name}");
-        if is_scheduled {
+        if job.metadata.labels.get("stowage.dev/purpose") == Some("refresh") {
+            let nodes = &job.spec.as_ref().unwrap().nodes.node_names;
+            assert!(nodes.len() <= 1, "no idle node is kept alive: {name} asks the registry from {nodes:?}");
+            self.count("refreshes that asked from one node");
+        } else if is_scheduled {
             self.count("scheduled runs");
         } else if job.metadata.owner_of_kind(Kind::IMAGE_LIST.name).is_some() {
             self.count("list runs");
@@ -275,8 +297,8 @@ impl Sim {
             let nodes: Vec<_> = self.nodes.truth.values().filter(|it| it.ready && spec.nodes.matches(it)).collect();
             ends([status.desired, status.ready] == [nodes.len() as u64; 2], "the policy is not ready");
             for node in nodes {
-                ends(node.taints.is_empty(), "a startup taint stays");
-                let has_image = self.machines[&*node.name].images.contains(spec.pulling.pull[0].as_str());
+                ends(node.taints.iter().all(|taint| taint.key != TAINT), "a startup taint stays");
+                let has_image = self.machines[&*node.name].images.contains_key(spec.pulling.pull[0].as_str());
                 assert!(!self.is_gentle || has_image, "the outcome is undisturbed: {} lacks its image", node.name);
             }
         }

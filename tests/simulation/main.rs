@@ -8,6 +8,7 @@ mod manager;
 mod nodes;
 mod observing;
 mod passes;
+mod pulls;
 mod server;
 mod sharing;
 mod sim;
@@ -23,7 +24,14 @@ use sim::{Sim, Tally};
 const SCHEDULES: u64 = 10_000;
 const FAILURES_SHOWN: usize = 10;
 /// An invariant holds trivially if what it guards never happens.
-const MUST_HAPPEN: [&str; 20] = [
+const MUST_HAPPEN: [&str; 27] = [
+    "ImagePulls that were Ready",
+    "nodes left cold",
+    "typos that outlived their nodes",
+    "typos tried on one node",
+    "moved tags noticed",
+    "refreshes that asked from one node",
+    "imported images spared",
     "restarts",
     "lost requests",
     "lost replies",

@@ -20,6 +20,7 @@ pub enum Key {
     Workload(String),
     Check(String),
     Policy(String),
+    Pull(String),
     List(String),
     Schedule,
 }
@@ -30,7 +31,7 @@ impl Key {
         match self {
             Self::Job(name) => job::view::asker(name),
             Self::Check(name) => check::view::asker(name),
-            Self::Workload(_) | Self::Policy(_) | Self::List(_) | Self::Schedule => String::new(),
+            Self::Workload(_) | Self::Policy(_) | Self::Pull(_) | Self::List(_) | Self::Schedule => String::new(),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! The nodes: their images, the scheduler, the kubelet, and a worker that uses the real chooser.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
-use stowage::api::{Kind, Outcome, Reason};
+use stowage::api::{FROM_NO_REGISTRY, Kind, Mark, Outcome, Reason};
 use stowage::image::{Fingerprint, StoredImage};
 use stowage::nodes::{Node, Taint};
 use stowage::pods::{Pod, PodPhase, State};
@@ -16,9 +16,13 @@ use crate::users::Role;
 /// What users pull, keep and run.
 pub const APPS: [&str; 4] = ["r.io/a:1", "r.io/b:1", "r.io/c:1", "r.io/d:1"];
 pub const MISSING: &str = "r.io/typo:1";
+/// It is on every node, and came from no registry.
+pub const IMPORTED: &str = "r.io/imported:1";
 pub const OWN_IMAGE: &str = "r.io/stowage:1";
 pub const PAUSE: &str = "r.io/pause:1";
 pub const TAINT: &str = "stowage.dev/warming";
+/// One that nothing lifts.
+const OTHER_TAINT: &str = "example.com/reserved";
 const POOLS: [(&str, &str); 3] = [("n0", "x"), ("n1", "y"), ("n2", "x")];
 const SIZE: u64 = 100;
 
@@ -26,20 +30,39 @@ const SIZE: u64 = 100;
 #[derive(Default)]
 pub struct Machine {
     pub pool: &'static str,
-    pub images: BTreeSet<String>,
+    /// With the version of the registry that each came from.
+    pub images: BTreeMap<String, u8>,
     /// Every image that it has had.
     pub has_had: BTreeSet<String>,
     /// The images of two pods that are not Stowage's.
     pub running: Option<&'static str>,
     pub pending: Option<&'static str>,
     pub was_disturbed: bool,
+    pub has_lost_an_image: bool,
+    /// Its disk has no room for an ImagePull's image.
+    pub is_full: bool,
 }
 
 impl Machine {
     /// Returns whether the image is new here.
-    fn pull(&mut self, image: &str) -> bool {
+    fn pull(&mut self, image: &str, version: u8) -> bool {
         self.has_had.insert(image.to_owned());
-        self.images.insert(image.to_owned())
+        self.images.insert(image.to_owned(), version) != Some(version)
+    }
+
+    fn pull_if_absent(&mut self, image: &str, version: u8) -> bool {
+        !self.images.contains_key(image) && self.pull(image, version)
+    }
+
+    fn listed(&self) -> Box<[Fingerprint]> {
+        self.images.keys().map(|image| Fingerprint::of(image)).collect()
+    }
+
+    fn stored(&self) -> impl Iterator<Item = StoredImage> {
+        let at_digest = |image: &str, version| format!("{}@{}", image.trim_end_matches(":1"), digest(image, version));
+        self.images
+            .iter()
+            .map(move |(image, version)| StoredImage { digests: vec![at_digest(image, *version)], ..stored(image) })
     }
 }
 
@@ -49,6 +72,8 @@ pub struct Duty {
     pool: Option<String>,
     /// Otherwise the scheduler chooses its node, which the manager cannot limit.
     pub is_pinned: bool,
+    /// Whether the kubelet asks the registry about an image that it has.
+    always_pulls: bool,
     pub log: Option<Record>,
 }
 
@@ -71,13 +96,18 @@ impl Duty {
     pub fn of(manifest: &Value) -> Self {
         let order = manifest["metadata"]["annotations"]["stowage.dev/order"].as_str();
         let pool = manifest["spec"]["nodeSelector"]["pool"].as_str().map(str::to_owned);
+        let always_pulls = manifest["spec"]["containers"][0]["imagePullPolicy"] == "Always";
         let is_pinned = manifest["spec"]["nodeName"].is_string();
-        Self { order: order.map(|text| serde_json::from_str(text).unwrap()), pool, is_pinned, log: None }
+        Self { order: order.map(|text| serde_json::from_str(text).unwrap()), pool, is_pinned, always_pulls, log: None }
     }
 }
 
+fn digest(image: &str, version: u8) -> String {
+    format!("sha256:{version:02x}{}", &stored(image).id[9..])
+}
+
 fn stored(image: &str) -> StoredImage {
-    let number = APPS.iter().chain(&[OWN_IMAGE, PAUSE]).position(|known| *known == image).unwrap();
+    let number = APPS.iter().chain(&[OWN_IMAGE, PAUSE, IMPORTED]).position(|known| *known == image).unwrap();
     let id = format!("sha256:{}", number.to_string().repeat(64));
     StoredImage { id, tags: vec![image.to_owned()], digests: Vec::new(), bytes: SIZE }
 }
@@ -88,8 +118,10 @@ impl Sim {
             let mut machine = Machine { pool, ..Machine::default() };
             machine.running = self.one_in(4).then(|| self.pick(&APPS));
             machine.pending = self.one_in(4).then(|| self.pick(&APPS));
-            for image in APPS.into_iter().filter(|_| self.one_in(3)).chain(machine.running).chain([OWN_IMAGE, PAUSE]) {
-                machine.pull(image);
+            for image in
+                APPS.into_iter().filter(|_| self.one_in(3)).chain(machine.running).chain([OWN_IMAGE, PAUSE, IMPORTED])
+            {
+                machine.pull(image, 0);
             }
             self.machines.insert(name, machine);
             self.join(name, false);
@@ -106,7 +138,8 @@ impl Sim {
             ready: true,
             ready_changed: self.second(),
             linux: true,
-            images: machine.images.iter().map(|image| Fingerprint::of(image)).collect(),
+            images: machine.listed(),
+            may_check_credentials: self.rng.bool(),
             uid: self.new_uid(),
             ..Node::default()
         };
@@ -123,7 +156,18 @@ impl Sim {
 
     pub fn disturb_node(&mut self) {
         let (name, image, now) = (self.pick(&POOLS[..self.machines.len()]).0, self.pick(&APPS), self.second());
-        let what = self.pick(&["readiness flips", "deleted", "replaced", "collects", "starts a pod", "loses a pod"]);
+        let what = self.pick(&[
+            "readiness flips",
+            "cordon flips",
+            "taint flips",
+            "deleted",
+            "replaced",
+            "collects",
+            "fills",
+            "starts a pod",
+            "loses a pod",
+            "tags move",
+        ]);
         self.trace(format_args!("{name}: {what} ({image})"));
         let machine = self.machines.get_mut(name).unwrap();
         match what {
@@ -131,9 +175,21 @@ impl Sim {
                 machine.was_disturbed = true;
                 self.edit_node(name, |node| (node.ready, node.ready_changed) = (!node.ready, now));
             }
+            "cordon flips" => {
+                machine.was_disturbed = true;
+                self.edit_node(name, |node| node.cordoned = !node.cordoned);
+            }
+            "taint flips" => {
+                machine.was_disturbed = true;
+                self.edit_node(name, |node| match node.taints.iter().position(|taint| taint.key == OTHER_TAINT) {
+                    Some(position) => drop(node.taints.remove(position)),
+                    None => node.taints.push(decode(&json!({"key": OTHER_TAINT, "effect": "NoSchedule"}))),
+                });
+            }
             "deleted" | "replaced" => {
                 (machine.was_disturbed, machine.running) = (true, None);
-                machine.images.retain(|image| !APPS.contains(&&**image));
+                machine.has_lost_an_image = true;
+                machine.images.retain(|image, _| !APPS.contains(&&**image));
                 self.deleted.extend(self.nodes.truth.get(name).map(|node| node.uid.clone()));
                 self.nodes.put(name, None);
                 if what == "replaced" {
@@ -141,12 +197,14 @@ impl Sim {
                 }
             }
             "collects" => {
-                machine.images.retain(|held| held != image || machine.running == Some(image));
-                let images = machine.images.iter().map(|image| Fingerprint::of(image)).collect();
-                self.edit_node(name, |node| node.images = images);
+                machine.has_lost_an_image = true;
+                machine.images.retain(|held, _| held != image || machine.running == Some(image));
+                self.list_images(name);
             }
+            "fills" => machine.is_full = true,
+            "tags move" => self.version += 1,
             "starts a pod" => {
-                machine.pull(image);
+                machine.pull_if_absent(image, self.version);
                 machine.running = Some(image);
             }
             _ => {
@@ -156,6 +214,11 @@ impl Sim {
                 }
             }
         }
+    }
+
+    pub fn list_images(&mut self, name: &str) {
+        let images = self.machines[name].listed();
+        self.edit_node(name, |node| node.images = images);
     }
 
     /// One node works in the end. The others stay as they are.
@@ -177,6 +240,11 @@ impl Sim {
     }
 
     pub fn offer_kubelets(&self, steps: &mut Vec<Step>) {
+        for (name, machine) in &self.machines {
+            if self.nodes.truth.get(*name).is_some_and(|node| node.ready && node.images != machine.listed()) {
+                steps.push(Step::ListImages(name));
+            }
+        }
         for (key, pod) in &self.pods.truth {
             let has_work = match pod.containers[0].state {
                 _ if pod.is_finished() => false,
@@ -223,7 +291,9 @@ impl Sim {
                 container.state = State::Waiting { reason: "ErrImagePull".to_owned(), message: "not found".to_owned() };
                 continue;
             }
-            self.machines.get_mut(&*pod.node).unwrap().pull(&container.image);
+            let pull =
+                if self.duties[&before.metadata.uid].always_pulls { Machine::pull } else { Machine::pull_if_absent };
+            pull(self.machines.get_mut(&*pod.node).unwrap(), &container.image, self.version);
             self.ledger.note_work(&before, &pod.node, &container.image);
             container.has_image = true;
             container.state = if holds && index > 0 { State::Running } else { exited.clone() };
@@ -245,7 +315,14 @@ impl Sim {
                 record.summary.fault = Some(Fault::new(Reason::OrderExpired, "nothing was removed"));
             }
             Task::Remove(task) => self.remove(pod, order, task, &mut record),
-            Task::Measure { .. } => {}
+            Task::Measure { images, .. } => {
+                let held = &self.machines[&*pod.node].images;
+                for wanted in images {
+                    if let Some(version) = held.get(wanted.image.as_str()) {
+                        record.summary.note_digest(wanted.index, digest(wanted.image.as_str(), *version));
+                    }
+                }
+            }
             other => panic!("the model has no scanner: {other:?}"),
         }
         if self.mishap(15) {
@@ -253,8 +330,7 @@ impl Sim {
             return;
         }
         let (machine, now) = (&self.machines[&*pod.node], Some(self.now()));
-        let images = machine.images.iter().map(|image| stored(image));
-        let (in_use, unused) = images.partition(|image| machine.running == Some(image.title()));
+        let (in_use, unused) = machine.stored().partition(|image| machine.running == Some(image.title()));
         record.node = Some(Snapshot { began: now, taken: now, in_use, unused, ..Snapshot::default() });
         let is_clean = record.summary.is_clean();
         pod.phase = if is_clean { PodPhase::Succeeded } else { PodPhase::Failed };
@@ -265,15 +341,23 @@ impl Sim {
     fn pull(&mut self, pod: &Pod, task: &PullTask, record: &mut Record) {
         for wanted in &task.images {
             let (image, index, summary) = (wanted.image.as_str(), wanted.index, &mut record.summary);
-            if task.fetch == Fetch::Leave && !self.machines[&*pod.node].images.contains(image) {
+            let machine = &self.machines[&*pod.node];
+            let held = machine.images.get(image).map(|version| digest(image, *version));
+            let is_present = held.is_some() && (!wanted.always || held == wanted.digest);
+            summary.earlier_ids.extend(held.as_ref().map(|_| (index, Mark::of(&stored(image).id).unwrap())));
+            if task.fetch == Fetch::Leave && held.is_none() && machine.is_full && self.cast == [Role::ImagePull] {
+                summary.note_failed_pull(index, image, Fault::new(Reason::DiskFull, "no room"));
+            } else if task.fetch == Fetch::Leave && !is_present {
                 summary.for_kubelet.insert(index);
-            } else if image == MISSING || self.mishap(10) {
+            } else if image == MISSING || task.fetch != Fetch::Leave && self.mishap(10) {
                 let reason = if image == MISSING { Reason::ImageNotFound } else { Reason::PullFailed };
                 if reason.is_transient() { &mut summary.retry } else { &mut summary.failed }.insert(index);
                 let fault = Fault::new(reason, "no");
                 summary.image_faults.push(ImageFault { index: Some(index), image: image.to_owned(), fault });
             } else {
-                let is_new = self.machines.get_mut(&*pod.node).unwrap().pull(image);
+                let is_new = !is_present && self.machines.get_mut(&*pod.node).unwrap().pull(image, self.version);
+                summary.present.extend((!is_new).then_some(index));
+                summary.note_digest(index, digest(image, self.machines[&*pod.node].images[image]));
                 self.ledger.note_work(pod, &pod.node, image);
                 summary.bytes_pulled += if is_new { SIZE } else { 0 };
                 record.items.push(item(&stored(image), if is_new { Outcome::Pulled } else { Outcome::Present }, ""));
@@ -284,12 +368,16 @@ impl Sim {
     fn remove(&mut self, pod: &Pod, order: &Order, task: &RemoveTask, record: &mut Record) {
         let machine = &self.machines[&*pod.node];
         let node_images = NodeImages {
-            images: machine.images.iter().map(|image| stored(image)).collect(),
+            images: machine.stored().collect(),
+            local: [stored(IMPORTED).id].into(),
             in_use: InUse { containers: machine.running.iter().collect(), sandboxes: [PAUSE].iter().collect() },
             ..NodeImages::default()
         };
         let choice = choose(&node_images, &task.selection, None);
-        if choice.spared.iter().any(|it| it.outcome == Outcome::Kept && it.image != OWN_IMAGE) {
+        if choice.spared.iter().any(|it| it.why == FROM_NO_REGISTRY) {
+            self.count("imported images spared");
+        }
+        if choice.spared.iter().any(|it| it.outcome == Outcome::Kept && APPS.contains(&it.image.as_str())) {
             self.count("images spared by a rule");
         }
         record.items = choice.spared;

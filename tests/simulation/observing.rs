@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stowage::cluster::Versions;
 use stowage::context::{Change, ClusterState};
-use stowage::controllers::{check, job, list, policy, schedule};
+use stowage::controllers::{check, job, list, policy, pull, schedule};
 use stowage::eraser::EraserState;
 use stowage::kueue::{KueueState, Staleness};
 use stowage::tenants::TenantState;
@@ -36,7 +36,7 @@ impl Sim {
                 states: self.states.cached(),
                 exclusions: Vec::new(),
             },
-            tenants: TenantState::default(),
+            tenants: TenantState { pulls: self.pulls.cached(), ..TenantState::default() },
             kueue: KueueState {
                 checks: self.checks.cache.clone(),
                 configs: self.configs.cache.clone(),
@@ -65,6 +65,8 @@ impl Sim {
         self.trigger_each(changes, |job| Change::Job(job));
         let changes = self.policies.take_changes();
         self.trigger_each(changes, |policy| Change::Policy(policy));
+        let changes = self.pulls.take_changes();
+        self.trigger_each(changes, |pull| Change::ImagePull(pull));
         let changes = self.lists.take_changes();
         self.trigger_each(changes, |list| Change::List(list));
         let changes = self.checks.take_changes();
@@ -100,6 +102,7 @@ impl Sim {
         let (state, now, manager) = (&self.state(), self.now(), &mut self.manager);
         let mut keys: Vec<_> = job::view::triggers(change, state, &manager.slots).into_iter().map(Key::Job).collect();
         keys.extend(policy::view::triggers(change, state).into_iter().map(Key::Policy));
+        keys.extend(pull::view::triggers(change, state).into_iter().map(Key::Pull));
         keys.extend(list::view::triggers(change, state).into_iter().map(Key::List));
         keys.extend(schedule::view::triggers(change, state).into_iter().map(|_| Key::Schedule));
         // A schedule without Kueue runs as with `--kueue=false`.

@@ -10,7 +10,8 @@ use stowage::controllers::job::inventory;
 use stowage::controllers::job::names::pod_name;
 use stowage::controllers::job::order::{Inputs, PodBuilder};
 use stowage::controllers::job::view::{PodReports, WorkerState};
-use stowage::controllers::{check, job, list, policy, schedule, workload};
+use stowage::controllers::{check, job, list, policy, pull, schedule, workload};
+use stowage::nodes::visits::IdleNodes;
 use stowage::pods::{Pod, State, WORKER};
 use stowage::protect::{Protection, TenantImages};
 use stowage::protocol::{Fault, Record};
@@ -27,6 +28,7 @@ impl Sim {
             Key::Workload(key) => Some(self.plan_workloads(state, key)),
             Key::Check(name) => self.plan_check(state, name),
             Key::Policy(name) => self.plan_policy(state, name),
+            Key::Pull(key) => self.plan_pull(state, key),
             Key::List(name) => self.plan_list(state, name),
             Key::Schedule => self.plan_schedule(state),
         };
@@ -121,8 +123,9 @@ impl Sim {
             let from_caches = job::protection::on_node(&state, job, &node).unwrap();
             protection = Protection::Known(vec![bound.into_bound_pods_rule()]).and(from_caches);
         }
+        let referenced = job::protection::referenced(&state, job);
         let (sizes, limit_ranges) = (&BTreeMap::new(), &state.tenants.limits);
-        let inputs = Inputs { protection, inventory: None, template: None, sizes, last_resort: None, limit_ranges };
+        let inputs = Inputs { protection, inventory: None, template: None, sizes, referenced, limit_ranges };
         match builder.build(inputs, now) {
             Ok(built) => {
                 if builder.needs_protection() {
@@ -161,11 +164,29 @@ impl Sim {
     }
 
     fn plan_policy(&self, state: &ClusterState, name: &str) -> Option<Pass> {
-        let (mut pass, view) = (Pass::default(), policy::view::View::new(state, name, &self.manager.refusals, true)?);
+        let idle_nodes = self.idle_nodes();
+        let view = policy::view::View::new(state, name, &self.manager.refusals, true, &idle_nodes)?;
+        let mut pass = Pass::default();
         let policy::plan::PolicyPlan { plan, lifts } = policy::plan::plan(&view, self.now());
         let target = Kind::POLICY.target(&view.policy.metadata);
         pass.add(plan, |status| Write::Status(target, Status::Policy(Box::new(status))));
         pass.chains.extend(lifts.into_iter().map(|lift| Chain::new([sends(vec![lift.untaint]), sends(lift.events)])));
+        Some(pass)
+    }
+
+    fn idle_nodes(&self) -> IdleNodes {
+        let idle = self.machines.iter().filter(|(_, machine)| machine.running.or(machine.pending).is_none());
+        idle.map(|(name, _)| (*name).to_owned()).collect()
+    }
+
+    fn plan_pull(&self, state: &ClusterState, key: &str) -> Option<Pass> {
+        let reads = pull::view::Reads { idle_nodes: self.idle_nodes(), ..Default::default() };
+        let view = pull::view::View::new(state, key, &reads, &self.manager.refusals)?;
+        let write = |status| {
+            Write::Status(Kind::IMAGE_PULL.target(&view.pull.unwrap().metadata), Status::Pull(Box::new(status)))
+        };
+        let mut pass = Pass::default();
+        pass.add(pull::plan::plan(&view, self.now()).plan, write);
         Some(pass)
     }
 

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use serde_json::Value;
-use stowage::api::{AdmissionCheckStatus, ImageJob, ImageJobStatus, ImageListStatus, Kind, Meta, PolicyStatus, Target};
+use stowage::api::{
+    AdmissionCheckStatus, ImageJob, ImageJobStatus, ImageListStatus, ImagePullStatus, Kind, Meta, PolicyStatus, Target,
+};
 use stowage::cluster::{Child, Effect};
 use stowage::controllers::workload::report;
 use stowage::eraser::ConfigMap;
@@ -23,6 +25,7 @@ pub enum Status {
     Workload(report::WorkloadStatus),
     Check(AdmissionCheckStatus),
     Policy(Box<PolicyStatus>),
+    Pull(Box<ImagePullStatus>),
     List(ImageListStatus),
 }
 
@@ -35,6 +38,7 @@ impl fmt::Display for Write {
                     Status::Workload(status) => serde_json::json!(status),
                     Status::Check(status) => serde_json::json!(status),
                     Status::Policy(status) => serde_json::json!(status),
+                    Status::Pull(status) => serde_json::json!(status),
                     Status::List(status) => serde_json::json!(status),
                 };
                 stowage::api::strip_nulls(&mut status);
@@ -101,6 +105,11 @@ impl Sim {
             }
             Status::Check(status) => update(&mut self.checks, target, is_heard, |it| it.status = status),
             Status::Policy(status) => update(&mut self.policies, target, is_heard, |it| it.status = *status),
+            Status::Pull(status) => {
+                let Some(pull) = self.pulls.unchanged(target) else { return false };
+                self.check_pull_status(&pull, &status);
+                update(&mut self.pulls, target, is_heard, |pull| pull.status = *status)
+            }
             Status::List(status) => update(&mut self.lists, target, is_heard, |it| it.status = Some(status)),
         }
     }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use stowage::api::{AdmissionCheck, ImageCheckConfig, ImageInventory, ImageJob, ImageList, NodeImagePolicy};
+use stowage::api::{AdmissionCheck, ImageCheckConfig, ImageInventory, ImageJob, ImageList, ImagePull, NodeImagePolicy};
 use stowage::eraser::ConfigMap;
 use stowage::kueue::{KueueState, Workload};
 use stowage::nodes::{InventorySummary, Node};
@@ -33,7 +33,7 @@ const QUIET: i64 = 660 * SECOND;
 /// A gentle schedule stays within every timeout.
 const GENTLE_SPAN: i64 = 40 * SECOND;
 const STEP_LIMIT: usize = 5000;
-const WATCHES: usize = 11;
+const WATCHES: usize = 12;
 
 #[derive(Default)]
 pub struct Sim {
@@ -54,6 +54,7 @@ pub struct Sim {
     pub pods: Table<Pod>,
     pub jobs: Table<ImageJob>,
     pub policies: Table<NodeImagePolicy>,
+    pub pulls: Table<ImagePull>,
     pub lists: Table<ImageList>,
     pub checks: Table<AdmissionCheck>,
     pub configs: Table<ImageCheckConfig>,
@@ -71,6 +72,8 @@ pub struct Sim {
     /// Requests that timed out, and have yet to be served.
     pub late: Vec<Write>,
 
+    /// How often the tags have moved.
+    pub version: u8,
     pub machines: BTreeMap<&'static str, Machine>,
     /// By the pod's UID.
     pub duties: BTreeMap<String, Duty>,
@@ -91,6 +94,8 @@ pub enum Step {
     ServeLate,
     Collect,
     Kubelet(String),
+    /// A kubelet updates its Node's list of images.
+    ListImages(&'static str),
     Kueue(String),
 }
 
@@ -104,7 +109,14 @@ impl Sim {
         sim.is_gentle = sim.one_in(4);
         let (namespace, image, max_nodes) = (NAMESPACE.to_owned(), OWN_IMAGE.to_owned(), sim.rng.usize(1..=3));
         let max_tasks_per_node = sim.rng.usize(1..=2);
-        sim.settings = Arc::new(Settings { namespace, image, max_nodes, max_tasks_per_node, ..Settings::default() });
+        sim.settings = Arc::new(Settings {
+            namespace,
+            image,
+            max_nodes,
+            max_tasks_per_node,
+            serves_image_pulls: true,
+            ..Settings::default()
+        });
         sim.choose_cast();
         sim.build_machines();
         sim.install_kueue();
@@ -134,6 +146,7 @@ impl Sim {
         self.is_kueue_paused = false;
         self.settle();
         self.check_end();
+        self.check_pull_at_end();
 
         // A new manager plans everything, and must find nothing to do.
         self.ledger.is_at_rest = true;
@@ -169,6 +182,7 @@ impl Sim {
         let own: &[usize] = match self.rng.choice(&self.cast).unwrap() {
             Role::PullContainer | Role::Remover => &[0, 2, 3, 3],
             Role::Policy => &[0, 1, 3, 4, 4],
+            Role::ImagePull => &[0, 1, 2, 3, 11],
             Role::List => &[3, 5],
             Role::Workload(_) => &[0, 2, 3, 6, 7, 8, 8],
             Role::Schedule => &[3, 9, 10],
@@ -178,9 +192,21 @@ impl Sim {
 
     pub fn watches(&mut self) -> [&mut dyn Watch; WATCHES] {
         let Self {
-            nodes, inventories, pods, jobs, policies, lists, checks, configs, workloads, sources, states, ..
+            nodes,
+            inventories,
+            pods,
+            jobs,
+            policies,
+            lists,
+            checks,
+            configs,
+            workloads,
+            sources,
+            states,
+            pulls,
+            ..
         } = self;
-        [nodes, inventories, pods, jobs, policies, lists, checks, configs, workloads, sources, states]
+        [nodes, inventories, pods, jobs, policies, lists, checks, configs, workloads, sources, states, pulls]
     }
 
     fn pass_time(&mut self, span: i64) {
@@ -235,6 +261,7 @@ impl Sim {
             Step::ServeLate => self.serve_late(),
             Step::Collect => self.collect_garbage(),
             Step::Kubelet(pod) => self.kubelet(&pod),
+            Step::ListImages(node) => self.list_images(node),
             Step::Kueue(workload) => self.kueue(&workload),
         }
         self.trigger_for_changes();

@@ -17,6 +17,7 @@ pub enum Role {
     Remover,
     Workload(&'static str),
     Policy,
+    ImagePull,
     List,
     Schedule,
 }
@@ -28,7 +29,10 @@ impl Sim {
     pub fn choose_cast(&mut self) {
         use Role::*;
         let (first, second) = (Workload("w1"), Workload("w2"));
-        let casts: [&[Role]; 10] = [
+        let casts: [&[Role]; 13] = [
+            &[ImagePull],
+            &[ImagePull],
+            &[ImagePull, Remover],
             &[PullContainer, Remover],
             &[PullContainer, Remover],
             &[first],
@@ -42,7 +46,7 @@ impl Sim {
         ];
         self.cast = self.pick(&casts).to_vec();
         if self.one_in(8) {
-            let extra = self.pick(&[PullContainer, Remover, second, Policy, List, Schedule]);
+            let extra = self.pick(&[PullContainer, Remover, second, Policy, ImagePull, List, Schedule]);
             self.cast.extend(Some(extra).filter(|extra| !self.cast.contains(extra)));
         }
         self.rng.shuffle(&mut self.cast);
@@ -57,6 +61,7 @@ impl Sim {
             }
             Role::Workload(name) if !self.tenants.keys().any(|key| key.ends_with(name)) => self.submit(name),
             Role::Policy if self.policies.truth.is_empty() => self.create_policy(),
+            Role::ImagePull if self.pulls.truth.is_empty() => self.create_image_pull(),
             Role::List if self.lists.truth.is_empty() => {
                 let spec = json!({"images": [self.pick(&["*", APPS[0]])]});
                 let list: ImageList = self.admit(decode(&json!({"metadata": {"name": LIST_NAME}, "spec": spec})));
@@ -141,6 +146,7 @@ impl Sim {
             Role::PullContainer | Role::Remover => remove(&mut self.jobs, &job_name(role)),
             Role::Workload(name) => return self.withdraw(name),
             Role::Policy => remove(&mut self.policies, POLICY),
+            Role::ImagePull => remove(&mut self.pulls, &crate::pulls::key()),
             Role::List => remove(&mut self.lists, LIST_NAME),
             Role::Schedule => {
                 // The record of its runs goes with it.
@@ -184,6 +190,7 @@ impl Sim {
                 (policy.spec.pulling.pull, policy.spec.pace.parallelism) = (vec![image.parse().unwrap()], parallelism);
                 policy.metadata.generation += 1;
             }),
+            Role::ImagePull if !self.pulls.truth.is_empty() => self.set_pulled_image(image),
             Role::List if !self.lists.truth.is_empty() => self.lists.edit(LIST_NAME, |list| {
                 list.spec.images.push(image.to_owned());
                 list.metadata.generation += 1;
@@ -196,6 +203,8 @@ impl Sim {
     pub fn repair(&mut self) {
         self.restore_check();
         self.revive_a_node();
+        self.correct_typo();
+        self.machines.values_mut().for_each(|machine| machine.is_full = false);
     }
 }
 

@@ -2,6 +2,9 @@
 
 use crate::protocol::Fault;
 
+/// The chart's ValidatingAdmissionPolicy, which confines the pods that the manager makes in teams' namespaces.
+pub const OWN_ADMISSION_POLICY: &str = "stowage-helper-pods";
+
 /// Pod Security and GKE Autopilot both refuse a worker for its socket.
 pub fn worker_advice(refusal: &Fault) -> Option<&'static str> {
     refusal.message.to_lowercase().contains("hostpath").then_some(
@@ -13,11 +16,15 @@ pub fn worker_advice(refusal: &Fault) -> Option<&'static str> {
 /// For a pod in a team's namespace.
 pub fn helper_advice(refusal: &Fault) -> &'static str {
     let says = |words: &str| refusal.message.to_lowercase().contains(words);
-    if says("quota") {
+    if says(OWN_ADMISSION_POLICY) {
+        "a mutating webhook has changed the helper pod, which Stowage's own admission policy then refuses, so ask an \
+         administrator to have that webhook skip pods with the label stowage.dev/role=helper"
+    } else if says("quota") {
         "a pull needs one short-lived pod for each node, so make room for those in the namespace's ResourceQuota"
     } else if says("schedulinggates") || says("kueue") {
-        "Kueue would queue the helper pod, so name in `for` a workload that Kueue manages, or leave this namespace out \
-         of Kueue's managedJobsNamespaceSelector"
+        "Kueue would queue the helper pod, as it does any pod where a LocalQueue is named default, so name in `for` a \
+         workload that Kueue manages (a suspended Job will do), or ask an administrator to have Kueue's pod webhook \
+         skip pods with the label stowage.dev/role=helper"
     } else if says("serviceaccount") && says("not found") {
         "create the service account, or name another"
     } else {

@@ -84,6 +84,16 @@ async fn read_or_create(api: &ApiClient, node: &Node) -> Result<ImageInventory, 
     Ok(api.create(Kind::INVENTORY, &new).await?.decode()?)
 }
 
+/// Records that a worker is about to set the policy's pins, so that they are taken away even if it never reports.
+pub(super) async fn announce_pins(api: &ApiClient, node: &Node, policy: &str) -> Result<(), Error> {
+    let mut inventory = read_or_create(api, node).await?;
+    if inventory.status.pending_pins.iter().any(|pending| pending == policy) {
+        return Ok(());
+    }
+    inventory.status.pending_pins.push(policy.to_owned());
+    api.apply_status(&Kind::INVENTORY.target(&inventory.metadata), &inventory.status).await
+}
+
 pub(super) async fn refresh(api: &ApiClient, node: &Node, visit: &Visit<'_>) -> Result<(), Error> {
     let inventory = read_or_create(api, node).await?;
     let status = updated(&inventory.status, visit);
@@ -110,8 +120,17 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
     removals.dedup();
     removals.truncate(MAX_REMOVALS);
     let losses = losses(old, visit);
+    let mut pending_pins = old.pending_pins.clone();
+    // A later visit has listed this one's pins too.
+    pending_pins.retain(|policy| visit.snapshot.pins_set_for.as_ref() != Some(policy));
     if visit.time < old.observed_time {
-        return InventoryStatus { removals, losses, images: with_late_names(&old.images, visit), ..old.clone() };
+        return InventoryStatus {
+            removals,
+            losses,
+            pending_pins,
+            images: with_late_names(&old.images, visit),
+            ..old.clone()
+        };
     }
     InventoryStatus {
         observed_time: visit.time,
@@ -119,6 +138,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
         image_count: visit.snapshot.images().count() as u64,
         disk: visit.snapshot.disk,
         cannot_pin: visit.snapshot.cannot_pin,
+        pending_pins,
         images: images(old, visit),
         removals,
         losses,

@@ -22,6 +22,7 @@ mod scans;
 mod tests;
 mod trials;
 mod turns;
+mod verification;
 pub mod view;
 
 use std::collections::BTreeMap;
@@ -158,7 +159,9 @@ async fn read_reports(job: &ImageJob, context: &JobContext) -> Result<PodReports
     let live = view::live_pods(&context.shared.state(), job);
     context.shared.workers.of(job, |workers| {
         workers.retain_pods(|uid| live.contains(uid));
-        (reports.landed, reports.pulls) = (workers.landed(), workers.pulls());
+        reports.landed = workers.landed();
+        reports.waiting = workers.waiting();
+        reports.pulls = workers.pulls();
     });
     for (log, record) in context.logs.read(name, view::logs_to_read(job, pods, &reports.landed, now)).await {
         if log.state == WorkerState::Landed && record.is_none() {
@@ -191,7 +194,11 @@ impl PodStarter<'_> {
         let (protection, template) = (Protection::Known(Vec::new()), self.reports.template.as_ref());
         let limit_ranges = &self.context.tenants.limits.all();
         let mut inputs =
-            Inputs { protection, inventory: None, template, sizes: self.sizes, last_resort: None, limit_ranges };
+            Inputs { protection, inventory: None, template, sizes: self.sizes, referenced: None, limit_ranges };
+        if let Some(policy) = builder.pinning_policy(&self.context.inventories.all()) {
+            // The policy may be deleted, and this pod with it, after the worker has pinned and before its log is read.
+            inventory::announce_pins(api, &node, policy).await?;
+        }
         if builder.needs_protection() {
             // The protection is worked out last, so that it is as fresh as it can be.
             let mut from_reads = self.pods_bound_to(&node).await;
@@ -208,7 +215,7 @@ impl PodStarter<'_> {
                 return Ok(Applied::Refused);
             };
             inputs.protection = from_reads.and(from_caches);
-            inputs.last_resort = protection::last_resort(&self.context.state(), self.job);
+            inputs.referenced = protection::referenced(&self.context.state(), self.job);
         }
         match builder.build(inputs, Timestamp::now()) {
             Ok(pod) => self.create(pod).await,

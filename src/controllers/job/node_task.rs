@@ -1,19 +1,23 @@
 //! One node's way through a job's steps, from being taken to being counted. Pure.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
-use super::advice::{helper_advice, worker_advice};
+use super::advice::{OWN_ADMISSION_POLICY, helper_advice, worker_advice};
 use super::names::pod_name;
 use super::pulls::PullSteps;
 use super::results::{Next, NodeResult, Results};
 use super::scans::ScanSteps;
-use super::trials;
+use super::verification::{self, Check};
 use super::view::{STALL, View};
-use crate::api::{Duration, ImageJobSpec, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds};
+use crate::api::{
+    Duration, ImageJobSpec, ImageState, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds,
+};
 use crate::cluster::Requeue;
 use crate::nodes::Node;
 use crate::pods::{Pod, PodOutcome, State, WORKER, pull_states, template_outcome, worker_outcome};
-use crate::protocol::{Fault, ORDER_LIFE, Record, Summary};
+use crate::protocol::{Fault, Item, ORDER_LIFE, Record, Summary};
 
 /// A node is NotReady for a moment whenever its runtime restarts.
 const UNREADY_GRACE: Duration = Duration::seconds(60);
@@ -33,6 +37,8 @@ pub struct TaskPlanner<'a> {
     pub view: &'a View<'a>,
     pub spec: &'a ImageJobSpec,
     pub results: &'a mut Results,
+    /// The tasks in hand that have yet to be advanced.
+    pub pending: Vec<NodeTask>,
     pub requeue: &'a mut Requeue,
     pub now: Timestamp,
     /// The tasks that are due for a pod and have none.
@@ -42,20 +48,21 @@ pub struct TaskPlanner<'a> {
 impl TaskPlanner<'_> {
     /// Begins the task of a node whose turn has come.
     pub fn begin(&mut self, node: &Node) {
-        let todo = (0..self.spec.pulling.pull.len()).collect();
-        let mut task = NodeTask { node: node.name.clone(), due: whole_seconds(self.now), todo, ..NodeTask::default() };
+        let mut task = NodeTask { node: node.name.clone(), due: whole_seconds(self.now), ..NodeTask::default() };
         let first = if !self.spec.nodes.matches(node) {
             Next::skip(Reason::NodeGone, "the node no longer matches")
         } else if let Some((reason, message)) = node.skip_reason() {
             Next::skip(reason, message)
         } else if self.results.status.mode == Some(Mode::PodTemplate) {
             Next::Step(Step::Template)
-        } else if task.todo.is_empty() && self.spec.pinned_by.is_none() {
-            self.pulls(&mut task).after_pulls()
-        } else {
-            let all = std::mem::take(&mut task.todo);
-            trials::assign(&mut task, all, &mut self.results.progress, self.now);
+        } else if self.spec.pulling.pull.is_empty() && self.spec.pinned_by.is_some() {
             Next::Step(Step::Pull)
+        } else {
+            // Two spellings of one name are one image.
+            let mut seen = BTreeSet::new();
+            let distinct = self.spec.pulling.pull.iter().enumerate().filter(|(_, image)| seen.insert(*image));
+            task.images = distinct.map(|(index, _)| (index, ImageState::Queued)).collect();
+            self.pulls(&mut task).next_step()
         };
         self.go_on(task, first);
     }
@@ -74,10 +81,7 @@ impl TaskPlanner<'_> {
             Next::Wait => return self.results.progress.tasks.push(task),
             Next::Finish(result) => {
                 self.scans(&mut task).release_claims();
-                let is_ready = result == NodeResult::Succeeded && task.failed.is_empty();
-                if let Some(node) = self.view.nodes.get(&task.node).filter(|_| is_ready && self.is_for_team()) {
-                    self.results.status.ready_nodes.insert(&node.uid);
-                }
+                self.tell_requester(&task, &result);
                 return self.results.count_node(self.spec, &task, result);
             }
             Next::Step(step) => {
@@ -94,6 +98,24 @@ impl TaskPlanner<'_> {
         self.advance(task);
     }
 
+    /// Records how a node has ended, which the few rows of `failures` could not do for all.
+    fn tell_requester(&mut self, task: &NodeTask, result: &NodeResult) {
+        let Some(node) = self.view.nodes.get(&task.node).filter(|_| self.is_for_team()) else { return };
+        let status = &mut self.results.status;
+        let nodes = if task.images.any(|state| state == ImageState::Failed) {
+            return;
+        } else if task.images.any(|state| state == ImageState::NoRoom) {
+            &mut status.cold_nodes
+        } else if *result != NodeResult::Succeeded {
+            return;
+        } else if verification::is_outdated(self.spec, status, task) {
+            &mut status.outdated_nodes
+        } else {
+            &mut status.ready_nodes
+        };
+        nodes.insert(&node.uid);
+    }
+
     fn is_for_team(&self) -> bool {
         self.spec.requested_by.is_some()
     }
@@ -105,8 +127,8 @@ impl TaskPlanner<'_> {
     }
 
     fn pulls<'t>(&'t mut self, task: &'t mut NodeTask) -> PullSteps<'t> {
-        let has_disk_pressure = self.view.nodes.get(&task.node).is_some_and(|node| node.disk_pressure);
-        PullSteps { spec: self.spec, results: self.results, task, has_disk_pressure, now: self.now }
+        let Self { view, spec, results, pending, requeue, now, .. } = self;
+        PullSteps { view, spec, results, task, pending, requeue, now: *now }
     }
 
     fn scans<'t>(&'t mut self, task: &'t mut NodeTask) -> ScanSteps<'t> {
@@ -152,6 +174,8 @@ impl TaskPlanner<'_> {
         }
         let settled = match task.step {
             Step::KubeletPull => self.pulls(task).before_kubelet_pull(),
+            Step::Measure if task.has_no_worker => Some(self.pulls(task).without_measuring()),
+            Step::AwaitRegistry => Some(self.pulls(task).next_step()),
             Step::Template if self.view.reports.template.is_none() => {
                 Some(self.after_fault(task, Fault::new(Reason::TemplateGone, "the job's PodTemplate was deleted")))
             }
@@ -162,7 +186,7 @@ impl TaskPlanner<'_> {
         }
         if let Some(refusal) = self.view.refusals.get(&pod_name(self.view.job, task)) {
             // A webhook has rewritten our image's name, and our own admission policy no longer knows it.
-            if refusal.fault.message.contains("stowage-helper-pods")
+            if refusal.fault.message.contains(OWN_ADMISSION_POLICY)
                 && let Some(next) = self.without_launcher(task)
             {
                 return next;
@@ -268,6 +292,7 @@ impl TaskPlanner<'_> {
         };
         match records.get(&pod.metadata.name) {
             Some(Some(so_far)) if !so_far.summary.finished.is_empty() || has_timed_out => {
+                self.add_work(task, &so_far.summary, so_far.items.iter());
                 self.pulls(task).after_interrupted_worker(pod, so_far, &fault)
             }
             Some(_) => self.after_fault(task, fault),
@@ -286,12 +311,8 @@ impl TaskPlanner<'_> {
         }
         let will_repeat = task.step == Step::Remove && !summary.is_clean() && task.attempt < self.spec.retries;
         // The next attempt will report again whatever is still there.
-        let items = record
-            .iter()
-            .flat_map(|record| &record.items)
-            .filter(|item| !will_repeat || item.outcome == Outcome::Removed)
-            .filter(|item| !task.timed_out || item.outcome == Outcome::Pulled);
-        self.results.add_work(&task.node, &summary, items);
+        let items = record.iter().flat_map(|record| &record.items);
+        self.add_work(task, &summary, items.filter(|item| !will_repeat || item.outcome == Outcome::Removed));
         if task.step == Step::Remove && !self.spec.removal.dry_run {
             self.results.metrics.removed.push((task.node.clone(), summary.removed));
         }
@@ -316,6 +337,20 @@ impl TaskPlanner<'_> {
         }
     }
 
+    /// Adds a worker's results, but for the images that it found on the node and that do not count on its word alone.
+    fn add_work<'i>(&mut self, task: &NodeTask, summary: &Summary, items: impl Iterator<Item = &'i Item>) {
+        let node = self.view.nodes.get(&task.node).map(|node| &**node);
+        let mut in_doubt = BTreeSet::new();
+        for (index, image) in task.step_images().pick(&self.spec.pulling.pull) {
+            let is_unverified = task.step == Step::Pull && Check::of(self.spec, node, image).is_some();
+            if is_unverified || matches!(task.images.get(index), Some(ImageState::TimedOut { .. })) {
+                in_doubt.insert(image.as_str());
+            }
+        }
+        let counts = |item: &&Item| item.outcome != Outcome::Present || !in_doubt.contains(item.image.as_str());
+        self.results.add_work(&task.node, summary, items.filter(counts));
+    }
+
     fn after_removal(&mut self, task: &NodeTask, summary: &Summary) -> Next {
         for each in &summary.image_faults {
             self.results.note_failure(&task.node, &each.image, &each.fault);
@@ -334,8 +369,7 @@ impl TaskPlanner<'_> {
         let may_retry = fault.reason.is_transient() && task.attempt < self.spec.retries;
         match task.step {
             Step::Measure => self.pulls(task).without_measuring(),
-            // The kubelet needs no socket.
-            Step::Pull if kubelet_only && has_no_worker => Next::Step(Step::KubeletPull),
+            Step::Pull if kubelet_only && has_no_worker => self.pulls(task).without_worker(),
             step if fault.reason == Reason::DiskPressure && !step.is_pulling() => UNDER_PRESSURE,
             Step::Scan if matches!(fault.reason, Reason::ScannerFailed | Reason::Timeout) => {
                 self.scans(task).fail_scanner(&fault.message)

@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
 
 use super::names::{pod_key, pod_name, pod_namespace, secret_name};
 use super::rate_limit::Allowance;
-use super::scans;
+use super::{scans, verification};
 use crate::api::{
-    Duration, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, InventoryImage, Kind, NodeTask, PullMethod,
-    Request, Scanner, Step, Store, short_id,
+    Duration, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, ImageState, InventoryImage, Kind, NodeTask,
+    PullMethod, Request, Resolved, Scanner, Step, Store, short_id,
 };
 use crate::image::{Pattern, StoredImage};
 use crate::limits::{Requester, TaskPod, Work, is_urgent};
@@ -20,11 +20,11 @@ use crate::pods::{
 };
 use crate::protect::Protection;
 use crate::protocol::{
-    ChannelTerms, Fetch, ImageToPull, LastResort, LeaseTerms, Order, Pins, PullTask, RemoveTask, Rule, Selection, Task,
-    TrivyTask, VERSION,
+    ChannelTerms, Fetch, ImageToPull, LeaseTerms, Matcher, Order, Pins, PullTask, Referenced, RemoveTask, Rule,
+    Selection, Task, TrivyTask, VERSION,
 };
 use crate::settings::{Settings, TYPE_LABEL};
-use crate::tenants::{LimitRange, least_resources};
+use crate::tenants::{HelperSize, LimitRange, least_resources};
 
 const SHORTEST_LEASE: Duration = Duration::seconds(3600);
 const LONGEST_LEASE: Duration = Duration::seconds(24 * 3600);
@@ -37,7 +37,9 @@ pub fn task_pod(job: &ImageJob, task: &NodeTask, node: &Node, settings: &Setting
         Step::Pull | Step::KubeletPull if task.lacked_room => Work::PullAfterDiskFull,
         Step::Pull | Step::KubeletPull => Work::Pull,
         Step::Remove => Work::Remove,
-        Step::Measure | Step::Survey | Step::AwaitScans | Step::Scan | Step::Template => Work::Other,
+        Step::Measure | Step::AwaitRegistry | Step::Survey | Step::AwaitScans | Step::Scan | Step::Template => {
+            Work::Other
+        }
     };
     TaskPod {
         pod: pod_key(job, task, settings),
@@ -83,8 +85,7 @@ pub struct Inputs<'a> {
     pub template: Option<&'a PodTemplateSpec>,
     /// See [`known_sizes`].
     pub sizes: &'a BTreeMap<usize, u64>,
-    /// What a clean of a full disk takes last.
-    pub last_resort: Option<Rule>,
+    pub referenced: Option<Referenced>,
     pub limit_ranges: &'a Store<LimitRange>,
 }
 
@@ -104,20 +105,33 @@ impl PodBuilder<'_> {
             || InventorySummary::of(inventories, self.node).is_some_and(|inventory| inventory.has_unlisted_names)
     }
 
+    /// The policy for which the pod may set pins, unless the node's inventory already leads to that policy's pins.
+    pub fn pinning_policy(&self, inventories: &Store<InventorySummary>) -> Option<&str> {
+        let spec = self.job.spec.as_ref().filter(|spec| !spec.pulling.pull.is_empty() && !spec.removal.dry_run)?;
+        let policy = spec.pinned_by.as_deref().filter(|_| matches!(self.task.step, Step::Pull | Step::Measure))?;
+        let inventory = InventorySummary::even_if_empty(inventories, self.node);
+        (!inventory.is_some_and(|inventory| inventory.cannot_pin || inventory.has_pins_of(policy))).then_some(policy)
+    }
+
     /// Fails, with the cause, if what is protected is not known.
     pub fn build(&self, inputs: Inputs<'_>, now: Timestamp) -> Result<WorkerPod, String> {
         let (spec, task) = (self.job.effective_spec(), self.task);
         let pod = JobPod { identity: self.identity(), node: self.node, settings: self.settings };
         let limit = self.status.progress.as_ref().and_then(|progress| progress.rate_limit.as_ref());
         let given_up = limit.filter(|limit| limit.allowance(spec.retries, now) == Allowance::GiveUp);
-        let images = task.todo.pick(&spec.pulling.pull).map(|(index, image)| ImageToPull {
-            index,
-            image: image.clone(),
-            always: spec.pulling.always_asks(image),
-            bytes: inputs.sizes.get(&index).copied(),
-            is_rate_limited: given_up.is_some_and(|limit| limit.images.contains(&index)),
-        });
-        let images = images.collect();
+        let to_pull = |(index, state): (usize, ImageState)| {
+            let image = spec.pulling.pull.get(index).filter(|_| state.step() == Some(task.step))?;
+            Some(ImageToPull {
+                index,
+                image: image.clone(),
+                always: verification::asks_registry(&spec, self.status, image, state),
+                digest: Resolved::digest_of(&self.status.resolved, image).map(str::to_owned),
+                earlier_id: state.earlier_id(),
+                bytes: inputs.sizes.get(&index).copied(),
+                is_rate_limited: given_up.is_some_and(|limit| limit.images.contains(&index)),
+            })
+        };
+        let images = task.images.iter().filter_map(to_pull).collect();
         let secrets = spec.pulling.image_pull_secrets.iter().map(|secret| secret.name.clone()).collect();
         let work = match (task.step, &spec.removal.scan) {
             (Step::Template, _) => {
@@ -135,6 +149,7 @@ impl PodBuilder<'_> {
                 images,
                 secrets,
                 fetch: fetch(&spec),
+                is_anonymous: spec.pulling.pull_method == PullMethod::Auto && self.node.may_check_credentials,
                 max_disk_percent: self.settings.disk_limit(spec.pulling.max_disk_percent),
                 lease: Some(LeaseTerms {
                     prefix: format!("stowage-{}", self.job.metadata.uid),
@@ -150,7 +165,7 @@ impl PodBuilder<'_> {
                 channel: self.channel(&spec),
                 pins: pins(&spec),
             }),
-            (Step::Measure, _) => Task::Measure { images, known: task.known.clone(), pins: pins(&spec) },
+            (Step::Measure | Step::AwaitRegistry, _) => Task::Measure { images, pins: pins(&spec) },
             (Step::Scan, Some(scan)) if scan.scanner == Scanner::Trivy => {
                 let (claim, entries) =
                     (scans::claim_of(task), self.status.progress.iter().flat_map(|progress| &progress.scans));
@@ -216,7 +231,8 @@ impl PodBuilder<'_> {
         // The worker before this pod has weighed the sizes, and knew which images the node has. The disk may have
         // filled since, or no worker may be able to run there.
         let guard = self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent);
-        KubeletPod { identity: self.identity(), pullers, launcher: Launcher::Exit, secrets: &secrets, placement, guard }
+        let launcher = Launcher::Exit;
+        KubeletPod { identity: self.identity(), pullers, launcher, secrets: &secrets, placement, guard }
             .build(self.settings)
     }
 
@@ -231,7 +247,19 @@ impl PodBuilder<'_> {
             owners: request.helper_owners(),
             labels: own.chain(task_pod(self.job, self.task, self.node, self.settings).labels()).collect(),
         };
-        let resources = Some((&least_resources(limit_ranges, &request.namespace)).into());
+        let launcher = if self.task.is_bare {
+            Launcher::Missing
+        } else if HelperSize::of(limit_ranges, &request.namespace).containers > images.len() {
+            Launcher::ExitAndReport
+        } else {
+            Launcher::Exit
+        };
+        let containers = images.len() + usize::from(launcher == Launcher::ExitAndReport);
+        let resources = Some((&least_resources(limit_ranges, &request.namespace, containers)).into());
+        let may_download = self.task.images.any(|state| matches!(state, ImageState::WithKubelet { .. }));
+        // In a sandbox of another runtime, the init container does not see the node's image disk.
+        let can_measure = helper.runtime_class_name.is_none();
+        let limit = self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent);
         let puller = |wanted: ImageToPull| PullContainer {
             image: wanted.image.as_written().to_owned(),
             always: wanted.always,
@@ -242,15 +270,16 @@ impl PodBuilder<'_> {
             node_selector: Some(helper.node_selector.clone()),
             tolerations: Some(helper.tolerations.iter().cloned().map(Into::into).collect()),
             service_account_name: Some(helper.service_account_name.clone()),
+            runtime_class_name: helper.runtime_class_name.clone(),
             ..PodSpec::default()
         };
         KubeletPod {
             identity,
             pullers: images.into_iter().map(puller).collect(),
-            launcher: if self.task.is_bare { Launcher::Missing } else { Launcher::Exit },
+            launcher,
             secrets: &helper.image_pull_secrets,
             placement,
-            guard: self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent),
+            guard: limit.filter(|_| may_download && can_measure),
         }
         .build(self.settings)
     }
@@ -259,7 +288,8 @@ impl PodBuilder<'_> {
         let scanning = &self.settings.scanning;
         let tools =
             [&self.settings.image, &scanning.trivy_image].into_iter().chain(scanning.custom.iter().map(|it| &it.image));
-        let unpulled = self.task.failed.pick(&spec.pulling.pull).map(|(_, image)| Pattern::repository(image));
+        let failed = self.task.failed_images();
+        let unpulled = failed.pick(&spec.pulling.pull).map(|(_, image)| Pattern::repository(image));
         let own = vec![
             Rule::keep("the job keeps it", spec.keep.iter().cloned()),
             Rule::keep("the job pulls it", spec.pulling.pull.iter().map(Pattern::literal)),
@@ -274,14 +304,23 @@ impl PodBuilder<'_> {
             .inventory
             .filter(|inventory| inventory.metadata.controller().is_some_and(|node| node.uid == self.node.uid));
         let seen = inventory.iter().flat_map(|inventory| &inventory.status.images);
-        let is_protected = |image: &&InventoryImage| {
-            let tags = image.pulled_as.iter().map(|name| name.split_once('@').map_or(name.as_str(), |(tag, _)| tag));
-            let alias = StoredImage { tags: tags.map(str::to_owned).collect(), ..StoredImage::default() };
-            !alias.tags.is_empty() && protect.iter().any(|rule| rule.covers(&alias))
+        let ids_by_unlisted_name = |rules: &[Rule]| -> Vec<Pattern> {
+            let is_covered = |image: &&InventoryImage| {
+                let tags =
+                    image.pulled_as.iter().map(|name| name.split_once('@').map_or(name.as_str(), |(tag, _)| tag));
+                let alias = StoredImage { tags: tags.map(str::to_owned).collect(), ..StoredImage::default() };
+                !alias.tags.is_empty() && rules.iter().any(|rule| rule.covers(&alias))
+            };
+            seen.clone().filter(is_covered).filter_map(|image| Pattern::exactly(&image.id)).collect()
         };
-        let ids: Vec<_> = seen.clone().filter(is_protected).filter_map(|image| Pattern::exactly(&image.id)).collect();
+        let ids = ids_by_unlisted_name(&protect);
         if !ids.is_empty() {
             protect.push(Rule::keep("it was pulled by a name that is protected", ids));
+        }
+        let mut referenced = inputs.referenced;
+        if let Some(Referenced { rule, .. }) = &mut referenced {
+            let ids = ids_by_unlisted_name(std::slice::from_ref(rule));
+            rule.matchers.extend(ids.into_iter().map(Matcher::Pattern));
         }
         Ok(Selection {
             remove: spec.remove.clone(),
@@ -293,10 +332,7 @@ impl PodBuilder<'_> {
                 .collect(),
             active_after: spec.removal.unused_for.filter(|age| !age.as_std().is_zero()).map(|age| age.before(now)),
             keep_newest: spec.removal.keep_newest,
-            last_resort: inputs
-                .last_resort
-                .zip(spec.full_disk_percent)
-                .map(|(rule, disk_percent)| LastResort { rule, disk_percent }),
+            referenced,
         })
     }
 }

@@ -80,6 +80,7 @@ fn begin(view: &View<'_>, spec: &ImageJobSpec, mode: Mode, now: Timestamp) -> Re
         Results::new(view.job, ImageJobStatus { desired, mode: Some(mode), start_time, ..Default::default() });
     results.progress.members = Members::of(members.into_iter());
     results.progress.trials = trials::needed(view, spec);
+    results.status.resolved = view.job.request().map(|request| request.resolved.clone()).unwrap_or_default();
     let work = match mode {
         Mode::Spec => "",
         Mode::PodTemplate => ", with the PodTemplate of the job's name",
@@ -113,9 +114,10 @@ fn advance(
     now: Timestamp,
 ) -> Turns {
     results.raise_negative_counts();
-    let in_hand = std::mem::take(&mut results.progress.tasks);
-    let mut planner = TaskPlanner { view, spec, results, requeue, now, due: Vec::new() };
-    for task in in_hand {
+    let mut pending = std::mem::take(&mut results.progress.tasks);
+    pending.reverse();
+    let mut planner = TaskPlanner { view, spec, results, pending, requeue, now, due: Vec::new() };
+    while let Some(task) = planner.pending.pop() {
         planner.advance(task);
     }
     turns::take_nodes(&mut planner);
@@ -134,6 +136,7 @@ fn advance(
         return Turns::default();
     }
     let turns = Turns::take(due, view, results, slots, requeue, now);
+    results.progress.waiting_cause.clone_from(&turns.waiting_cause);
     results.status.active = results.progress.tasks.len().saturating_sub(turns.waiting) as i64;
     turns
 }

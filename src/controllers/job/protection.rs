@@ -4,7 +4,7 @@ use crate::api::{ImageJob, ImageJobSpec};
 use crate::context::ClusterState;
 use crate::nodes::Node;
 use crate::protect::{self, Protection};
-use crate::protocol::Rule;
+use crate::protocol::Referenced;
 use crate::tenants::ReferencedImages;
 
 /// What other jobs, exclusion lists, policies, ImagePulls and workloads need on a node.
@@ -32,7 +32,7 @@ pub fn on_node(state: &ClusterState, remover: &ImageJob, node: &Node) -> Option<
     )
 }
 
-/// A clean of a full disk spares neither the images of ImagePulls nor, in the end, those that workloads refer to.
+/// A clean of a full disk does not spare the images of ImagePulls, but always those that a workload would never pull.
 fn by_teams(state: &ClusterState, spec: &ImageJobSpec) -> Option<Protection> {
     let (pulls, is_disk_full) = (&state.tenants.pulls, spec.full_disk_percent.is_some());
     let by_pulls = match &pulls.stale_reason {
@@ -41,23 +41,30 @@ fn by_teams(state: &ClusterState, spec: &ImageJobSpec) -> Option<Protection> {
         Some(reason) => Protection::Unknown(reason.to_string()),
         None => Protection::Known(vec![protect::image_pulls(pulls)]),
     };
-    if !spec.removal.keep_referenced {
+    if !spec.reads_workloads() {
         return Some(by_pulls);
     }
-    let rules = |referenced: &ReferencedImages| (!is_disk_full).then(|| referenced.rule.clone()).into_iter().collect();
+    let rules = |images: &ReferencedImages| is_disk_full.then(|| images.never_pulled.clone()).into_iter().collect();
     Some(by_pulls.and(state.referenced_images()?.map(rules).into()))
 }
 
-/// The images that a clean of a full disk takes after all others.
-pub fn last_resort(state: &ClusterState, remover: &ImageJob) -> Option<Rule> {
-    remover.spec.as_ref().filter(|spec| spec.removal.keep_referenced && spec.full_disk_percent.is_some())?;
-    Some(state.referenced_images()?.ok()?.rule.clone())
+/// The images that `keepReferenced` spares. While those are not known, [`on_node`] keeps the removal from running.
+pub fn referenced(state: &ClusterState, remover: &ImageJob) -> Option<Referenced> {
+    let spec = remover.spec.as_ref().filter(|spec| spec.keeps_referenced())?;
+    Some(Referenced {
+        rule: state.referenced_images()?.ok()?.rule.clone(),
+        even_if_named: spec.removal.keep_referenced == Some(true),
+        full_disk_percent: spec.full_disk_percent,
+    })
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::kueue::Staleness;
+    use crate::testing::{from_json, store, stored};
 
     #[test]
     fn a_cache_that_is_listing_delays_a_removal_and_one_that_has_failed_stops_it() {
@@ -70,5 +77,36 @@ mod tests {
         assert_eq!(protection(Some(Staleness { is_listing: true, ..failed.clone() })), None);
         assert_eq!(protection(Some(failed)), Some(Protection::Unknown("forbidden".to_owned())));
         assert_eq!(protection(None), Some(Protection::Known(Vec::new())));
+    }
+
+    #[test]
+    fn what_workloads_name_is_spared_from_wildcards_unless_the_job_says_otherwise() {
+        for (spec, even_if_named) in [
+            (json!({"remove": ["*"]}), Some(false)),
+            (json!({"remove": ["app:1", "app:pr-*"]}), Some(false)),
+            (json!({"remove": ["app:1"], "keepReferenced": true}), Some(true)),
+            (json!({"remove": ["*"], "scan": {}, "keepReferenced": true}), Some(true)),
+            (json!({"remove": ["app:1"]}), None),
+            (json!({"remove": ["*"], "keepReferenced": false}), None),
+            (json!({"remove": ["*"], "scan": {}}), None),
+            (json!(null), None),
+        ] {
+            let spared = referenced(&ClusterState::default(), &from_json(json!({"metadata": {}, "spec": spec})));
+            assert_eq!(spared.map(|it| it.even_if_named), even_if_named, "{spec}");
+        }
+    }
+
+    #[test]
+    fn a_full_disks_clean_always_spares_what_a_workload_would_never_pull() {
+        let containers = json!([{"image": "a.io/never:1", "imagePullPolicy": "Never"}, {"image": "a.io/app:1"}]);
+        let app = json!({"metadata": {"name": "app", "namespace": "team"}, "spec": {"template": {"spec": {"containers": containers}}}});
+        let mut state = ClusterState::default();
+        state.tenants.apps[0].objects = store([app]).into();
+        let job = from_json(
+            json!({"metadata": {}, "spec": {"remove": ["*"], "keepReferenced": false, "fullDiskPercent": 60}}),
+        );
+        let Some(Protection::Known(rules)) = on_node(&state, &job, &Node::default()) else { panic!() };
+        let is_protected = |name| rules.iter().any(|rule| rule.covers(&stored(1, &[name])));
+        assert_eq!(["a.io/never:1", "a.io/app:1"].map(is_protected), [true, false]);
     }
 }

@@ -5,47 +5,79 @@ use jiff::Timestamp;
 use super::rate_limit::Allowance;
 use super::results::{Next, NodeResult, Results};
 use super::trials;
-use crate::api::{ImageIndexes, ImageJobSpec, NodeTask, Outcome, Problem, Reason, Scanner, Step};
+use super::verification::Verifier;
+use super::view::View;
+use crate::api::{ImageIndexes, ImageJobSpec, ImageState, NodeTask, Outcome, Problem, Reason, Scanner, Step};
+use crate::cluster::Requeue;
 use crate::image::PullFailure;
 use crate::pods::{Pod, PullState, State};
 use crate::protocol::{Fault, ImageFault, Record, Summary};
+use crate::tenants::HelperSize;
 
-/// Decides what follows the `Pull`, `KubeletPull` and `Measure` steps of one task.
+/// Decides what follows the pulling steps of one task.
 pub struct PullSteps<'a> {
+    pub view: &'a View<'a>,
     pub spec: &'a ImageJobSpec,
     pub results: &'a mut Results,
     pub task: &'a mut NodeTask,
-    /// Whether the task's node is under disk pressure.
-    pub has_disk_pressure: bool,
+    /// The job's tasks that this reconcile has yet to advance.
+    pub pending: &'a [NodeTask],
+    pub requeue: &'a mut Requeue,
     pub now: Timestamp,
 }
 
 impl PullSteps<'_> {
+    fn verifier(&mut self) -> Verifier<'_> {
+        Verifier { view: self.view, spec: self.spec, results: self.results, task: self.task, pending: self.pending }
+    }
+
     /// After the kubelet's pod, whose containers are in these states. Returns `None` while any is still pulling.
     pub fn after_kubelet_pod(&mut self, pod: &Pod, states: Vec<(&str, PullState)>) -> Option<Next> {
-        let is_busy = states.len() != self.task.todo.len()
+        let tried = self.task.step_images();
+        let is_busy = states.len() != tried.len()
             || states.iter().any(|(_, state)| *state == PullState::Pulling)
             || pod.containers.iter().any(|container| container.state == State::Running);
         if is_busy {
             return None;
         }
         let mut result = Summary::default();
-        for ((index, image), (_, state)) in self.task.todo.clone().pick(&self.spec.pulling.pull).zip(states) {
-            if let PullState::Failed(fault) = state {
-                result.rate_limited.extend(PullFailure::is_rate_limit(&fault.message).then_some(index));
-                result.note_failed_pull(index, image.as_str(), fault);
-            } else if !self.task.kubelet.contains(&index) {
-                self.results.add_row(image.as_str(), Outcome::Pulled, 0);
+        for ((index, image), (_, state)) in tried.pick(&self.spec.pulling.pull).zip(states) {
+            match (state, self.task.images.get(index)) {
+                (PullState::Failed(fault), _) => {
+                    result.rate_limited.extend(PullFailure::is_rate_limit(&fault.message).then_some(index));
+                    result.note_failed_pull(index, image.as_str(), fault);
+                }
+                (_, Some(ImageState::Rechecking)) => {
+                    self.results.progress.confirmed.insert(index);
+                    self.verifier().land(index, image, None);
+                }
+                (_, before) => {
+                    let earlier_id = before.and_then(ImageState::earlier_id);
+                    self.task.images.set(index, ImageState::Unmeasured { earlier_id });
+                }
             }
         }
-        self.note_rate_limit(pod, &result);
+        self.note_rate_limit(pod, &tried, &result);
         Some(self.after_attempt(&result))
     }
 
     /// After a worker that pulled, whether or not it got to the end.
     pub fn after_worker(&mut self, pod: &Pod, summary: &Summary) -> Next {
-        self.task.kubelet.extend(summary.for_kubelet.intersection(&self.task.todo));
-        self.task.known.extend(summary.known.iter().take(50).cloned());
+        let tried = self.task.step_images();
+        for (index, image) in tried.pick(&self.spec.pulling.pull) {
+            if summary.for_kubelet.contains(&index) {
+                let earlier_id = summary.earlier_ids.get(&index).copied();
+                self.task.images.set(index, ImageState::WithKubelet { earlier_id });
+            } else if !summary.failed.contains(&index) && !summary.retry.contains(&index) {
+                self.verifier().after_worker(index, image, summary);
+            }
+        }
+        self.note_secret_problem(summary);
+        self.note_rate_limit(pod, &tried, summary);
+        self.after_attempt(summary)
+    }
+
+    fn note_secret_problem(&mut self, summary: &Summary) {
         let is_of_secret =
             |each: &&ImageFault| matches!(each.fault.reason, Reason::SecretNotFound | Reason::SecretInvalid);
         let unusable: Vec<_> = summary.warnings.iter().filter(is_of_secret).collect();
@@ -56,64 +88,65 @@ impl PullSteps<'_> {
             reason: first.fault.reason,
             message: first.fault.message.clone(),
         });
-        self.note_rate_limit(pod, summary);
-        self.after_attempt(summary)
     }
 
     /// After a pulling worker that timed out or crashed. `so_far` is from its log, and has the pulls that had ended.
     pub fn after_interrupted_worker(&mut self, pod: &Pod, so_far: &Record, fault: &Fault) -> Next {
         let mut summary = so_far.summary.clone();
-        self.results.add_work(&self.task.node, &summary, so_far.items.iter());
-        let unfinished: ImageIndexes = self.task.todo.difference(&summary.finished).copied().collect();
+        let unfinished: ImageIndexes = self.task.step_images().difference(&summary.finished).copied().collect();
         for (index, image) in unfinished.pick(&self.spec.pulling.pull) {
             summary.note_failed_pull(index, image.as_str(), fault.clone());
         }
         self.after_worker(pod, &summary)
     }
 
+    /// No worker can run on the node, and the kubelet needs none.
+    pub fn without_worker(&mut self) -> Next {
+        self.task.has_no_worker = true;
+        self.task.images.change(&self.task.step_images(), |_| ImageState::WithKubelet { earlier_id: None });
+        self.next_step()
+    }
+
     /// After a look at what the kubelet pulled.
     pub fn after_measuring(&mut self, summary: &Summary, record: Option<&Record>) -> Next {
-        let mut lacking: ImageIndexes = summary.retry.union(&summary.failed).copied().collect();
-        // A webhook that renames a helper's images does the same to the team's own pods, so the kubelet's word stands.
-        lacking.retain(|_| self.spec.requested_by.is_none());
-        if self.task.timed_out {
-            // An image that is as it was may be the very one whose registry never answered.
-            let is_pulled = |name: &str| {
-                let mut items = record.iter().flat_map(|record| &record.items);
-                items.any(|item| item.image == name && item.outcome == Outcome::Pulled)
+        let is_pulled = |name: &str| {
+            let mut items = record.iter().flat_map(|record| &record.items);
+            items.any(|item| item.image == name && item.outcome == Outcome::Pulled)
+        };
+        for (index, image) in self.task.step_images().pick(&self.spec.pulling.pull) {
+            let is_absent = summary.retry.contains(&index) || summary.failed.contains(&index);
+            let fault = if matches!(self.task.images.get(index), Some(ImageState::TimedOut { .. })) {
+                // An image that is as it was may be the very one whose registry never answered.
+                (!is_pulled(image.as_str())).then(|| self.kubelet_timeout())
+            } else if is_absent && self.spec.requested_by.is_none() {
+                let own = summary.image_faults.iter().find(|each| each.index == Some(index));
+                Some(own.or(summary.image_faults.first()).map_or(self.kubelet_timeout(), |each| each.fault.clone()))
+            } else {
+                // A webhook that renames a helper's images does the same to the team's pods, so the kubelet's word stands.
+                if record.is_none() {
+                    self.results.add_row(image.as_str(), Outcome::Pulled, 0);
+                }
+                None
             };
-            let images = self.task.todo.pick(&self.spec.pulling.pull);
-            lacking = images.filter(|(_, image)| !is_pulled(image.as_str())).map(|(index, _)| index).collect();
-        } else if record.is_none() {
-            let present: ImageIndexes = self.task.todo.difference(&lacking).copied().collect();
-            for (_, image) in present.pick(&self.spec.pulling.pull) {
-                self.results.add_row(image.as_str(), Outcome::Pulled, 0);
+            match fault {
+                Some(fault) => self.fail_image(index, &fault),
+                None => self.verifier().after_kubelet(index, image, summary.digests.get(&index)),
             }
         }
-        for (index, image) in lacking.pick(&self.spec.pulling.pull) {
-            let own = summary.image_faults.iter().find(|each| each.index == Some(index));
-            let fault = match own.or(summary.image_faults.first()) {
-                Some(each) if !self.task.timed_out => each.fault.clone(),
-                _ => self.kubelet_timeout(),
-            };
-            self.results.note_failure(&self.task.node, image.as_str(), &fault);
-        }
-        self.fail_images(&lacking);
-        self.after_pulls()
+        self.next_step()
     }
 
     /// No worker could look at what the kubelet pulled, so the kubelet's word stands.
     pub fn without_measuring(&mut self) -> Next {
-        let todo = self.task.todo.clone();
-        if self.task.timed_out {
-            let fault = self.kubelet_timeout();
-            self.fail_together(&fault);
-        } else {
-            for (_, image) in todo.pick(&self.spec.pulling.pull) {
-                self.results.add_row(image.as_str(), Outcome::Pulled, 0);
-            }
+        let pulled = self.task.images.positions(|state| matches!(state, ImageState::Unmeasured { .. }));
+        for (index, image) in pulled.pick(&self.spec.pulling.pull) {
+            self.results.add_row(image.as_str(), Outcome::Pulled, 0);
+            self.verifier().after_kubelet(index, image, None);
         }
-        self.after_pulls()
+        if !self.task.step_images().is_empty() {
+            self.fail_together(&self.kubelet_timeout());
+        }
+        self.next_step()
     }
 
     fn kubelet_timeout(&self) -> Fault {
@@ -122,19 +155,16 @@ impl PullSteps<'_> {
 
     /// After a fault of a whole pod that is not tried again.
     pub fn after_last_fault(&mut self, fault: &Fault) -> Next {
-        // The kubelet reports on no image until it is done with all, so a worker looks which have landed.
-        if self.task.step == Step::KubeletPull && fault.reason == Reason::Timeout && self.task.todo.len() > 1 {
-            self.task.timed_out = true;
-            self.task.kubelet.extend(self.task.todo.clone().iter());
-            return self.after_pull_step();
+        let tried = self.task.step_images();
+        if self.task.step == Step::KubeletPull && fault.reason == Reason::Timeout && tried.len() > 1 {
+            self.task.images.change(&tried, |state| ImageState::TimedOut { earlier_id: state.earlier_id() });
+            return self.next_step();
         }
         self.fail_together(fault);
         match fault.reason {
             // The pod was only to take pins away.
             _ if self.spec.pulling.pull.is_empty() => Next::Finish(NodeResult::Failed),
-            Reason::SecretNotFound | Reason::SecretInvalid | Reason::Timeout | Reason::DiskFull => {
-                self.after_pull_step()
-            }
+            Reason::SecretNotFound | Reason::SecretInvalid | Reason::Timeout | Reason::DiskFull => self.next_step(),
             // After any other fault, the node's next pod would fare no better.
             _ => Next::Finish(NodeResult::Failed),
         }
@@ -142,57 +172,63 @@ impl PullSteps<'_> {
 
     /// Gives up the step's images for a fault of the whole pod. That is no one image's, unless there is only one.
     pub fn fail_together(&mut self, fault: &Fault) {
-        let todo = self.task.todo.clone();
-        let images: Vec<_> = todo.pick(&self.spec.pulling.pull).map(|(_, image)| image.as_str()).collect();
+        let tried = self.task.step_images();
+        let images: Vec<_> = tried.pick(&self.spec.pulling.pull).map(|(_, image)| image.as_str()).collect();
         self.results.note_failure(&self.task.node, if let [only] = images[..] { only } else { "" }, fault);
         let may_have_pulled_some = images.len() > 1 && matches!(fault.reason, Reason::Timeout | Reason::WorkerFailed);
-        if may_have_pulled_some {
-            self.task.failed.extend(todo.iter());
-            self.task.kubelet.retain(|index| !todo.contains(index));
-        } else {
-            self.fail_images(&todo);
+        if !may_have_pulled_some {
+            images.into_iter().for_each(|image| self.results.add_row(image, Outcome::Failed, 0));
         }
+        self.task.images.change(&tried, |_| ImageState::after_failure(fault.reason));
     }
 
-    /// After a pulling pod that dealt with each of its images.
+    /// After a pulling pod that dealt with each of its images. Those that are still at its step have failed.
     fn after_attempt(&mut self, result: &Summary) -> Next {
-        let lacking_room = result.image_faults.iter().filter(|each| each.fault.reason == Reason::DiskFull);
-        let lacking_room: ImageIndexes = lacking_room.filter_map(|each| each.index).collect();
-        // Each try fills the disk up to the limit, so there is one more at most, and none for a registry given up on.
-        let mut retry =
-            if self.task.attempt < self.spec.retries { result.retry.clone() } else { ImageIndexes::default() };
-        retry.retain(|index| !(self.task.lacked_room && lacking_room.contains(index) || self.has_given_up_on(*index)));
-        self.task.lacked_room |= !lacking_room.is_empty();
-
-        let failed: ImageIndexes = result.failed.iter().chain(result.retry.difference(&retry)).copied().collect();
-        let mut reported = false;
-        for each in result.image_faults.iter().filter(|each| each.index.is_some_and(|index| failed.contains(&index))) {
-            let fault = self.with_context(&each.fault);
-            self.results.note_failure(&self.task.node, &each.image, &fault);
-            if let Some(index) = each.index.filter(|_| fault.reason.is_bad_image()) {
-                trials::note_bad_image(self.results, self.spec, self.task, index);
+        let fault_of = |index| result.image_faults.iter().find(|each| each.index == Some(index));
+        let lacks_room = |index| fault_of(index).is_some_and(|each| each.fault.reason == Reason::DiskFull);
+        let failed: ImageIndexes = result.failed.union(&result.retry).copied().collect();
+        let mut retry = Vec::new();
+        for index in self.task.step_images().intersection(&failed).copied() {
+            // Each try fills the disk up to the limit, so there is one more at most.
+            let is_worth_retrying = result.retry.contains(&index)
+                && self.task.attempt < self.spec.retries
+                && !(self.task.lacked_room && lacks_room(index))
+                && !self.has_given_up_on(index);
+            if is_worth_retrying {
+                retry.push(index);
+            } else {
+                self.after_last_attempt(index, fault_of(index).map(|each| &each.fault));
             }
-            reported = true;
         }
-        if let Some((_, image)) = failed.pick(&self.spec.pulling.pull).next().filter(|_| !reported) {
-            let fault = Fault::new(Reason::PullFailed, "the pod's log has the cause");
-            self.results.note_failure(&self.task.node, image.as_str(), &fault);
-        }
-        self.fail_images(&failed);
+        self.task.lacked_room |= failed.iter().any(|index| lacks_room(*index));
         if retry.is_empty() {
-            return self.after_pull_step();
+            return self.next_step();
         }
-        if let Some(each) = result.image_faults.iter().find(|each| each.index.is_some_and(|it| retry.contains(&it))) {
+        if let Some(each) = retry.into_iter().find_map(fault_of) {
             self.results.note_retry(self.task, &each.image, &each.fault);
         }
-        self.task.todo = retry;
         Next::Retry
+    }
+
+    /// `fault` is `None` if it did not fit into the termination message, and the log could not be read.
+    fn after_last_attempt(&mut self, index: usize, fault: Option<&Fault>) {
+        let Some(image) = self.spec.pulling.pull.get(index) else { return };
+        let unexplained = || Fault::new(Reason::PullFailed, "the pod's log has the cause");
+        let fault = fault.map_or_else(unexplained, |fault| self.with_context(fault));
+        if self.verifier().survives_failure(index, image, &fault) {
+            return;
+        }
+        self.fail_image(index, &fault);
+        if fault.reason.is_bad_image() {
+            trials::note_bad_image(self.results, self.spec, self.task, self.pending, index);
+        }
     }
 
     /// Names the likelier cause of a failed pull, where the manager knows more than the node did.
     fn with_context(&self, fault: &Fault) -> Fault {
+        let has_disk_pressure = self.view.nodes.get(&self.task.node).is_some_and(|node| node.disk_pressure);
         match (fault.reason, &self.results.progress.secret_problem) {
-            (Reason::DiskFull, _) if self.has_disk_pressure => Fault::new(Reason::DiskPressure, &fault.message),
+            (Reason::DiskFull, _) if has_disk_pressure => Fault::new(Reason::DiskPressure, &fault.message),
             (Reason::PullDenied | Reason::ImageNotFound, Some(secret)) => {
                 Fault::new(secret.reason, format!("{}. Without it: {}", secret.message, fault.message))
             }
@@ -208,19 +244,17 @@ impl PullSteps<'_> {
 
     /// Fails, with no pod, the images that the kubelet would have to ask such a registry for.
     pub fn before_kubelet_pull(&mut self) -> Option<Next> {
-        let refused: ImageIndexes =
-            self.task.todo.iter().copied().filter(|index| self.has_given_up_on(*index)).collect();
-        for (_, image) in refused.pick(&self.spec.pulling.pull) {
-            let message = format!("not asked for, since {} answers 429 Too Many Requests", image.name().host);
-            self.results.note_failure(&self.task.node, image.as_str(), &Fault::new(Reason::PullFailed, message));
+        for (index, image) in self.task.step_images().pick(&self.spec.pulling.pull) {
+            if self.has_given_up_on(index) {
+                let message = format!("not asked for, since {} answers 429 Too Many Requests", image.name().host);
+                self.after_last_attempt(index, Some(&Fault::new(Reason::PullFailed, message)));
+            }
         }
-        self.fail_images(&refused);
-        self.task.todo.retain(|index| !refused.contains(index));
-        self.task.todo.is_empty().then(|| self.after_pull_step())
+        self.task.step_images().is_empty().then(|| self.next_step())
     }
 
-    /// Begins, lengthens or ends the job's pause, by what a registry has answered this pod.
-    fn note_rate_limit(&mut self, pod: &Pod, result: &Summary) {
+    /// Begins, lengthens or ends the job's pause, by what a registry has answered this pod about the `tried` images.
+    fn note_rate_limit(&mut self, pod: &Pod, tried: &ImageIndexes, result: &Summary) {
         let progress = &mut self.results.progress;
         let is_news = progress.rate_limit.as_ref().is_none_or(|limit| limit.is_trial(pod.metadata.creation_timestamp));
         let is_left_to_kubelet = result.rate_limited.is_subset(&result.for_kubelet);
@@ -228,9 +262,9 @@ impl PullSteps<'_> {
             return;
         }
         if result.rate_limited.is_empty() || is_left_to_kubelet && progress.kubelet_has_quota {
-            let ended = progress.rate_limit.take_if(|limit| {
-                !self.task.todo.is_subset(&result.for_kubelet) && !limit.images.is_disjoint(&self.task.todo)
-            });
+            let ended = progress
+                .rate_limit
+                .take_if(|limit| !tried.is_subset(&result.for_kubelet) && !limit.images.is_disjoint(tried));
             progress.kubelet_has_quota |=
                 ended.is_some_and(|limit| limit.refusals == 0 && self.task.step == Step::KubeletPull);
         } else {
@@ -239,31 +273,35 @@ impl PullSteps<'_> {
         }
     }
 
-    fn fail_images(&mut self, images: &ImageIndexes) {
-        for (index, image) in images.pick(&self.spec.pulling.pull) {
-            self.results.add_row(image.as_str(), Outcome::Failed, 0);
-            self.task.failed.insert(index);
-            self.task.kubelet.remove(&index);
+    fn fail_image(&mut self, index: usize, fault: &Fault) {
+        let Some(image) = self.spec.pulling.pull.get(index) else { return };
+        self.results.note_failure(&self.task.node, image.as_str(), fault);
+        self.results.add_row(image.as_str(), Outcome::Failed, 0);
+        self.task.images.set(index, ImageState::after_failure(fault.reason));
+    }
+
+    /// Goes on to the step that the images' states call for.
+    pub fn next_step(&mut self) -> Next {
+        if self.task.images.next_step() == Some(Step::AwaitRegistry) {
+            self.task.companion = None;
+            let Self { view, spec, results, task, pending, requeue, now } = self;
+            Verifier { view, spec, results, task, pending }.compare_digests(requeue, *now);
+        }
+        match self.task.images.next_step() {
+            Some(Step::AwaitRegistry) if self.task.step == Step::AwaitRegistry => Next::Wait,
+            Some(step) => Next::Step(step),
+            None => self.after_pulls(),
         }
     }
 
-    /// Goes on to the kubelet's pull or its measuring, if any image is left to the kubelet.
-    fn after_pull_step(&mut self) -> Next {
-        self.task.todo = self.task.kubelet.clone();
-        match self.task.step {
-            _ if self.task.todo.is_empty() => self.after_pulls(),
-            Step::Pull => Next::Step(Step::KubeletPull),
-            _ => Next::Step(Step::Measure),
-        }
-    }
-
-    /// Goes on to the images that waited for a trial, or to the removal, if the job has one.
-    pub fn after_pulls(&mut self) -> Next {
-        (self.task.todo, self.task.kubelet, self.task.known, self.task.timed_out) = Default::default();
+    /// Goes on to the images that are queued, or to the removal, if the job has one.
+    fn after_pulls(&mut self) -> Next {
         self.task.companion = None;
-        let later = std::mem::take(&mut self.task.later);
-        if !later.is_empty() && self.task.failed.is_empty() {
-            trials::assign(self.task, later, &mut self.results.progress, self.now);
+        self.task.has_no_worker = false;
+        if self.task.images.any(|state| state == ImageState::Queued) && self.task.failed_images().is_empty() {
+            let size = self.spec.requested_by.as_ref().map(|it| HelperSize::of(self.view.limit_ranges, &it.namespace));
+            let most = size.map_or(usize::MAX, HelperSize::images);
+            trials::assign(self.task, most, &mut self.results.progress, self.now);
             return Next::Step(Step::Pull);
         }
         match &self.spec.removal.scan {

@@ -11,6 +11,7 @@ use crate::cluster::metrics::JobMetrics;
 use crate::protocol::{Fault, Item, Summary};
 
 const MAX_OTHER_TAG_BYTES: usize = 32 << 10;
+const MAX_REASON_BYTES: usize = 200;
 const MAX_PROBLEMS: usize = 20;
 /// A registry that is down fails every attempt of every node, and Events take room in etcd.
 const MAX_RETRY_EVENTS: u32 = 100;
@@ -93,7 +94,7 @@ impl Results {
         }
         let (status, has_pulled) = (&mut self.status, !spec.pulling.pull.is_empty() && !task.step.is_pulling());
         let count = match result {
-            _ if !task.failed.is_empty() => &mut status.failed,
+            _ if !task.failed_images().is_empty() => &mut status.failed,
             NodeResult::Failed => &mut status.failed,
             NodeResult::Skipped(Reason::Filtered | Reason::DiskPressure, _) if has_pulled => &mut status.succeeded,
             NodeResult::Skipped(..) => &mut status.skipped,
@@ -115,9 +116,24 @@ impl Results {
         for item in items {
             self.add_row(&item.image, item.outcome, item.bytes);
             self.add_other_tags(item);
+            self.add_reason(item);
         }
         for each in &summary.warnings {
             self.note_warning(node, &each.image, &each.fault);
+        }
+    }
+
+    /// Nodes may spare one image for different reasons, and the row gives as many as fit.
+    fn add_reason(&mut self, item: &Item) {
+        if !matches!(item.outcome, Outcome::Kept | Outcome::InUse | Outcome::Unscanned) {
+            return;
+        }
+        let is_its_row = |row: &&mut ImageRow| row.image == item.image && row.outcome == item.outcome;
+        let Some(row) = self.status.images.iter_mut().find(is_its_row) else { return };
+        if row.reason.is_empty() {
+            row.reason = text::clip(&item.why, MAX_REASON_BYTES);
+        } else if !row.reason.contains(&item.why) && row.reason.len() + item.why.len() < MAX_REASON_BYTES {
+            row.reason = format!("{}; {}", row.reason, item.why);
         }
     }
 
@@ -137,7 +153,14 @@ impl Results {
         let rows = &mut self.status.images;
         let found = rows.iter().position(|row| row.image == image && row.outcome == outcome);
         let mut row = found.map_or_else(
-            || ImageRow { image: text::clip(image, 600), other_tags: Vec::new(), outcome, nodes: 0, bytes: 0 },
+            || ImageRow {
+                image: text::clip(image, 600),
+                other_tags: Vec::new(),
+                outcome,
+                reason: String::new(),
+                nodes: 0,
+                bytes: 0,
+            },
             |at| rows.remove(at),
         );
         row.nodes = row.nodes.saturating_add(1).min(i64::MAX.cast_unsigned());
@@ -172,7 +195,7 @@ impl Results {
         }
     }
 
-    /// Each attempt repeats its warnings, and they are listed once. So is it that nodes cannot share, for all nodes.
+    /// Each attempt repeats its warnings, and they are listed once. `SharingUnavailable` is listed for one node only.
     pub fn note_warning(&mut self, node: &str, image: &str, fault: &Fault) {
         let is_same = |old: &Problem| old.node == node && old.image == image && old.message == fault.message;
         let is_about_sharing = |old: &Problem| [old.reason, fault.reason] == [Reason::SharingUnavailable; 2];

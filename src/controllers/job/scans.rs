@@ -253,6 +253,7 @@ mod tests {
                     nodes: &all,
                     pods: pods.iter().map(|(name, pod): (&String, _)| (name.as_str(), pod)).collect(),
                     reports: &reports,
+                    limit_ranges: &Default::default(),
                     refusals,
                     all_pods: &Default::default(),
                     inventories: &Default::default(),

@@ -9,7 +9,9 @@ use jiff::Timestamp;
 
 use super::results::Results;
 use super::view::View;
-use crate::api::{Duration, ImageIndexes, ImageJobSpec, ImageRow, NodeTask, Outcome, Progress, Step, whole_seconds};
+use crate::api::{
+    Duration, ImageIndexes, ImageJobSpec, ImageRow, ImageState, NodeTask, Outcome, Progress, whole_seconds,
+};
 use crate::cluster::Requeue;
 use crate::nodes::InventorySummary;
 
@@ -32,18 +34,17 @@ pub fn needed(view: &View<'_>, spec: &ImageJobSpec) -> Vec<usize> {
     trials
 }
 
-/// Gives a task its next images out of `remaining`: one that is yet to be tried, or else all of them.
-pub fn assign(task: &mut NodeTask, mut remaining: ImageIndexes, progress: &mut Progress, now: Timestamp) {
-    let position = progress.trials.iter().position(|index| remaining.contains(index));
+/// Gives a task the next of its queued images: one that is yet to be tried, or else up to `most` of them.
+pub fn assign(task: &mut NodeTask, most: usize, progress: &mut Progress, now: Timestamp) {
+    let queued = task.images.positions(|state| state == ImageState::Queued);
+    let position = progress.trials.iter().position(|index| queued.contains(index));
     let trial = position.map(|position| progress.trials.remove(position));
     task.trial_began = trial.map(|_| whole_seconds(now));
-    (task.todo, task.later) = match trial {
-        Some(index) => {
-            remaining.remove(&index);
-            (ImageIndexes::from_iter([index]), remaining)
-        }
-        None => (remaining, ImageIndexes::default()),
+    let next: ImageIndexes = match trial {
+        Some(index) => ImageIndexes::from_iter([index]),
+        None => queued.iter().copied().take(most).collect(),
     };
+    task.images.change(&next, |_| ImageState::Wanted);
 }
 
 /// Whether nodes that would get all images have to wait, since one of them may be needed for a second opinion.
@@ -53,13 +54,15 @@ pub fn hold_other_nodes(progress: &Progress, requeue: &mut Requeue, now: Timesta
 }
 
 /// After the registry has told `task`'s node that the image at `index` is missing or denied.
-pub fn note_bad_image(results: &mut Results, spec: &ImageJobSpec, task: &NodeTask, index: usize) {
+/// `pending` are the tasks that this reconcile has yet to advance.
+pub fn note_bad_image(results: &mut Results, spec: &ImageJobSpec, task: &NodeTask, pending: &[NodeTask], index: usize) {
     let Some(image) = spec.pulling.pull.get(index).map(|image| image.as_str()) else { return };
     let status = &results.status;
     let has_landed = |row: &ImageRow| row.image == image && row.outcome != Outcome::Failed;
-    let is_measured = |other: &NodeTask| other.step == Step::Measure && other.kubelet.contains(&index);
+    let may_use_it =
+        |other: &NodeTask| other.images.get(index).is_some_and(|it| it.is_on_node() || it == ImageState::Rechecking);
     let is_sound = status.images.iter().any(has_landed)
-        || results.progress.tasks.iter().any(is_measured)
+        || results.progress.tasks.iter().chain(pending).any(may_use_it)
         || status.pulling.iter().any(|row| row.image == image && row.bytes_total > 0 && row.node != task.node);
     if spec.requested_by.is_none() || is_sound {
         return;

@@ -87,8 +87,10 @@ impl Turns {
             Some(TaskPod { has_slot: view.has_live_companion(task), ..pod })
         };
         let wanted: Vec<_> = self.starts.iter().filter_map(pod_of).collect();
-        let decision =
-            slots.request(&asker(&view.job.metadata.name), wanted.clone(), view.all_pods, view.settings, now);
+        let asker = asker(&view.job.metadata.name);
+        let waiting = view.pods.values().filter(|pod| view.reports.waiting.contains(&pod.metadata.uid));
+        slots.note_waiting_workers(&asker, waiting.map(|pod| pod.metadata.key()).collect());
+        let decision = slots.request(&asker, wanted.clone(), view.all_pods, view.settings, now);
         for pod in wanted {
             let Some(wait) = decision.waits.get(&pod.pod) else { continue };
             tracing::debug!(node = pod.node, "its pod waits because {wait}");
@@ -147,7 +149,7 @@ impl Turns {
         let hosts: BTreeSet<_> = limit.images.pick(&spec.pulling.pull).map(|(_, image)| image.name().host).collect();
         self.waiting_cause =
             Some(format!("{} answered 429, and is asked again from {}", text::some_of(hosts), limit.until));
-        self.keep_at_most(new_trials, |task| asks_registry(task) && !task.todo.is_disjoint(&limit.images));
+        self.keep_at_most(new_trials, |task| asks_registry(task) && !task.step_images().is_disjoint(&limit.images));
     }
 
     /// Of the starts that `is_limited`, only the first `count` stay.

@@ -16,6 +16,7 @@ use crate::pods::{HELPER, Pod, State, WORKER};
 use crate::protocol::Record;
 use crate::settings::Settings;
 use crate::share::RunningPull;
+use crate::tenants::LimitRange;
 
 /// A pod that has not started by now may have an Event that says why.
 pub const STALL: Duration = Duration::seconds(4);
@@ -57,6 +58,7 @@ pub struct View<'a> {
     /// All of Stowage's pods, which show who holds a slot.
     pub all_pods: &'a Store<Pod>,
     pub inventories: &'a Store<InventorySummary>,
+    pub limit_ranges: &'a Store<LimitRange>,
     /// For a job with `keepReferenced`: that some of the images are past the limit, and not spared.
     pub references_warning: Option<&'a str>,
     pub settings: &'a Settings,
@@ -70,10 +72,11 @@ impl<'a> View<'a> {
         let all = of_team.filter(|pod| pod.role() == HELPER).chain(in_namespace(all_pods, &settings.namespace));
         let owned = all.filter(|pod| pod.works_for(&job.metadata));
         let pods = owned.map(|pod| (pod.metadata.name.as_str(), pod)).collect();
-        let keeps_referenced = !job.is_finished() && job.effective_spec().removal.keep_referenced;
+        let keeps_referenced = !job.is_finished() && job.effective_spec().keeps_referenced();
         let referenced = keeps_referenced.then(|| state.referenced_images()?.ok()).flatten();
         let references_warning = referenced.and_then(|referenced| referenced.warning.as_deref());
-        Self { job, nodes, pods, reports, refusals, all_pods, inventories, references_warning, settings }
+        let limit_ranges = &state.tenants.limits;
+        Self { job, nodes, pods, reports, refusals, all_pods, inventories, limit_ranges, references_warning, settings }
     }
 
     pub fn pod_of(&self, task: &NodeTask) -> Option<&'a Pod> {
@@ -98,6 +101,8 @@ pub struct PodReports {
     pub landed_records: BTreeMap<String, Option<Record>>,
     /// The UIDs of the pods that have reported that.
     pub landed: BTreeSet<String>,
+    /// The UIDs of the pods that only wait for another node's kubelet.
+    pub waiting: BTreeSet<String>,
     pub pulls: Vec<RunningPull>,
     /// For a job that is about to begin: the hash of its new key's token, or why it has no key.
     pub key: Option<Result<String, String>>,

@@ -29,7 +29,12 @@ pub enum Purpose {
     /// For nodes that have joined, or have lost an image.
     Pull,
     Retry,
+    /// Asks the registry from one node of each platform. Where no tag is followed, it does what a `Look` does.
     Refresh,
+    /// For the nodes that a refresh has shown to be behind.
+    Update,
+    /// For the other nodes that a refresh has to visit: to measure their disks, or since they may have lost an image.
+    Look,
     Clean,
     /// A clean of disks that are above `whenDiskAbovePercent`.
     Disk,
@@ -49,6 +54,8 @@ impl Purpose {
             Self::Pull => "pull",
             Self::Retry => "retry",
             Self::Refresh => "refresh",
+            Self::Update => "update",
+            Self::Look => "look",
             Self::Clean => "clean",
             Self::Disk => "disk",
             Self::Room => "room",
@@ -217,14 +224,16 @@ fn work_of(policy: &PolicySpec, purpose: Purpose) -> ImageJobSpec {
             } else if !purpose.cleans() {
                 // Only a look at the node, which is not worth a scan or a warning about the disk.
                 (removal.dry_run, removal.scan, removal.target_disk_percent) = (true, None, None);
-                removal.keep_referenced = false;
             }
         }
         _ => {
             spec.pulling = policy.pulling.clone();
-            let has_tags = spec.pulling.pull.iter().any(|image| image.name().digest.is_none());
-            if has_tags && matches!(purpose, Purpose::Refresh | Purpose::Retry) {
-                spec.pulling.image_pull_policy.get_or_insert(PullPolicy::Always);
+            match purpose {
+                Purpose::Refresh | Purpose::Update | Purpose::Retry if policy.follows_tags() => {
+                    spec.pulling.image_pull_policy = Some(PullPolicy::Always);
+                }
+                Purpose::Look => spec.pulling.image_pull_policy = Some(PullPolicy::IfNotPresent),
+                _ => {}
             }
         }
     }

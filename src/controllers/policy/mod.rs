@@ -8,6 +8,7 @@ mod next_job;
 mod node_state;
 pub mod plan;
 mod progress;
+mod refresh;
 mod report;
 mod taint;
 #[cfg(test)]
@@ -72,9 +73,13 @@ async fn observe_plan_apply(name: &str, context: &PolicyContext) -> Result<Reque
     let (shared, api) = (&context.shared, &context.shared.api);
     let Some(policy) = shared.policies.get(name) else { return Ok(Requeue::default()) };
     let may_untaint = policy.spec.startup_taint.is_none() || may_untaint(&policy, context).await?;
+    let to_check = view::nodes_to_check(&policy, &shared.nodes.all(), Timestamp::now());
+    let idle_nodes = shared.activity.idle_among(to_check, api).await;
     let (target, PolicyPlan { mut plan, lifts }) = {
         let (state, refusals) = (shared.state(), api.refusals.read());
-        let Some(view) = View::new(&state, name, &refusals, may_untaint) else { return Ok(Requeue::default()) };
+        let Some(view) = View::new(&state, name, &refusals, may_untaint, &idle_nodes) else {
+            return Ok(Requeue::default());
+        };
         (Kind::POLICY.target(&view.policy.metadata), plan::plan(&view, Timestamp::now()))
     };
     if !may_untaint {

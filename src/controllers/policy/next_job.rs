@@ -6,9 +6,12 @@ use jiff::Timestamp;
 
 use super::jobs::{self, JobOrigin, OwnedJob, Purpose};
 use super::node_state::{Evaluation, NodeState, Room};
-use crate::api::{Duration, MAX_ENTRIES, NodeChoice, PolicyStatus};
+use super::progress::retry_backoff;
+use super::refresh;
+use crate::api::{Duration, MAX_ENTRIES, NodeChoice, PolicyStatus, whole_seconds};
 use crate::cluster::{Effect, Plan};
 use crate::nodes::Node;
+use crate::nodes::visits::{self, FailedNode};
 
 /// New nodes share a job: it waits this long after the latest of them, and no longer than the second after the first.
 const QUIET_PERIOD: Duration = Duration::seconds(2);
@@ -22,7 +25,7 @@ type Wanted<'a> = Option<(Purpose, Vec<&'a Node>)>;
 /// Decides which job a policy creates next.
 pub struct NextJob<'a> {
     pub evaluation: &'a Evaluation<'a>,
-    pub status: &'a PolicyStatus,
+    pub status: &'a mut PolicyStatus,
     pub has_bad_schedule: bool,
     pub plan: &'a mut Plan<PolicyStatus>,
 }
@@ -40,6 +43,8 @@ impl<'a> NextJob<'a> {
             Self::new_nodes,
             Self::lack_of_room,
             Self::retry,
+            Self::update,
+            Self::look,
             Self::scheduled,
             Self::full_disks,
             Self::refresh,
@@ -147,23 +152,71 @@ impl<'a> NextJob<'a> {
 
     fn retry(&mut self) -> Wanted<'a> {
         let is_due = self.plan.requeue.reached_or_requeue(self.status.progress.retry_time?, self.evaluation.now);
-        let nodes = self.available_nodes(|this, state| {
-            state.is_stuck(&this.status.progress)
-                && match this.evaluation.evaluator.room_on(state.node) {
-                    Some(Room::Freed) => true,
-                    Some(Room::Cleaning) => false,
-                    Some(Room::Lacking | Room::NothingFreed) | None => is_due,
-                }
-        });
+        let evaluation = self.evaluation;
+        let evaluator = evaluation.evaluator;
+        let stuck = self.available_nodes(|this, state| state.is_stuck(&this.status.progress));
+        let mut nodes = Vec::new();
+        let mut failed = Vec::new();
+        for node in stuck {
+            match evaluator.room_on(node) {
+                Some(Room::Freed) => nodes.push(node),
+                Some(Room::Cleaning) => {}
+                _ => failed.push(FailedNode { node, cause: evaluator.failure_on(node).map(|problem| problem.reason) }),
+            }
+        }
+        let progress = &mut self.status.progress;
+        if is_due && !failed.is_empty() {
+            // A retry that is under way stands for the nodes that it has left out.
+            let is_retrying =
+                evaluator.children.iter().any(|it| it.origin.purpose == Purpose::Retry && it.is_running());
+            let is_own_trouble = |it: &FailedNode<'_>| it.cause.is_some_and(|cause| !cause.is_common_to_nodes());
+            failed.retain(|it| !is_retrying || is_own_trouble(it));
+            nodes.extend(visits::to_retry(&failed, evaluation.view.idle_nodes, progress.retries));
+            if nodes.is_empty() {
+                progress.retry_time = Some(retry_backoff(progress.retries, evaluation.now));
+            }
+        }
+        nodes.sort_by_key(|node| &node.name);
         Some((Purpose::Retry, nodes))
     }
 
+    /// The nodes that have all the images, and could take a job now.
+    fn refreshable_nodes(&mut self) -> Vec<&'a Node> {
+        self.available_nodes(|_, state| state.missing_image.is_none())
+    }
+
     fn refresh(&mut self) -> Wanted<'a> {
-        let last = self.status.last_refresh_time.unwrap_or(self.evaluation.view.policy.metadata.creation_timestamp);
+        let evaluation = self.evaluation;
+        let last = self.status.last_refresh_time.unwrap_or(evaluation.view.policy.metadata.creation_timestamp);
         let is_due = self.needs_inventories()
-            && self.plan.requeue.reached_or_requeue(self.evaluation.spec.refresh.after(last), self.evaluation.now);
-        (is_due && self.has_room(Purpose::Refresh))
-            .then(|| (Purpose::Refresh, self.available_nodes(|_, state| state.missing_image.is_none())))
+            && self.plan.requeue.reached_or_requeue(evaluation.spec.refresh.after(last), evaluation.now);
+        if !is_due || !self.has_room(Purpose::Refresh) {
+            return None;
+        }
+        let available = Some(self.refreshable_nodes()).filter(|nodes| !nodes.is_empty())?;
+        let nodes = if evaluation.spec.follows_tags() {
+            refresh::nodes_that_ask(evaluation, available)
+        } else {
+            refresh::nodes_to_look_at(evaluation, available)
+        };
+        if nodes.is_empty() {
+            self.status.last_refresh_time = Some(whole_seconds(evaluation.now));
+        }
+        Some((Purpose::Refresh, nodes))
+    }
+
+    fn look(&mut self) -> Wanted<'a> {
+        self.status.progress.awaits_look.then_some(())?;
+        let available = if self.has_room(Purpose::Look) { self.refreshable_nodes() } else { Vec::new() };
+        let nodes = refresh::nodes_to_look_at(self.evaluation, available);
+        self.status.progress.awaits_look = !nodes.is_empty();
+        Some((Purpose::Look, nodes))
+    }
+
+    fn update(&mut self) -> Wanted<'a> {
+        let behind = refresh::nodes_behind(self.evaluation);
+        let is_behind = |state: &NodeState<'_>| behind.contains(state.node.name.as_str());
+        self.has_room(Purpose::Update).then(|| (Purpose::Update, self.available_nodes(|_, state| is_behind(state))))
     }
 
     /// The nodes that no clean of this policy has in hand.
@@ -178,7 +231,7 @@ impl<'a> NextJob<'a> {
         is_due.then(|| (Purpose::Clean, self.uncleaned().map(|state| state.node).collect()))
     }
 
-    /// Once for each node and refresh, so that a target that cannot be met makes no loop.
+    /// Once for each measurement of a disk, so that a target that cannot be met makes no loop.
     fn full_disks(&mut self) -> Wanted<'a> {
         let limit = self.evaluation.spec.clean.as_ref()?.when_disk_above_percent.filter(|_| !self.has_bad_schedule)?;
         let is_full = |state: &&NodeState<'_>| {

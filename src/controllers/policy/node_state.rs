@@ -20,7 +20,7 @@ pub struct PolicyEvaluator<'a> {
     pub children: Vec<OwnedJob<'a>>,
     inventories: &'a Store<InventorySummary>,
     /// In the order of `pull`.
-    wanted: Vec<Fingerprint>,
+    pub wanted: Vec<Fingerprint>,
     now: Timestamp,
 }
 
@@ -155,6 +155,11 @@ impl<'a> PolicyEvaluator<'a> {
             false if inventory.cannot_pin => PinState::Unsupported,
             false => PinState::Wrong,
         }
+    }
+
+    /// The latest job that pulls or looks and is for this node, whether or not it is done with it.
+    pub fn latest_pull_for(&self, node: &Node) -> Option<&OwnedJob<'a>> {
+        self.pullers().rev().find(|child| child.was_for(node))
     }
 
     fn last_pull_on(&self, node: &Node) -> Option<&OwnedJob<'a>> {

@@ -33,7 +33,8 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PolicyPlan {
     let (mut status, mut plan) = (old.clone(), Plan::default());
 
     let bad_schedule = ProgressUpdate::run(evaluation, &mut status, &mut plan);
-    let next_job = NextJob { evaluation, status: &status, has_bad_schedule: bad_schedule.is_some(), plan: &mut plan };
+    let next_job =
+        NextJob { evaluation, status: &mut status, has_bad_schedule: bad_schedule.is_some(), plan: &mut plan };
     let refusal = next_job.create();
     plan.effects.extend(tidy_jobs(&evaluator));
     Reporter { evaluation, status: &mut status, bad_schedule, refusal, plan: &mut plan }.report();

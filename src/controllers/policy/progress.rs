@@ -11,6 +11,11 @@ use crate::cluster::{Effect, Plan};
 const FIRST_BACKOFF: Duration = Duration::seconds(10);
 const LONGEST_BACKOFF: Duration = Duration::seconds(600);
 
+/// When the retry that follows so many others is due.
+pub fn retry_backoff(retries: u32, now: Timestamp) -> Timestamp {
+    whole_seconds(FIRST_BACKOFF.doubled(retries, LONGEST_BACKOFF).after(now))
+}
+
 /// One update of a policy's `status.progress` and of the times in its status.
 pub struct ProgressUpdate<'a> {
     evaluation: &'a Evaluation<'a>,
@@ -39,6 +44,10 @@ impl<'a> ProgressUpdate<'a> {
 
     /// Starts afresh if what the policy pulls has changed.
     fn follow_spec(&mut self) {
+        // An edit may let a clean remove what the last one had to leave.
+        if self.status.observed_generation != self.evaluation.view.policy.metadata.generation {
+            self.status.progress.relieved = NodeSet::default();
+        }
         let (progress, work) = (&mut self.status.progress, Purpose::Rollout.work(self.evaluation.spec));
         if progress.pulling != work {
             (progress.pulling, progress.tried, progress.retries, progress.retry_time) =
@@ -64,7 +73,12 @@ impl<'a> ProgressUpdate<'a> {
             status.last_clean_time = Some(whole_seconds(origin.time));
         } else if origin.everywhere || matches!(origin.purpose, Purpose::Rollout | Purpose::Refresh) {
             status.last_refresh_time = Some(whole_seconds(origin.time));
-            status.progress.relieved = NodeSet::default();
+        }
+        if matches!(origin.purpose, Purpose::Rollout | Purpose::Refresh | Purpose::Look) {
+            let unmeasured = self.evaluation.nodes.iter().map(|state| state.node).filter(|node| !child.was_for(node));
+            let uids = unmeasured.map(|node| node.uid.as_str());
+            status.progress.relieved = uids.filter(|uid| status.progress.relieved.contains(uid)).collect();
+            status.progress.awaits_look = origin.purpose == Purpose::Refresh && self.evaluation.spec.follows_tags();
         }
         if origin.purpose == Purpose::Retry && child.is_current {
             (status.progress.retries, status.progress.retry_time) = (status.progress.retries.saturating_add(1), None);
@@ -73,7 +87,7 @@ impl<'a> ProgressUpdate<'a> {
             self.advance_schedule(origin.time);
         }
         // Routine refreshes would drown the other Events.
-        if origin.purpose != Purpose::Refresh {
+        if !matches!(origin.purpose, Purpose::Refresh | Purpose::Look) {
             let message = format!("Created ImageJob {}", child.job.metadata.name);
             self.plan.effects.push(Effect::notice(&self.evaluation.target(), Reason::JobCreated, message));
         }
@@ -82,20 +96,31 @@ impl<'a> ProgressUpdate<'a> {
     /// Sets when the nodes that a job has left without their images are tried again.
     fn time_retry(&mut self) {
         let mut tried = NodeSet::default();
+        let successful_retry = self.successful_retry();
         for state in self.evaluation.nodes.iter().filter(|state| state.needs_job()) {
-            if state.is_covered || self.status.progress.tried.contains(&state.node.uid) {
+            // The nodes that a successful retry stood for count as new, and so get a job at once.
+            let was_left_out = successful_retry.is_some_and(|retry| !retry.was_for(state.node));
+            if state.is_covered || self.status.progress.tried.contains(&state.node.uid) && !was_left_out {
                 tried.insert(&state.node.uid);
             }
         }
-        let any_stuck = self.evaluation.nodes.iter().any(|state| state.is_stuck(&self.status.progress));
         let progress = &mut self.status.progress;
-        if tried.is_empty() {
+        progress.tried = tried;
+        if progress.tried.is_empty() {
             progress.retries = 0;
         }
-        let after_backoff =
-            whole_seconds(FIRST_BACKOFF.doubled(progress.retries, LONGEST_BACKOFF).after(self.evaluation.now));
+        let any_stuck = self.evaluation.nodes.iter().any(|state| state.is_stuck(progress));
+        let after_backoff = retry_backoff(progress.retries, self.evaluation.now);
         progress.retry_time = any_stuck.then(|| progress.retry_time.unwrap_or(after_backoff));
-        progress.tried = tried;
+    }
+
+    /// The retry that has given a node its images since the last reconcile, if any has.
+    fn successful_retry(&self) -> Option<&'a OwnedJob<'a>> {
+        let tried = &self.status.progress.tried;
+        let recovered =
+            self.evaluation.nodes.iter().filter(|state| !state.needs_job() && tried.contains(&state.node.uid));
+        let mut jobs = recovered.filter_map(|state| self.evaluation.evaluator.latest_pull_for(state.node));
+        jobs.find(|job| job.origin.purpose == Purpose::Retry)
     }
 
     /// Sets when the next scheduled clean is due.

@@ -54,7 +54,8 @@ impl Reporter<'_> {
         let verdicts = [
             Some(self.readiness()),
             stalled.or_else(|| self.stalled_pull()),
-            self.last_job(|purpose| !purpose.cleans()),
+            // A look that follows a refresh must not hide what the registry has answered.
+            self.last_job(|purpose| !purpose.cleans() && purpose != Purpose::Look),
             schedule,
             self.last_job(Purpose::cleans),
             taint,
@@ -115,11 +116,16 @@ impl Reporter<'_> {
                 .filter(|state| is(state))
                 .find_map(|state| Some((state, format!("{} lacks {}", state.node.name, state.missing_image?))))
         };
+        let has_known_failure = |state: &NodeState<'_>| {
+            self.has_failed(state) && self.evaluation.evaluator.failure_on(state.node).is_some()
+        };
         let (reason, cause) = if self.evaluation.spec.suspend {
             (Reason::Suspended, "The policy is suspended".to_owned())
         } else if let Some(refusal) = &self.refusal {
             (Reason::BackingOff, refusal.clone())
-        } else if let Some((state, lack)) = lacking(&|state| self.has_failed(state)) {
+        } else if let Some((state, lack)) =
+            lacking(&has_known_failure).or_else(|| lacking(&|state| self.has_failed(state)))
+        {
             let unexplained = || format!("{lack}: its job was deleted, or could not list its images");
             let cause = self.evaluation.evaluator.failure_on(state.node).map_or_else(unexplained, ToString::to_string);
             let retry = self.status.progress.retry_time.map_or("now".to_owned(), |time| format!("at {time}"));

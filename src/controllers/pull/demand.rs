@@ -6,19 +6,27 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use super::view::View;
-use crate::api::{HelperSpec, ImagePull, MAX_PULL_IMAGES, NodeSet, Reason, text};
+use crate::api::{HelperSpec, ImagePull, MAX_PULL_IMAGES, NodeSet, PullPolicy, Reason, text};
 use crate::image::Reference;
 use crate::nodes::Node;
 use crate::protocol::Fault;
-use crate::tenants::{Access, App, PodPlacement, PodSet};
+use crate::tenants::{Access, Admission, App, PodPlacement, PodSet};
 
 static PLAIN_POD: LazyLock<PodSet> = LazyLock::new(PodSet::default);
 
 /// The images, the nodes that are to have them, and the credentials to pull them with.
 pub struct Demand<'a> {
+    /// As a pod would have them after admission.
     pub images: Vec<Reference>,
+    /// As they were written, if that differs.
+    pub written_images: Vec<String>,
+    /// The workload's images that are left out, since it never pulls them.
+    pub never_pulled: BTreeSet<&'a str>,
+    pub asks_registry: bool,
     /// In name order.
     pub nodes: Vec<&'a Node>,
+    /// Whether any other node could run the pods once it is Ready and schedulable again.
+    pub has_nodes_away: bool,
     pub helper: HelperSpec,
     /// A hash of what has to be pulled anew when it changes.
     pub work: String,
@@ -34,14 +42,24 @@ impl<'a> Demand<'a> {
         }
         let (spec, app) = (&pull.spec, app_of(view, pull)?);
         let pod_set = app.map_or(&*PLAIN_POD, |app| &app.pod_set);
-        let images = images_of(pull, pod_set)?;
+        let reads = view.reads;
+        let written = written_images(pull, pod_set);
+        let naming = if spec.images.is_empty() { &reads.workload_pod } else { &reads.plain_pod };
+        let images = parse(admitted_images(pull, &written, naming.as_ref()))?;
+        let is_renamed = !parse(written.clone()).is_ok_and(|written| written == images);
+        let written_images =
+            written.iter().filter(|_| is_renamed).take(MAX_PULL_IMAGES).map(|it| text::clip(it, 600)).collect();
+        let preloaded = pod_set.members.iter().filter(|member| member.preloaded && spec.images.is_empty());
 
         let mut placement = PodPlacement::of(pod_set, view.runtime_classes);
+        if let Some(admission) = if app.is_some() { &reads.workload_pod } else { &reads.plain_pod } {
+            placement.add_admission(admission);
+        }
         placement.selector.extend(spec.node_selector.iter().map(|(key, value)| (key.as_str(), value.as_str())));
         placement.tolerations.extend(spec.tolerations.iter().cloned());
         let secrets = spec.image_pull_secrets.iter().map(|secret| &secret.name).chain(&pod_set.access.secrets);
         let account = spec.service_account_name.as_deref().filter(|name| !name.is_empty());
-        let access = Access {
+        let mut access = Access {
             account: account.unwrap_or(&pod_set.access.account).into(),
             secrets: secrets.cloned().collect::<BTreeSet<_>>().into_iter().collect(),
         };
@@ -49,12 +67,26 @@ impl<'a> Demand<'a> {
         let controller = queued.map(|(wanted, app)| wanted.kind.kind().reference(&app.metadata));
 
         let identity = json!([pull.metadata.generation, images, access.account, access.secrets]).to_string();
-        let (helper, work) = (placement.helper(&access, controller), text::digest(&[&identity], 16));
+        let work = text::digest(&[&identity], 16);
+        // Admission adds the service account's secrets only to a pod that has none.
+        if let Some(plain) = reads.plain_pod.as_ref().filter(|_| !spec.image_pull_secrets.is_empty()) {
+            let all: BTreeSet<_> = access.secrets.iter().chain(&plain.secrets).cloned().collect();
+            access.secrets = all.into_iter().collect();
+        }
         let mut nodes: Vec<_> = view.nodes.values().map(|node| &**node).filter(|node| placement.allows(node)).collect();
         if let Some(limit) = spec.node_limit {
             limit_nodes(&mut nodes, limit as usize, view, pull, work != pull.status.progress.work);
         }
-        Ok(Self { images, nodes, helper, work })
+        Ok(Self {
+            images,
+            written_images,
+            never_pulled: preloaded.map(|member| &*member.image).collect(),
+            asks_registry: spec.image_pull_policy == PullPolicy::Always,
+            has_nodes_away: nodes.is_empty() && view.nodes.values().any(|node| placement.could_allow(node)),
+            nodes,
+            helper: placement.helper(&access, controller),
+            work,
+        })
     }
 
     pub fn set_of(&self, is_wanted: impl Fn(&Node) -> bool) -> NodeSet {
@@ -71,9 +103,30 @@ fn app_of<'a>(view: &View<'a>, pull: &ImagePull) -> Result<Option<&'a App>, Faul
     }
 }
 
-fn images_of(pull: &ImagePull, pod_set: &PodSet) -> Result<Vec<Reference>, Fault> {
-    let of_workload = pod_set.images().filter(|_| pull.spec.images.is_empty()).map(str::parse::<Reference>);
-    let all: Result<BTreeSet<_>, _> = of_workload.chain(pull.spec.images.iter().cloned().map(Ok)).collect();
+fn written_images<'a>(pull: &'a ImagePull, pod_set: &'a PodSet) -> BTreeSet<&'a str> {
+    if pull.spec.images.is_empty() {
+        pod_set.images().collect()
+    } else {
+        pull.spec.images.iter().map(Reference::as_written).collect()
+    }
+}
+
+/// `admission` is `None` if the dry run was refused.
+fn admitted_images<'a>(
+    pull: &'a ImagePull,
+    written: &BTreeSet<&'a str>,
+    admission: Option<&'a Admission>,
+) -> BTreeSet<&'a str> {
+    let names = match admission {
+        Some(admission) => admission.images.as_ref(),
+        // What an earlier manager has learned of the same names still holds.
+        None => pull.status.progress.written_images.iter().eq(written).then_some(&pull.status.images),
+    };
+    names.map_or_else(|| written.clone(), |names| names.iter().map(String::as_str).collect())
+}
+
+fn parse(names: BTreeSet<&str>) -> Result<Vec<Reference>, Fault> {
+    let all: Result<BTreeSet<Reference>, _> = names.into_iter().map(str::parse::<Reference>).collect();
     let images = all.map_err(|error| Fault::new(Reason::MalformedImage, error.to_string()))?;
     if images.len() > MAX_PULL_IMAGES {
         let message = format!(

@@ -1,9 +1,12 @@
 //! Plans one reconcile of an ImagePull: reads its jobs, asks for the next one, and reports. Pure.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use jiff::Timestamp;
 
 use super::demand::Demand;
-use super::report::{self, NodeState, Verdict};
+use super::node_state::{Assessor, NodeState, State, has_digests};
+use super::report::{self, Earlier, Facts, Verdict};
 use super::view::View;
 use crate::api::{
     Duration, ImageJobSpec, ImagePull, ImagePullProgress, ImagePullStatus, Kind, MAX_ENTRIES, Problem, PullRow, Reason,
@@ -11,9 +14,10 @@ use crate::api::{
 };
 use crate::cluster::metrics::PullOutcome;
 use crate::cluster::{Effect, Plan};
-use crate::nodes::{InventorySummary, Node};
+use crate::nodes::Node;
+use crate::nodes::visits::{self, FailedNode};
 use crate::protocol::Fault;
-use crate::tenants::{JobRequest, NodeProgress, RequestedJob};
+use crate::tenants::{JobRequest, RequestedJob};
 
 /// On a job: the [`Demand::work`] that it was made for.
 const WORK_ANNOTATION: &str = "stowage.dev/work";
@@ -59,9 +63,10 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PullPlan {
     }
     let verdict = match &demand {
         Ok(demand) => {
-            let jobs = view.jobs.iter().filter(is_current).collect();
-            let was_ready = !is_new_work && old.conditions.is_true(report::READY);
-            Planner { view, pull, demand, jobs, status: &mut status, plan: &mut plan, now }.advance(was_ready)
+            let mut jobs: Vec<_> = view.jobs.iter().filter(is_current).collect();
+            jobs.sort_by_key(|it| it.job.metadata.creation_timestamp);
+            let earlier = if is_new_work { Earlier::Nothing } else { Earlier::of(&old.conditions) };
+            Planner { view, pull, demand, jobs: &jobs, status: &mut status, plan: &mut plan, now }.advance(earlier)
         }
         Err(fault) => Verdict::Stalled(fault.clone()),
     };
@@ -81,110 +86,151 @@ struct Planner<'a> {
     view: &'a View<'a>,
     pull: &'a ImagePull,
     demand: &'a Demand<'a>,
-    /// Those for the present work.
-    jobs: Vec<&'a RequestedJob<'a>>,
+    /// Those for the present work, oldest first.
+    jobs: &'a [&'a RequestedJob<'a>],
     status: &'a mut ImagePullStatus,
     plan: &'a mut Plan<ImagePullStatus>,
     now: Timestamp,
 }
 
 impl<'a> Planner<'a> {
-    fn advance(mut self, was_ready: bool) -> Verdict {
-        let ends = self.jobs.iter().filter_map(|it| it.job.status.as_ref()?.completion_time);
-        self.status.progress.last_job_end = ends.fold(self.status.progress.last_job_end, Timestamp::max);
-        let states: Vec<_> = self.demand.nodes.iter().map(|node| (*node, self.state_of(node))).collect();
-        self.record(&states);
-        let refusal = self.ask_for_job(&states);
-        match refusal {
-            Some(fault) if !was_ready => Verdict::Stalled(fault),
-            _ => report::judge(&self.pull.spec, self.status, &states, was_ready),
-        }
-    }
-
-    fn progress_on(&self, node: &Node) -> Option<NodeProgress<'a>> {
-        let of_jobs =
-            self.jobs.iter().filter_map(|it| Some((it.job.metadata.creation_timestamp, it.progress_on(node)?)));
-        of_jobs.max_by_key(|(created, _)| *created).map(|(_, progress)| progress)
-    }
-
-    fn state_of(&self, node: &Node) -> NodeState {
-        let progress = &self.status.progress;
-        match self.progress_on(node) {
-            Some(NodeProgress::Ready) => NodeState::Ready,
-            Some(NodeProgress::Failed(_)) => NodeState::Failed,
-            Some(_) if progress.failed.contains(&node.uid) => NodeState::Retrying,
-            Some(_) => NodeState::Pulling,
-            None if progress.ready.contains(&node.uid) && !self.has_lost_an_image(node) => NodeState::Ready,
-            None if progress.ready.contains(&node.uid) || progress.failed.contains(&node.uid) => NodeState::Failed,
-            None => NodeState::New,
-        }
-    }
-
-    fn has_lost_an_image(&self, node: &Node) -> bool {
-        // The stored time has whole seconds, and a job that is still running has not set it.
-        let since = Duration::seconds(1).after(self.status.progress.last_job_end);
-        InventorySummary::of(self.view.inventories, node).is_some_and(|inventory| {
-            inventory.observed > since && self.demand.images.iter().any(|image| !inventory.has(image.fingerprint()))
-        })
-    }
-
-    fn record(&mut self, states: &[(&Node, NodeState)]) {
-        let with = |wanted: &'static [NodeState]| {
-            states.iter().filter(|(_, state)| wanted.contains(state)).map(|(node, _)| *node)
-        };
-        let (ready, failed) = (with(&[NodeState::Ready]), with(&[NodeState::Failed, NodeState::Retrying]));
-        let mut failures: Vec<_> = failed.clone().flat_map(|node| self.failures_on(node)).take(MAX_FAILURES).collect();
+    fn advance(mut self, earlier: Earlier) -> Verdict {
+        self.note_jobs();
+        let status = self.status.clone();
+        let assessor =
+            Assessor { view: self.view, demand: self.demand, jobs: self.jobs, status: &status, now: self.now };
+        let mut states: Vec<_> =
+            self.demand.nodes.iter().map(|node| assessor.assess(node, &mut self.plan.requeue)).collect();
+        self.after_recovery(&mut states);
+        let mut failures: Vec<_> =
+            states.iter().filter(|it| it.is_in_trouble()).flat_map(|it| assessor.failures_on(it)).collect();
         // A mistyped image matters more than a full disk.
-        failures.sort_by_key(|problem| problem.reason.is_transient());
+        failures.sort_by_key(|problem| (problem.reason.is_transient(), problem.reason.is_lack_of_room()));
+        if assessor.awaits_registry() {
+            self.settle_unverified(&mut states, &failures);
+        }
+        self.warn_of_cold_nodes(&states, &failures);
+        self.record(&assessor, &states, &failures);
 
+        let refusal = self.ask_for_job(&states, &failures);
+        let waiting = self.jobs.iter().find_map(|job| job.waiting());
+        let facts = Facts {
+            spec: &self.pull.spec,
+            demand: self.demand,
+            status: self.status,
+            states: &states,
+            waiting,
+            earlier,
+        };
+        match (facts.judge(), refusal) {
+            (Verdict::Working(..) | Verdict::Stalled(_), Some(fault)) => Verdict::Stalled(fault),
+            (verdict, _) => verdict,
+        }
+    }
+
+    /// Takes in when the jobs ended, and what the registry told them.
+    fn note_jobs(&mut self) {
+        let status = &mut *self.status;
+        let ends = self.jobs.iter().filter_map(|it| it.job.status.as_ref()?.completion_time);
+        status.progress.last_job_end = ends.fold(status.progress.last_job_end, Timestamp::max);
+
+        let before = status.resolved.clone();
+        for job in self.jobs {
+            // A job begins with the digests that were known then, and those are no news.
+            for answer in job.resolved().iter().filter(|answer| !job.request.resolved.contains(answer)) {
+                answer.clone().replace_in(&mut status.resolved);
+            }
+            let warnings = job.job.status.iter().flat_map(|status| &status.warnings);
+            let outage = job.failures().iter().chain(warnings).find(|problem| problem.reason == Reason::PullFailed);
+            status.progress.outage = status.progress.outage.take().or(outage.cloned());
+        }
+        if status.resolved != before {
+            let ready = self.view.nodes.values().filter(|node| status.progress.ready.contains(&node.uid));
+            let (current, outdated): (Vec<_>, Vec<_>) =
+                ready.partition(|node| has_digests(self.view, self.demand, &status.resolved, node));
+            status.progress.ready = current.iter().map(|node| node.uid.as_str()).collect();
+            outdated.iter().for_each(|node| status.progress.outdated.insert(&node.uid));
+        }
+    }
+
+    /// Once a retry has succeeded on one node, the others that it stood for are tried at once.
+    fn after_recovery(&mut self, states: &mut [NodeState<'_>]) {
+        let progress = &mut self.status.progress;
+        if states.iter().any(|it| it.state == State::Ready && progress.failed.contains(&it.node.uid)) {
+            progress.retries = 0;
+            for waiting in states.iter_mut().filter(|it| it.state == State::Failed && !it.has_job) {
+                waiting.state = State::New;
+            }
+        }
+    }
+
+    /// Nodes that have all the names wait for the registry's answer to another node. If none is coming, one of them asks.
+    fn settle_unverified(&self, states: &mut [NodeState<'_>], failures: &[Problem]) {
+        let is_answer_coming =
+            self.jobs.iter().any(|it| !it.job.is_finished()) || states.iter().any(|it| it.state == State::New);
+        if is_answer_coming {
+            return;
+        }
+        let could_not_tell_digest = states.iter().any(|it| it.state == State::Ready);
+        let common_failures = failures.iter().filter(|problem| problem.reason.is_common_to_nodes());
+        let has_second_opinion = common_failures.map(|problem| &problem.node).collect::<BTreeSet<_>>().len() >= 2;
+        let mut unverified = states.iter_mut().filter(|it| it.state == State::Unverified);
+        if could_not_tell_digest {
+            unverified.for_each(|it| it.state = State::New);
+        } else if has_second_opinion {
+            unverified.for_each(|it| it.state = State::Failed);
+        } else if let Some(first) = unverified.next() {
+            first.state = State::New;
+        }
+    }
+
+    fn warn_of_cold_nodes(&mut self, states: &[NodeState<'_>], failures: &[Problem]) {
+        let is_news =
+            |it: &&NodeState<'_>| it.state == State::Cold && !self.status.progress.cold.contains(&it.node.uid);
+        let nodes: Vec<_> = states.iter().filter(is_news).map(|it| &it.node.name).collect();
+        let Some(first) = nodes.first() else { return };
+        let cause = failures.iter().find(|problem| problem.node == **first).map_or("", |problem| &problem.message);
+        let message = format!("Left cold, for lack of room: {}. {cause}", text::some_of(&nodes));
+        let target = Kind::IMAGE_PULL.target(&self.pull.metadata);
+        self.plan.effects.push(Effect::warning(&target, Reason::NodeLeftCold, message));
+    }
+
+    fn record(&mut self, assessor: &Assessor<'_>, states: &[NodeState<'_>], failures: &[Problem]) {
+        let with = |wanted| states.iter().filter(move |it| it.state == wanted).map(|it| it.node.uid.as_str());
         let running = self.jobs.iter().filter_map(|it| it.job.status.as_ref());
         let status = &mut *self.status;
         status.pulling = running.flat_map(|it| &it.pulling).take(PullRow::MAX).cloned().collect();
         status.pulling_summary = PullRow::column(&status.pulling);
         status.images = self.demand.images.iter().map(ToString::to_string).collect();
-        (status.desired, status.ready, status.failures) = (states.len() as u64, ready.clone().count() as u64, failures);
+        status.desired = states.len() as u64;
+        status.ready = with(State::Ready).count() as u64;
+        status.failures = failures.iter().take(MAX_FAILURES).cloned().collect();
 
         // A node that is cordoned for a while keeps its images, so it stays in the set.
         let is_away = |node: &&Node| self.demand.nodes.binary_search_by_key(&&node.name, |it| &it.name).is_err();
         let away = self.view.nodes.values().map(|node| &**node).filter(is_away);
-        let away: Vec<_> = away.filter(|node| status.progress.ready.contains(&node.uid)).collect();
-        status.progress.ready = ready.chain(away).map(|node| node.uid.as_str()).collect();
-        status.progress.failed = failed.map(|node| node.uid.as_str()).collect();
-        status.progress.chosen = self.demand.set_of(|_| self.pull.spec.node_limit.is_some());
-    }
-
-    /// From the node's latest job, or else as they were recorded.
-    fn failures_on(&self, node: &Node) -> Vec<Problem> {
-        let is_own = |problem: &&Problem| problem.node == node.name;
-        match self.progress_on(node) {
-            Some(NodeProgress::Failed(cause)) => {
-                let listed = self.jobs.iter().filter_map(|it| it.job.status.as_ref()).flat_map(|it| &it.failures);
-                let own: Vec<_> = listed.filter(is_own).cloned().collect();
-                let shared = || cause.map(|cause| Problem { node: node.name.clone(), ..cause.clone() });
-                if own.is_empty() { shared().into_iter().collect() } else { own }
-            }
-            None if self.status.progress.ready.contains(&node.uid) => vec![Problem {
-                node: node.name.clone(),
-                image: String::new(),
-                reason: Reason::ImagesEvicted,
-                message: "the node has lost an image, to the kubelet or to a clean of its full disk".to_owned(),
-            }],
-            _ => self.status.failures.iter().filter(is_own).cloned().collect(),
-        }
+        let progress = &mut status.progress;
+        let away = away.filter(|node| progress.ready.contains(&node.uid));
+        let away: Vec<_> = away.filter(|node| !assessor.has_lost_an_image(node, &mut self.plan.requeue)).collect();
+        progress.ready = with(State::Ready).chain(away.iter().map(|node| node.uid.as_str())).collect();
+        progress.failed = with(State::Failed).collect();
+        progress.cold = with(State::Cold).collect();
+        progress.outdated = with(State::Outdated).collect();
+        progress.chosen = self.demand.set_of(|_| self.pull.spec.node_limit.is_some());
+        progress.written_images.clone_from(&self.demand.written_images);
+        progress.outage.take_if(|_| !assessor.awaits_registry());
     }
 
     /// Asks for one job at most, whose creation triggers the next reconcile. Returns why it was refused, if it was.
-    fn ask_for_job(&mut self, states: &[(&Node, NodeState)]) -> Option<Fault> {
-        let with =
-            |wanted| states.iter().filter(|(_, state)| *state == wanted).map(|(node, _)| *node).collect::<Vec<_>>();
-        let (new, failed) = (with(NodeState::New), with(NodeState::Failed));
+    fn ask_for_job(&mut self, states: &[NodeState<'a>], failures: &[Problem]) -> Option<Fault> {
+        let new = states.iter().filter(|it| it.state == State::New && !it.has_job);
+        let new: Vec<_> = new.map(|it| it.node).collect();
+        let to_retry = self.nodes_to_retry(states, failures);
         let is_retry = new.is_empty();
-        // Their job has to be gone first, or it would speak for them again.
-        let is_retry_due =
-            self.is_retry_due(!failed.is_empty()) && failed.iter().all(|it| self.progress_on(it).is_none());
-        let nodes = if is_retry && is_retry_due { failed } else { new };
+        let nodes = if is_retry { to_retry } else { new };
         let needs_job = !nodes.is_empty() && !self.demand.images.is_empty();
-        let (meta, progress) = (&self.pull.metadata, &mut self.status.progress);
+        let meta = &self.pull.metadata;
+        let progress = &mut self.status.progress;
         progress.is_queued = needs_job && !self.view.may_start_job;
         if !needs_job || progress.is_queued {
             return None;
@@ -198,11 +244,13 @@ impl<'a> Planner<'a> {
             return refusal;
         }
         if is_retry {
-            (progress.retries, progress.retry_time) = (progress.retries.saturating_add(1), None);
+            progress.retries = progress.retries.saturating_add(1);
+            progress.retry_time = None;
         }
+        let resolved = self.status.resolved.clone();
         let job = JobRequest {
             name,
-            request: Request::new(Kind::IMAGE_PULL, meta, self.demand.helper.clone()),
+            request: Request { resolved, ..Request::new(Kind::IMAGE_PULL, meta, self.demand.helper.clone()) },
             images: self.demand.images.clone(),
             nodes: &nodes,
             pull_policy: self.pull.spec.image_pull_policy,
@@ -215,17 +263,37 @@ impl<'a> Planner<'a> {
         refusal
     }
 
-    fn is_retry_due(&mut self, has_failed_nodes: bool) -> bool {
+    /// The nodes of a retry, if one is due.
+    fn nodes_to_retry(&mut self, states: &[NodeState<'a>], failures: &[Problem]) -> Vec<&'a Node> {
+        let troubled = || states.iter().filter(|it| it.is_in_trouble());
         let progress = &mut self.status.progress;
-        if !has_failed_nodes {
+        if troubled().next().is_none() {
             progress.retry_time = None;
-            return false;
+            return Vec::new();
         }
         if progress.retry_time.is_none() && self.now > QUIET.after(progress.last_job_end) && self.jobs.is_empty() {
             progress.retries = 0;
         }
-        let backoff = FIRST_BACKOFF.doubled(progress.retries, LONGEST_BACKOFF);
-        let time = *progress.retry_time.get_or_insert(whole_seconds(backoff.after(self.now)));
-        self.plan.requeue.reached_or_requeue(time, self.now)
+        let after_backoff = whole_seconds(FIRST_BACKOFF.doubled(progress.retries, LONGEST_BACKOFF).after(self.now));
+        let due = *progress.retry_time.get_or_insert(after_backoff);
+        // Their job has to be gone first, or it would speak for them again.
+        if !self.plan.requeue.reached_or_requeue(due, self.now) || troubled().any(|it| it.has_job) {
+            return Vec::new();
+        }
+        let causes: BTreeMap<_, _> = failures.iter().rev().map(|problem| (&problem.node, problem.reason)).collect();
+        let failed = |it: &NodeState<'a>| {
+            let cause = match it.state {
+                State::Cold => Some(Reason::DiskFull),
+                State::Outdated => Some(Reason::ImagesEvicted),
+                _ => causes.get(&it.node.name).copied(),
+            };
+            FailedNode { node: it.node, cause }
+        };
+        let failed: Vec<_> = troubled().map(failed).collect();
+        let nodes = visits::to_retry(&failed, &self.view.reads.idle_nodes, progress.retries);
+        if nodes.is_empty() {
+            progress.retry_time = Some(after_backoff);
+        }
+        nodes
     }
 }

@@ -2,29 +2,21 @@
 
 use jiff::Timestamp;
 
-use crate::api::{ImagePull, ImagePullSpec, ImagePullStatus, Kind, Reason, whole_seconds};
+use super::demand::Demand;
+use super::node_state::{NodeState, State};
+use crate::api::{Conditions, ImagePull, ImagePullSpec, ImagePullStatus, Kind, Reason, text, whole_seconds};
 use crate::cluster::Effect;
 use crate::cluster::metrics::PullOutcome;
-use crate::nodes::Node;
 use crate::protocol::Fault;
+use crate::tenants::Waiting;
 
 pub const READY: &str = "Ready";
 /// Present only while someone has to act. Flux, Helm and other readers of kstatus take it for a failure.
 const STALLED: &str = "Stalled";
 pub const CONDITIONS: [&str; 2] = [READY, STALLED];
 
-/// Where one node stands with an ImagePull.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum NodeState {
-    /// It has had no job for the present images.
-    New,
-    Pulling,
-    Ready,
-    /// Its last try failed, or it has lost an image.
-    Failed,
-    /// It counts as failed until this try has succeeded, so that the conditions do not flap.
-    Retrying,
-}
+/// A node that is still outdated after this many retries counts as failed.
+const RETRIES_FOR_OUTDATED_NODES: u32 = 3;
 
 /// What the conditions are to say.
 pub enum Verdict {
@@ -33,38 +25,125 @@ pub enum Verdict {
     Stalled(Fault),
 }
 
-/// Only the nodes that the generation began with decide. Once it is `Ready`, it stays so.
-pub fn judge(
-    spec: &ImagePullSpec,
-    status: &ImagePullStatus,
-    states: &[(&Node, NodeState)],
-    was_ready: bool,
-) -> Verdict {
-    if status.images.is_empty() {
-        return Verdict::Ready(Reason::NothingToPull, "The workload has no image to pull".to_owned());
-    }
-    if states.is_empty() {
-        return Verdict::Ready(Reason::NoNodes, "No Ready, schedulable node matches".to_owned());
-    }
-    let members: Vec<_> = states.iter().filter(|(node, _)| status.progress.members.contains(&node.uid)).collect();
-    let count = |wanted: &[NodeState]| members.iter().filter(|(_, state)| wanted.contains(state)).count();
-    let (failed, trying) =
-        (count(&[NodeState::Failed, NodeState::Retrying]), count(&[NodeState::New, NodeState::Pulling]));
-    let is_in_reach = (members.len() - failed) * 100 >= spec.success_percent as usize * members.len();
-    // With a low `successPercent` too, a release must not go ahead on an image that no node can pull.
-    let has_none = failed > 0 && failed == members.len() && status.failures.iter().any(|it| it.reason.is_bad_image());
+/// What the conditions have said of the present work, as far as that still counts.
+pub enum Earlier {
+    /// Enough nodes had the images.
+    Ready,
+    /// An image was missing or denied. That holds until a node has it, whatever becomes of the nodes that found it out.
+    BadImage(Fault),
+    Nothing,
+}
 
-    let counts = format!("{} of {} nodes have the images", status.ready, status.desired);
-    let cause = status.failures.first();
-    let with_cause = cause.map_or(counts.clone(), |cause| format!("{counts}. {cause}"));
-    if was_ready || is_in_reach && !has_none && trying == 0 {
-        Verdict::Ready(Reason::NodesReady, with_cause)
-    } else if !is_in_reach || has_none {
-        Verdict::Stalled(Fault { reason: cause.map_or(Reason::NodesFailed, |cause| cause.reason), message: with_cause })
-    } else if status.progress.is_queued {
-        Verdict::Working(Reason::Waiting, format!("{counts}. Waiting for other ImagePulls of this namespace"))
-    } else {
-        Verdict::Working(Reason::Pulling, with_cause)
+impl Earlier {
+    pub fn of(conditions: &Conditions) -> Self {
+        let stalled = conditions.get(STALLED).filter(|_| conditions.is_true(STALLED));
+        let bad_image = stalled.and_then(|stalled| {
+            let reason = [Reason::ImageNotFound, Reason::PullDenied].into_iter().find(|it| stalled.because(*it))?;
+            Some(Fault { reason, message: stalled.message.clone() })
+        });
+        match bad_image {
+            Some(fault) => Self::BadImage(fault),
+            None if conditions.get(READY).is_some_and(|ready| ready.because(Reason::NodesReady)) => Self::Ready,
+            None => Self::Nothing,
+        }
+    }
+}
+
+/// All that the verdict rests on.
+pub struct Facts<'a> {
+    pub spec: &'a ImagePullSpec,
+    pub demand: &'a Demand<'a>,
+    pub status: &'a ImagePullStatus,
+    pub states: &'a [NodeState<'a>],
+    pub waiting: Option<Waiting<'a>>,
+    pub earlier: Earlier,
+}
+
+impl Facts<'_> {
+    /// `Ready` needs a node that has the images. It then stays for as long as there is one.
+    pub fn judge(&self) -> Verdict {
+        if self.status.images.is_empty() {
+            return Verdict::Ready(Reason::NothingToPull, self.with_left_out("The workload has no image to pull"));
+        }
+        let has_holder = !self.status.progress.ready.is_empty();
+        let message = self.message();
+        let deciders = self.deciders();
+        let failed = deciders.iter().filter(|it| self.has_failed(it)).count();
+        let is_in_reach = (deciders.len() - failed) * 100 >= self.spec.success_percent as usize * deciders.len();
+        let is_trying = |it: &NodeState<'_>| it.state != State::Ready && !self.has_failed(it);
+        let stalled = || {
+            let reason = self.status.failures.first().map_or(Reason::NodesFailed, |cause| cause.reason);
+            Verdict::Stalled(Fault { reason, message: message.clone() })
+        };
+        match &self.earlier {
+            Earlier::Ready if has_holder => Verdict::Ready(Reason::NodesReady, message),
+            _ if has_holder && is_in_reach && !deciders.iter().any(|it| is_trying(it)) => {
+                Verdict::Ready(Reason::NodesReady, message)
+            }
+            _ if !is_in_reach => stalled(),
+            _ if has_holder => self.working(message),
+            _ if !self.states.is_empty() && !self.states.iter().any(is_trying) => stalled(),
+            Earlier::BadImage(fault) => Verdict::Stalled(fault.clone()),
+            _ if !self.states.is_empty() => self.working(message),
+            _ if self.demand.has_nodes_away => {
+                let message = "Every node that matches is cordoned, not Ready or short of a resource";
+                Verdict::Working(Reason::WaitingForNodes, message.to_owned())
+            }
+            _ => Verdict::Ready(Reason::NoNodes, "No node matches".to_owned()),
+        }
+    }
+
+    /// The nodes that the generation began with, or if none of those is left, all that there are now.
+    fn deciders(&self) -> Vec<&NodeState<'_>> {
+        let counts = |it: &&NodeState<'_>| it.state != State::Cold || self.spec.success_percent == 100;
+        let is_member = |it: &&NodeState<'_>| self.status.progress.members.contains(&it.node.uid);
+        let members: Vec<_> = self.states.iter().filter(counts).filter(is_member).collect();
+        if members.is_empty() { self.states.iter().filter(counts).collect() } else { members }
+    }
+
+    fn has_failed(&self, node: &NodeState<'_>) -> bool {
+        match node.state {
+            State::Failed | State::Cold => true,
+            State::Outdated => self.status.progress.retries >= RETRIES_FOR_OUTDATED_NODES,
+            State::New | State::Unverified | State::Ready => false,
+        }
+    }
+
+    fn working(&self, message: String) -> Verdict {
+        match &self.waiting {
+            _ if self.status.progress.is_queued => {
+                Verdict::Working(Reason::Waiting, format!("{message}. Waiting for other ImagePulls of this namespace"))
+            }
+            Some(Waiting { cause, is_whole_job }) => {
+                let reason = if *is_whole_job { Reason::Waiting } else { Reason::Pulling };
+                Verdict::Working(reason, format!("{message}. Waiting: {cause}"))
+            }
+            None => Verdict::Working(Reason::Pulling, message),
+        }
+    }
+
+    fn message(&self) -> String {
+        let ImagePullStatus { ready, desired, failures, progress, .. } = self.status;
+        let mut message = format!("{ready} of {desired} nodes have the images");
+        let cold: Vec<_> = self.states.iter().filter(|it| it.state == State::Cold).map(|it| &it.node.name).collect();
+        if !cold.is_empty() {
+            message += &format!(". Left cold, for lack of room: {}", text::some_of(cold));
+        }
+        match (failures.first(), &progress.outage) {
+            (Some(cause), _) => message += &format!(". {cause}"),
+            (None, Some(outage)) => {
+                message += &format!(". A tag may have moved, since the registry gave no answer. {outage}")
+            }
+            (None, None) => {}
+        }
+        self.with_left_out(&message)
+    }
+
+    fn with_left_out(&self, message: &str) -> String {
+        if self.demand.never_pulled.is_empty() {
+            return message.to_owned();
+        }
+        format!("{message}. Left out, for its imagePullPolicy: Never: {}", text::some_of(&self.demand.never_pulled))
     }
 }
 

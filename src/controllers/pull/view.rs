@@ -6,12 +6,13 @@ use crate::api::{ImageJob, ImagePull, RequesterKind, Store, in_namespace};
 use crate::cluster::{Refusals, Versions};
 use crate::context::{Change, ClusterState};
 use crate::image::Fingerprint;
+use crate::nodes::visits::IdleNodes;
 use crate::nodes::{InventorySummary, Node};
 use crate::settings::Settings;
-use crate::tenants::{App, RequestedJob, RuntimeClass};
+use crate::tenants::{Admission, App, RequestedJob, RuntimeClass, jobs_per_namespace};
 
-/// How many jobs the ImagePulls of one namespace may have running. The others wait in line.
-pub const JOBS_PER_NAMESPACE: usize = 4;
+/// The others wait in line.
+pub const JOBS_PER_NAMESPACE: usize = jobs_per_namespace(RequesterKind::ImagePull);
 
 /// The keys of the ImagePulls to reconcile after a change. Some may be gone, and have left a job.
 pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
@@ -22,12 +23,18 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
     let next_in_line = |namespace: &str| {
         line(pulls, namespace).into_iter().take(JOBS_PER_NAMESPACE).map(|pull| pull.metadata.key()).collect::<Vec<_>>()
     };
+    let pulls_of = |gone: BTreeSet<&Fingerprint>| {
+        let has_lost = |pull: &ImagePull| pull.status.images.iter().any(|it| gone.contains(&Fingerprint::of(it)));
+        pulls.iter().filter(|(_, pull)| !gone.is_empty() && has_lost(pull)).map(|(key, _)| key.clone()).collect()
+    };
     match change {
         Change::Startup | Change::RuntimeClass => all(),
         Change::ImagePull(pull) if pull.is_health_change() => all(),
         Change::Job(job) if job.is_health_change() => all(),
         Change::Inventory(inventory) if inventory.is_health_change() => all(),
-        Change::Node(Versions { old: Some(old), new: Some(new) }) if !old.is_scheduled_unlike(new) => Vec::new(),
+        Change::Node(Versions { old: Some(old), new: Some(new) }) if !old.is_scheduled_unlike(new) => {
+            pulls_of(old.images.iter().filter(|image| !new.images.contains(image)).collect())
+        }
         Change::Node(_) => all(),
         Change::ImagePull(pull) => {
             let has_left_line = pull.old.is_some_and(is_in_line) && !pull.new.is_some_and(is_in_line);
@@ -48,9 +55,7 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
             in_namespace(pulls, namespace).filter(is_for_it).map(|pull| pull.metadata.key()).collect()
         }
         Change::Inventory(Versions { old: Some(old), new: Some(new) }) => {
-            let gone: BTreeSet<_> = old.images.iter().filter(|image| !new.has(**image)).collect();
-            let has_lost = |pull: &ImagePull| pull.status.images.iter().any(|it| gone.contains(&Fingerprint::of(it)));
-            pulls.iter().filter(|(_, pull)| !gone.is_empty() && has_lost(pull)).map(|(key, _)| key.clone()).collect()
+            pulls_of(old.images.iter().filter(|image| !new.has(**image)).collect())
         }
         _ => Vec::new(),
     }
@@ -69,20 +74,26 @@ fn line<'a>(pulls: &'a Store<ImagePull>, namespace: &str) -> Vec<&'a ImagePull> 
     line
 }
 
-/// What has been read of the workload that an ImagePull is for.
+/// What has been read for an ImagePull besides the caches.
 #[derive(Debug, Default)]
-pub struct AppReads {
-    /// `None` if it does not exist. An error says why it cannot be decoded.
+pub struct Reads {
+    /// The workload that it is for, or `None` if that does not exist. An error says why it cannot be decoded.
     pub app: Option<Result<App, String>>,
     /// With a `nodeLimit`: the nodes on which its pods run.
     pub running_on: BTreeSet<String>,
+    /// What admission makes of the workload's pods. `None` if the dry run was refused.
+    pub workload_pod: Option<Admission>,
+    /// The same for a pod of the ImagePull's own images.
+    pub plain_pod: Option<Admission>,
+    /// It is filled in only when a retry is due.
+    pub idle_nodes: IdleNodes,
 }
 
 /// All that an ImagePull's planner reads.
 pub struct View<'a> {
     /// `None` if it is gone.
     pub pull: Option<&'a ImagePull>,
-    pub reads: &'a AppReads,
+    pub reads: &'a Reads,
     /// The jobs that name it, or an earlier ImagePull of its name.
     pub jobs: Vec<RequestedJob<'a>>,
     /// Whether its namespace has room for another job of its.
@@ -96,7 +107,7 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     /// Returns `None` while a cache is stale, which could show an ImagePull as gone. The cache's recovery is a trigger.
-    pub fn new(state: &'a ClusterState, key: &str, reads: &'a AppReads, refusals: &'a Refusals) -> Option<Self> {
+    pub fn new(state: &'a ClusterState, key: &str, reads: &'a Reads, refusals: &'a Refusals) -> Option<Self> {
         let ClusterState { jobs, nodes, inventories, settings, tenants, .. } = state;
         let (pulls, runtime_classes) = (&tenants.pulls, &tenants.runtime_classes);
         let awaits_classes = settings.serves_image_pulls && runtime_classes.is_listing;

@@ -6,10 +6,13 @@ use jiff::Timestamp;
 use kube::api::ObjectMeta;
 
 use super::view::View;
-use crate::api::{ImageJob, ImageJobResource, ImageJobSpec, MAX_ENTRIES, NodeChoice, text};
+use crate::api::{Duration, ImageJob, ImageJobResource, ImageJobSpec, MAX_ENTRIES, NodeChoice, in_namespace, text};
 use crate::cluster::{Effect, Plan};
 use crate::nodes::{InventorySummary, Node};
+use crate::pods::Pod;
 
+/// Pods are no trigger here, since nearly all of their changes do not matter.
+const WORKER_POLL: Duration = Duration::seconds(2);
 /// A job has no owner, since its policy may be gone. A node on which it failed is tried again once it has expired.
 const JOB_TTL_SECONDS: u32 = 120;
 
@@ -25,10 +28,17 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
     let in_hand: BTreeSet<_> =
         unsettled.filter_map(|job| job.spec.as_ref()).flat_map(|it| &it.nodes.node_names).collect();
     let is_open = |node: &&Node| node.skip_reason().is_none() && !is_wanted(node) && !in_hand.contains(&node.name);
+    let still_pinning = nodes_with_pinning_workers(view);
     let pinned = |node: &'_ Node| {
-        let inventory = InventorySummary::of(view.inventories, node)?;
-        let is_pinned = inventory.pins.iter().any(|pin| *pin.policy == *view.policy_name);
-        is_pinned.then(|| (node.name.clone(), inventory.observed.to_string()))
+        let inventory = InventorySummary::even_if_empty(view.inventories, node)?;
+        if !inventory.has_pins_of(view.policy_name) {
+            return None;
+        }
+        if still_pinning.contains(node.name.as_str()) {
+            plan.requeue.by(WORKER_POLL.after(now));
+            return None;
+        }
+        Some((node.name.clone(), inventory.observed.to_string()))
     };
     let (node_names, looks): (Vec<_>, Vec<_>) =
         view.nodes.values().map(|node| &**node).filter(is_open).filter_map(pinned).take(MAX_ENTRIES).unzip();
@@ -50,6 +60,16 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> Plan<()> {
     plan
 }
 
+/// A worker whose job has gone may have been the policy's, and could set its pins after they were taken away.
+fn nodes_with_pinning_workers<'a>(view: &View<'a>) -> BTreeSet<&'a str> {
+    let may_pin = |pod: &&Pod| {
+        let Some(owner) = pod.job().filter(|_| !pod.has_ended()) else { return false };
+        let job = view.jobs.get(owner.name).filter(|job| job.metadata.uid == owner.uid);
+        job.is_none_or(|job| job.spec.as_ref().is_some_and(|it| it.pinned_by.as_deref() == Some(view.policy_name)))
+    };
+    in_namespace(view.pods, &view.settings.namespace).filter(may_pin).map(|pod| pod.node.as_str()).collect()
+}
+
 fn unpins(job: &ImageJob, policy: &str) -> bool {
     job.spec.as_ref().is_some_and(|spec| spec.pinned_by.as_deref() == Some(policy) && spec.pulling.pull.is_empty())
 }
@@ -65,20 +85,42 @@ mod tests {
     use super::*;
     use crate::api::NodeImagePolicy;
     use crate::cluster::{Child, Refusals};
+    use crate::settings::Settings;
     use crate::testing::{at, from_json, node, nodes, store};
 
     /// The nodes of the job that is created, where the policy `warm` has pins on the nodes `gpu` and `cpu`.
     fn unpinned(policy: Option<Value>, jobs: Vec<Value>) -> Vec<String> {
+        let status =
+            |policy: &str| json!({"observedTime": at(1), "images": [{"names": ["a.io/app:1"], "pinnedBy": [policy]}]});
+        unpinned_among(status, policy, jobs, Vec::new())
+    }
+
+    fn unpinned_among(
+        status: fn(&str) -> Value,
+        policy: Option<Value>,
+        jobs: Vec<Value>,
+        pods: Vec<Value>,
+    ) -> Vec<String> {
         let nodes = nodes(["gpu", "cpu", "bare"].map(|name| node(name, &[("pool", name)])));
         let inventory = |(name, policy): (&str, &str)| {
             let owners = json!([{"uid": nodes[name].uid, "controller": true}]);
-            let status = json!({"observedTime": at(1), "images": [{"names": ["a.io/app:1"], "pinnedBy": [policy]}]});
-            json!({"metadata": {"name": name, "ownerReferences": owners}, "status": status})
+            json!({"metadata": {"name": name, "ownerReferences": owners}, "status": status(policy)})
         };
         let inventories = store([("gpu", "warm"), ("cpu", "warm"), ("bare", "other")].map(inventory));
         let policy: Option<NodeImagePolicy> = policy.map(|spec| from_json(json!({"metadata": {}, "spec": spec})));
         let (policy, jobs, refusals) = (policy.as_ref(), &store(jobs), &Refusals::default());
-        let view = View { policy_name: "warm", policy, jobs, nodes: &nodes, inventories: &inventories, refusals };
+        let settings = &Settings { namespace: "own".to_owned(), ..Settings::default() };
+        let pods = &store(pods);
+        let view = View {
+            policy_name: "warm",
+            policy,
+            jobs,
+            nodes: &nodes,
+            inventories: &inventories,
+            pods,
+            refusals,
+            settings,
+        };
         match plan(&view, at(2)).effects.pop() {
             Some(Effect::Create(Child::Job(job))) => job.spec.nodes.node_names,
             _ => Vec::new(),
@@ -96,6 +138,15 @@ mod tests {
         ] {
             assert_eq!(unpinned(policy.clone(), Vec::new()), expected, "{policy:?}");
         }
+    }
+
+    #[test]
+    fn pins_that_no_worker_has_reported_go_once_that_worker_has_ended() {
+        let pending = |policy: &str| json!({"pendingPins": [policy]});
+        let owners = json!([{"kind": "ImageJob", "name": "gone", "uid": "gone"}]);
+        let worker = json!({"metadata": {"name": "it", "namespace": "own", "ownerReferences": owners}, "spec": {"nodeName": "cpu"}});
+        assert_eq!(unpinned_among(pending, None, Vec::new(), vec![worker]), ["gpu"]);
+        assert_eq!(unpinned_among(pending, None, Vec::new(), Vec::new()), ["cpu", "gpu"]);
     }
 
     #[test]

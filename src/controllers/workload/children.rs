@@ -25,6 +25,8 @@ pub enum PullProgress {
     Unstarted,
     /// The node has the images, but a removal that runs there may not know to spare them.
     UnderRemoval,
+    /// The node has the images, and its kubelet has yet to show that the workload's pods may use them.
+    CheckingAccess,
     /// With the last error, if it is being tried again.
     Pulling(Option<Fault>),
     /// The registry says that an image is missing or denied. It is certain once other nodes have said so too.
@@ -55,6 +57,8 @@ pub struct Children<'a> {
     pub wanted_jobs: BTreeSet<String>,
     /// The same for its placeholders.
     pub wanted_pods: BTreeSet<String>,
+    /// Whether any of those jobs brings images to a node, as opposed to checking access to them.
+    pub has_pull: bool,
     pub creations: Vec<Effect>,
     pub pulled: Vec<PulledImage>,
     pub requeue: Requeue,
@@ -69,6 +73,7 @@ impl<'a> Children<'a> {
             jobs: RequestedJob::all(view.jobs, RequesterKind::Workload, &workload.metadata.namespace),
             wanted_jobs: BTreeSet::new(),
             wanted_pods: BTreeSet::new(),
+            has_pull: false,
             creations: Vec::new(),
             pulled: Vec::new(),
             requeue: Requeue::default(),
@@ -88,7 +93,7 @@ impl<'a> Children<'a> {
         spare.filter_map(|job| delete_job(job, &mut self.requeue, self.now)).collect()
     }
 
-    /// Deletions of its pods that are not wanted. Those include the helpers that an earlier release made itself.
+    /// Deletions of its placeholders that are not wanted.
     pub fn delete_unwanted_pods(&self) -> Vec<Effect> {
         let spare = self.view.pods_of(self.workload).filter(|pod| !self.wanted_pods.contains(&pod.metadata.name));
         spare.filter_map(force_delete).collect()

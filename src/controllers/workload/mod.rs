@@ -39,12 +39,13 @@ use self::view::View;
 use crate::api::{Duration, Kind};
 use crate::cluster::{Error, ObjectKey, Requeue, Triggers};
 use crate::context::Context;
-use crate::kueue::Version;
+use crate::kueue::{Version, Workload};
 
 pub const NAME: &str = "workload";
 const CONCURRENCY: u16 = 16;
 /// The Controller uses it only to name its keys. Requests go to the version that is served.
 const KIND: Kind = Version::Beta2.workload();
+const DRY_RUNS_AT_ONCE: usize = 16;
 const WARMING_RETRY: Duration = Duration::seconds(5);
 
 struct WorkloadContext {
@@ -83,10 +84,22 @@ fn error_policy(workload: Arc<ObjectKey>, error: &Error, context: Arc<WorkloadCo
 }
 
 async fn observe_plan_apply(key: &str, context: &WorkloadContext) -> Result<Requeue, Error> {
-    let api = &context.shared.api;
-    let plans = {
-        let (state, memory, refusals) = (context.shared.state(), context.memory.lock(), api.refusals.read());
-        plan::plan_key(&View::new(&state, &memory.recent, &refusals), key, Timestamp::now())
+    let began = Timestamp::now();
+    let plans = loop {
+        let (plans, unknown) = {
+            let state = context.shared.state();
+            let memory = context.memory.lock();
+            let refusals = context.shared.api.refusals.read();
+            let view = View::new(&state, &memory.recent, &refusals);
+            let plans = plan::plan_key(&view, key, Timestamp::now());
+            // The time is that of the start, so that a slow refusal is not repeated within this reconcile.
+            let unknown = plan::awaiting_dry_runs(&view, key, &plans, began);
+            (plans, unknown)
+        };
+        let Some(kueue) = context.shared.kueue.as_ref().filter(|_| !unknown.is_empty()) else { break plans };
+        let dry_runs = futures::stream::iter(unknown);
+        let dry_run = |workload: Arc<Workload>| async move { kueue.dry_run(&context.shared.api, &workload).await };
+        dry_runs.for_each_concurrent(DRY_RUNS_AT_ONCE, dry_run).await;
     };
     let mut requeue = Requeue::default().with_pause(Duration::milliseconds(if key == WARMING { 250 } else { 20 }));
     for outcome in futures::future::join_all(plans.into_iter().map(|plan| apply(plan, context))).await {
@@ -108,7 +121,8 @@ async fn apply(
     context: &WorkloadContext,
 ) -> Result<Requeue, Error> {
     context.memory.lock().recent.note_pulls(&target.namespace, pulled, Timestamp::now());
-    let requeue = context.shared.api.apply_plan(&target, plan).await?;
+    let shared = &context.shared;
+    let requeue = shared.team_jobs.apply_plan(&shared.api, &shared.jobs, &target, plan).await?;
     if let Some(answer) = answer {
         context.shared.metrics.verdict(answer.state, answer.reason, answer.seconds);
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::advice;
 use super::check_progress::CheckProgress;
 use super::children::Children;
-use super::pulls::{Terms, bytes_in_words};
+use super::pulls::{Terms, progress_in_words};
 use super::report::{FinalAnswer, WorkloadPlan, WorkloadStatus, events};
 use super::targets::{CannotPull, PodSetScope, Reach, Targets};
 use super::verdict::{CheckFinding, by_jobs};
@@ -120,7 +120,8 @@ fn try_images<'a>(
     let has_grace = deadline > FIRST_PAUSE.after(bad_since);
     let since = if is_overdue && has_grace { deadline.max(pause.before(now)) } else { pause.before(now) };
     let targets = Targets::of(view, workload, &scopes, &head.settings, Reach::Trial, now);
-    let found = by_jobs(children, &scopes, &targets, Terms { is_urgent: false, since, node_timeout: timeout }, false);
+    let terms = Terms { is_urgent: false, checks_access: true, since, node_timeout: timeout };
+    let found = by_jobs(children, &scopes, &targets, terms, false);
     let last_end = children.wanted().filter_map(|it| it.job.status.as_ref()?.completion_time).max();
     if let Some(end) = last_end {
         children.requeue.by(Duration::seconds(1).after(pause.after(end)));
@@ -144,7 +145,7 @@ fn try_images<'a>(
         CheckFinding::Done(Reason::NodeLeftCold, _) => Outcome::Stay(None),
         CheckFinding::Done(..) => Outcome::Resume("Queued again, since its images can be pulled now".to_owned()),
         CheckFinding::Waiting(..) | CheckFinding::Malformed(_) => {
-            let bytes = bytes_in_words(children);
+            let bytes = progress_in_words(children);
             Outcome::Stay((!bytes.is_empty()).then(|| format!("It resumes once one node has its images{bytes}")))
         }
     }

@@ -10,10 +10,9 @@ use super::targets::PodSetScope;
 use crate::api::{CheckSettings, Duration, Owner, Reason, text};
 use crate::cluster::Effect;
 use crate::image::Reference;
-use crate::pods::{self, Identity, KubeletPod, Launcher, Pod, PullContainer, PullState, pull_states};
-use crate::tenants::{Requirements, Stage, least_resources};
+use crate::pods::{self, Identity, KubeletPod, Launcher, PLACEHOLDER, Pod, PullContainer, PullState, pull_states};
+use crate::tenants::{Access, Requirements, Stage, least_resources};
 
-pub const ROLE: &str = "placeholder";
 const WORKLOAD_LABEL: &str = "stowage.dev/workload";
 /// Kueue's webhook refuses a pod whose owner it has not seen yet, so a refusal must last this long to count.
 const REFUSAL_PATIENCE: Duration = Duration::seconds(3);
@@ -47,7 +46,7 @@ impl<'s> PlaceholderPods<'s> {
             let report = match pod {
                 Some(pod) => NodeReport {
                     node: pod.node.clone(),
-                    progress: progress_of(children, pod, containers.iter().map(|(image, _)| image)),
+                    progress: progress_of(children, pod, scope.access, containers.iter().map(|(image, _)| image)),
                     since: Some(pod.metadata.creation_timestamp),
                 },
                 None => NodeReport { node: String::new(), progress: PullProgress::Unstarted, since: None },
@@ -63,8 +62,9 @@ impl<'s> PlaceholderPods<'s> {
         let labels: Vec<_> =
             scope.placement.selector.iter().map(|(key, value)| format!("(\"{key}\", \"{value}\")")).collect();
         let (meta, selector) = (&children.workload.metadata, format!("[{}]", labels.join(", ")));
-        let identity = [&meta.uid, &self.reservation_key, ROLE, &scope.pod_set.name, &index.to_string(), &selector];
-        text::child_name(&[&meta.name, ROLE], &identity)
+        let identity =
+            [&meta.uid, &self.reservation_key, PLACEHOLDER, &scope.pod_set.name, &index.to_string(), &selector];
+        text::child_name(&[&meta.name, PLACEHOLDER], &identity)
     }
 
     /// Returns the pod if it holds room, or will.
@@ -131,7 +131,7 @@ impl<'s> PlaceholderPods<'s> {
             ..PullContainer::default()
         };
         let pod = KubeletPod {
-            identity: Identity { name, namespace: meta.namespace.clone(), role: ROLE, owners, labels },
+            identity: Identity { name, namespace: meta.namespace.clone(), role: PLACEHOLDER, owners, labels },
             pullers: containers.iter().map(puller).collect(),
             launcher: Launcher::Hold,
             secrets: &scope.access.secrets,
@@ -152,6 +152,7 @@ impl<'s> PlaceholderPods<'s> {
 fn progress_of<'i>(
     children: &mut Children<'_>,
     pod: &Pod,
+    access: &Access,
     images: impl Iterator<Item = &'i Reference>,
 ) -> PullProgress {
     let states = match pull_states(pod) {
@@ -164,7 +165,7 @@ fn progress_of<'i>(
         let this = match states.next().unwrap_or(PullState::Pulling) {
             PullState::Pulled => {
                 let node = children.view.nodes.get(&pod.node).map(|node| node.uid.clone());
-                children.pulled.push(PulledImage { node_uid: node.unwrap_or_default(), image: image.fingerprint() });
+                children.pulled.push(PulledImage::new(node.unwrap_or_default(), image, access));
                 continue;
             }
             PullState::Pulling => PullProgress::Pulling(None),
@@ -175,7 +176,10 @@ fn progress_of<'i>(
             },
         };
         progress = std::cmp::max_by_key(this, progress, |progress| match progress {
-            PullProgress::Warm | PullProgress::Unstarted | PullProgress::UnderRemoval => 0,
+            PullProgress::Warm
+            | PullProgress::Unstarted
+            | PullProgress::UnderRemoval
+            | PullProgress::CheckingAccess => 0,
             PullProgress::Pulling(error) => 1 + u8::from(error.is_some()),
             PullProgress::Cold(_) => 3,
             PullProgress::Bad { .. } => 4,
@@ -187,7 +191,8 @@ fn progress_of<'i>(
 /// The real pod's running containers with their resources, and then its other images. What an init container needs
 /// beyond those is added to the first, so that the pod asks for the same in all.
 fn containers(children: &Children<'_>, scope: &PodSetScope<'_>) -> Vec<(Reference, Requirements)> {
-    let least = least_resources(children.view.limit_ranges, &children.workload.metadata.namespace);
+    let count = scope.pod_set.members.len().max(scope.images.len());
+    let least = least_resources(children.view.limit_ranges, &children.workload.metadata.namespace, count);
     let mut containers = Vec::new();
     for member in scope.pod_set.members.iter().filter(|member| member.stage == Stage::Main) {
         let image =

@@ -14,9 +14,7 @@ use super::view::View;
 use crate::api::{CheckSettings, Duration, Reason};
 use crate::cluster::Requeue;
 use crate::kueue::{PROVISIONING, Workload, WorkloadPhase};
-use crate::pods::{Pod, waiting_cause};
-
-pub use super::placeholder_pods::ROLE;
+use crate::pods::{PLACEHOLDER, Pod, waiting_cause};
 
 /// A missing image shows within this of a job's or a pod's creation, so a trial that is still pulling has passed.
 const TRIAL: Duration = Duration::seconds(15);
@@ -152,8 +150,10 @@ fn trial(
 fn older_rival<'a>(children: &Children<'a>, scopes: &[PodSetScope<'_>]) -> Option<&'a Workload> {
     let view = children.view;
     let age = |workload: &Workload| (workload.reservation.as_ref().map(|it| it.since), workload.metadata.uid.clone());
-    let unplaced =
-        view.pods.values().filter(|pod| pod.role() == ROLE && pod.node.is_empty() && !pod.metadata.is_deleting());
+    let unplaced = view
+        .pods
+        .values()
+        .filter(|pod| pod.role() == PLACEHOLDER && pod.node.is_empty() && !pod.metadata.is_deleting());
     let mut rivals: Vec<_> =
         unplaced.filter_map(|pod| view.workload_of(pod)).filter(|it| it.phase == WorkloadPhase::Reserved).collect();
     rivals.retain(|rival| age(rival) < age(children.workload));
@@ -170,7 +170,7 @@ fn shares_nodes(view: &View<'_>, scopes: &[PodSetScope<'_>], other: &Workload) -
 }
 
 fn is_unschedulable(pod: &Pod) -> bool {
-    pod.role() == ROLE && pod.node.is_empty() && !pod.message.is_empty()
+    pod.role() == PLACEHOLDER && pod.node.is_empty() && !pod.message.is_empty()
 }
 
 /// Until when an admitted workload's pods are taking the room that its placeholders held.

@@ -1,5 +1,7 @@
 //! What one workload needs, by its phase: an answer, the reset of an old one, a trial, or its children deleted. Pure.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 
 use super::check_progress::CheckProgress;
@@ -11,12 +13,25 @@ use super::view::{View, key_of_owner};
 use super::{parking, placeholders, warming};
 use crate::api::{ConditionStatus, Meta, Reason, RequesterKind};
 use crate::cluster::{Plan, in_namespace};
-use crate::kueue::{CONTROLLER_NAME, CheckState, Parking, WorkloadPhase};
+use crate::kueue::{CONTROLLER_NAME, CheckState, Parking, Workload, WorkloadPhase};
 use crate::tenants::RequestedJob;
 
 /// The plans for one key.
 pub fn plan_key(view: &View<'_>, key: &str, now: Timestamp) -> Vec<WorkloadPlan> {
     if key == WARMING { warming::plan(view, now) } else { vec![plan(view, key, now)] }
+}
+
+/// The workloads whose `plans` rest on templates that no dry run has shown as pods. Those plans are not to be applied.
+pub fn awaiting_dry_runs(view: &View<'_>, key: &str, plans: &[WorkloadPlan], now: Timestamp) -> Vec<Arc<Workload>> {
+    let kueue = view.kueue;
+    let reads_images = |workload: &Workload| {
+        let awaits_answer = || kueue.entries(workload, CONTROLLER_NAME).any(|entry| entry.state == CheckState::Pending);
+        key == WARMING || workload.parking.is_some() || workload.phase == WorkloadPhase::Reserved && awaits_answer()
+    };
+    let planned =
+        plans.iter().filter_map(|it| kueue.workloads.get(&format!("{}/{}", it.target.namespace, it.target.name)));
+    let unknown = planned.filter(|it| kueue.stale.is_none() && reads_images(it) && kueue.needs_dry_run(it, now));
+    unknown.cloned().collect()
 }
 
 /// The plan for the workload with this key, which may be gone.
@@ -95,7 +110,7 @@ fn plan_by_phase(view: &View<'_>, key: &str, now: Timestamp) -> WorkloadPlan {
         }
         _ => {}
     }
-    let spare = view.pods_of(workload).filter(|pod| !(keeps_placeholders && pod.role() == placeholders::ROLE));
+    let spare = view.pods_of(workload).filter(|_| !keeps_placeholders);
     out.plan.effects.extend(spare.filter_map(force_delete));
     // Warming looks after the jobs of a queued workload.
     if workload.phase != WorkloadPhase::Queued {

@@ -8,18 +8,15 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::children::{Children, NodeReport, PullProgress};
-use super::presence::PulledImage;
+use super::presence::{Grant, PulledImage};
 use super::targets::{NodePull, PodSetScope};
-use crate::api::{Duration, Kind, MAX_ENTRIES, Problem, PullPolicy, PullRow, Reason, Request, text};
+use crate::api::{Duration, Kind, MAX_ENTRIES, Problem, PullPolicy, PullRow, Reason, Request, RequesterKind, text};
 use crate::cluster::Effect;
 use crate::image::Reference;
 use crate::limits::{URGENT_ANNOTATION, nodes_under_removal};
 use crate::nodes::Node;
 use crate::protocol::Fault;
-use crate::tenants::{JobRequest, NodeProgress, RequestedJob};
-
-/// How many jobs the workloads of one namespace may have running. The others wait.
-const JOBS_PER_NAMESPACE: usize = 32;
+use crate::tenants::{JobRequest, NodeProgress, RequestedJob, jobs_per_namespace};
 /// After a job that met a failing registry, the next waits for this long.
 const PAUSE_AFTER_OUTAGE: Duration = Duration::seconds(10);
 
@@ -28,6 +25,8 @@ const PAUSE_AFTER_OUTAGE: Duration = Duration::seconds(10);
 pub struct Terms {
     /// Whether quota waits for them.
     pub is_urgent: bool,
+    /// Whether images that are on the nodes count only once a kubelet has let the namespace use them.
+    pub checks_access: bool,
     /// The failures of a job that ended before this are out of date.
     pub since: Timestamp,
     pub node_timeout: Duration,
@@ -59,7 +58,7 @@ pub fn pull(
         reports.push(NodeReport { node: pull.node.name.clone(), progress, since: None });
     }
     for ((scope, images), members) in groups {
-        let group = Group { scope: &scopes[scope], images, terms };
+        let group = Group { scope: &scopes[scope], images, terms, is_access_check: false };
         let (jobs, mut unserved) = (group.jobs(children), Vec::new());
         for index in members {
             match jobs.iter().find_map(|job| group.read(children, *job, pulls[index].node)) {
@@ -76,12 +75,55 @@ pub fn pull(
             }
         }
     }
+    children.has_pull = !children.wanted_jobs.is_empty();
+    // A pull that succeeds shows the access too, so nothing is checked while one is open.
+    let is_open = |report: &NodeReport| matches!(report.progress, PullProgress::Unstarted | PullProgress::Pulling(_));
+    if terms.checks_access && !reports.iter().any(is_open) {
+        check_access(children, scopes, pulls, &mut reports, terms);
+    }
     if terms.is_urgent {
         let hurried: Vec<_> =
             children.wanted().filter(|it| !it.job.is_finished() && !is_urgent(it)).map(hurry).collect();
         children.creations.extend(hurried);
     }
     reports
+}
+
+/// A kubelet may refuse an image that it has to a pod without the Secret. One warm node of each group finds that out.
+fn check_access(
+    children: &mut Children<'_>,
+    scopes: &[PodSetScope<'_>],
+    pulls: &[NodePull<'_>],
+    reports: &mut [NodeReport],
+    terms: Terms,
+) {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for (index, pull) in pulls.iter().enumerate() {
+        if reports[index].progress == PullProgress::Warm && pull.node.may_check_credentials {
+            groups.entry((pull.scope, &pull.images)).or_default().push(index);
+        }
+    }
+    for ((scope, images), members) in groups {
+        let group = Group { scope: &scopes[scope], images, terms, is_access_check: true };
+        if group.is_granted(children) {
+            continue;
+        }
+        let jobs = group.jobs(children);
+        let known = members.iter().find_map(|index| {
+            let report = jobs.iter().find_map(|job| group.read(children, *job, pulls[*index].node))?;
+            Some((*index, report.progress))
+        });
+        let (index, progress) = known.unwrap_or_else(|| {
+            let refusal = group.ask_for_job(children, &jobs, &[pulls[members[0]].node]);
+            (members[0], refusal.map_or(PullProgress::Unstarted, PullProgress::Cold))
+        });
+        reports[index].progress = match progress {
+            PullProgress::Unstarted | PullProgress::Pulling(None) => PullProgress::CheckingAccess,
+            // What keeps a helper from running says nothing of the access.
+            PullProgress::Cold(_) => PullProgress::Warm,
+            other => other,
+        };
+    }
 }
 
 pub fn is_urgent(job: &RequestedJob<'_>) -> bool {
@@ -94,27 +136,41 @@ fn hurry(job: &RequestedJob<'_>) -> Effect {
     Effect::Patch(Kind::IMAGE_JOB.target(&job.job.metadata), patch)
 }
 
-/// The bytes of the pulls that the workload waits for, such as `; pulling 1.5Gi/6.0Gi`. It is empty if none is known.
-pub fn bytes_in_words(children: &Children<'_>) -> String {
+/// What the workload's jobs are doing, such as `; pulling 1.5Gi/6.0Gi`. It is empty if nothing is known.
+pub fn progress_in_words(children: &Children<'_>) -> String {
     let rows: Vec<_> =
         children.wanted().filter_map(|it| it.job.status.as_ref()).flat_map(|it| it.pulling.clone()).collect();
-    if rows.is_empty() { String::new() } else { format!("; pulling {}", PullRow::column(&rows)) }
+    match children.wanted().find_map(RequestedJob::waiting) {
+        _ if !rows.is_empty() => format!("; pulling {}", PullRow::column(&rows)),
+        Some(waiting) => format!("; {}", waiting.cause),
+        None => String::new(),
+    }
 }
 
-/// The cold nodes that need the same images, with the same credentials.
+/// The nodes that need the same images, with the same credentials.
 struct Group<'a> {
     scope: &'a PodSetScope<'a>,
     images: &'a BTreeSet<Reference>,
     terms: Terms,
+    /// Whether the nodes have the images already.
+    is_access_check: bool,
 }
 
 impl Group<'_> {
+    fn is_granted(&self, children: &Children<'_>) -> bool {
+        let namespace = &children.workload.metadata.namespace;
+        self.images.iter().map(|image| Grant::of(image, self.scope.access)).all(|grant| {
+            children.view.recent.is_granted(namespace, grant, children.now)
+                || children.pulled.iter().any(|pulled| pulled.grant == grant)
+        })
+    }
     /// The positions in `children.jobs` of those with this group's credentials and any of its images, newest first.
     fn jobs(&self, children: &Children<'_>) -> Vec<usize> {
         let is_related = |it: &RequestedJob<'_>| {
             let (helper, access) = (&it.request.helper, self.scope.access);
             helper.service_account_name == *access.account
                 && helper.image_pull_secrets == *access.secrets
+                && helper.runtime_class_name.as_deref() == self.scope.placement.runtime_class
                 && it.spec.pulling.pull.iter().any(|image| self.images.contains(image))
         };
         let mut positions: Vec<_> = (0..children.jobs.len()).filter(|at| is_related(&children.jobs[*at])).collect();
@@ -128,13 +184,15 @@ impl Group<'_> {
         let end = job.job.status.as_ref().and_then(|status| status.completion_time);
         let is_current = end.is_none_or(|end| end >= self.terms.since);
         let has_all = || self.images.iter().all(|image| job.spec.pulling.pull.contains(image));
-        let progress = match job.bad_image().filter(|_| is_current).and_then(|problem| self.as_bad(problem, true)) {
+        // A node that has the image may be able to use it, whatever the registry has told the others.
+        let speaks_for_node = is_current && (!self.is_access_check || job.progress_on(node).is_some());
+        let progress = match job.bad_image().filter(|_| speaks_for_node).and_then(|problem| self.as_bad(problem, true))
+        {
             Some(bad) => bad,
             None => match job.progress_on(node).filter(|_| has_all())? {
                 NodeProgress::Pulling => PullProgress::Pulling(None),
-                NodeProgress::Pulled | NodeProgress::Ready => {
-                    let pulled =
-                        |image: &Reference| PulledImage { node_uid: node.uid.clone(), image: image.fingerprint() };
+                NodeProgress::Pulled | NodeProgress::Ready | NodeProgress::Outdated => {
+                    let pulled = |image: &Reference| PulledImage::new(node.uid.clone(), image, self.scope.access);
                     children.pulled.extend(self.images.iter().map(pulled));
                     PullProgress::Warm
                 }
@@ -185,8 +243,12 @@ impl Group<'_> {
         let (access, images) = (self.scope.access, self.images.iter().cloned().collect::<Vec<_>>());
         let work = json!([workload.metadata.namespace, access.account, access.secrets, images]).to_string();
         let earlier = related.iter().map(|at| children.jobs[*at].job.metadata.uid.as_str());
-        let identity: Vec<_> =
-            [work.as_str()].into_iter().chain(nodes.iter().map(|it| it.uid.as_str())).chain(earlier).collect();
+        let identity: Vec<_> = [work.as_str()]
+            .into_iter()
+            .chain(self.scope.placement.runtime_class)
+            .chain(nodes.iter().map(|it| it.uid.as_str()))
+            .chain(earlier)
+            .collect();
         let first = images.first().map(|image| image.name());
         let title = first.as_ref().and_then(|name| name.path.rsplit('/').next()).unwrap_or_default();
         let name = text::child_name(&[&workload.metadata.namespace, title], &identity);
@@ -194,7 +256,7 @@ impl Group<'_> {
             return Some(refusal.clone());
         }
         let running = children.jobs.iter().filter(|it| !it.job.is_finished()).count() + children.creations.len();
-        if running < JOBS_PER_NAMESPACE {
+        if running < jobs_per_namespace(RequesterKind::Workload) {
             let helper = self.scope.placement.helper(access, view.kueue.owner_of(workload).cloned());
             let job = JobRequest {
                 name,

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::check_progress::{CheckProgress, PlaceholderPhase};
 use super::children::Children;
-use super::pulls::{Terms, bytes_in_words};
+use super::pulls::{Terms, progress_in_words};
 use super::report::{FinalAnswer, RequeueState, WorkloadPlan, WorkloadStatus, events};
 use super::targets::{CannotPull, PodSetScope, Reach, Targets};
 use super::verdict::{CheckFinding, Findings, by_jobs};
@@ -80,7 +80,7 @@ impl ReservationCheck<'_> {
         }
         // Kueue makes an Event of each new message in the check's entry, so only the condition has the bytes.
         status.answer(view, workload, state, &message, now);
-        let bytes = if state == CheckState::Pending { bytes_in_words(&self.children) } else { String::new() };
+        let bytes = if state == CheckState::Pending { progress_in_words(&self.children) } else { String::new() };
         let condition = (images_ready, reason, &*format!("{message}{bytes}"));
         let is_news = status.set_condition(workload, condition, &self.check_progress, now);
         if state == CheckState::Pending {
@@ -144,7 +144,12 @@ impl ReservationCheck<'_> {
         {
             return finding(CheckFinding::Waiting(Reason::Waiting, "Reading its pods".to_owned()));
         }
-        let terms = Terms { is_urgent: true, since: self.reservation.since, node_timeout: self.settings.timeout };
+        let terms = Terms {
+            is_urgent: true,
+            checks_access: true,
+            since: self.reservation.since,
+            node_timeout: self.settings.timeout,
+        };
         let obstacle = match (self.settings.placement, self.check_progress.placeholders) {
             (Placement::Candidates, _) => None,
             (_, PlaceholderPhase::Abandoned) => Some("they did not work here".to_owned()),

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
+use super::presence::Grant;
 use super::view::View;
 use super::wide::Forecast;
 use crate::api::{CheckSettings, RequesterKind, text};
 use crate::image::{Malformed, Reference};
-use crate::kueue::{Assignment, Flavor, QueueHead, Source, Workload};
+use crate::kueue::{Assignment, Flavor, QueueHead, Workload};
 use crate::nodes::{Node, has_labels};
 use crate::tenants::{Access, NodeProgress, PodPlacement, PodSet, RequestedJob};
 
@@ -47,13 +48,17 @@ pub struct PodSetScope<'a> {
 
 impl<'a> PodSetScope<'a> {
     /// With no images yet.
-    fn new(view: &View<'a>, pod_set: &'a PodSet) -> Self {
+    fn new(view: &View<'a>, workload: &Workload, pod_set: &'a PodSet) -> Self {
+        let mut placement = PodPlacement::of(pod_set, view.runtime_classes);
+        if let Some(admission) = view.kueue.admission_of(workload, &pod_set.name, pod_set) {
+            placement.add_admission(admission);
+        }
         Self {
             pod_set,
             count: pod_set.count,
             access: &pod_set.access,
             images: BTreeSet::new(),
-            placement: PodPlacement::of(pod_set, view.runtime_classes),
+            placement,
             choices: Vec::new(),
             assignment: None,
         }
@@ -66,7 +71,7 @@ impl<'a> PodSetScope<'a> {
             let assignment =
                 workload.reservation.iter().flat_map(|it| &it.assignments).find(|it| *it.name == *pod_set.name);
             let count = assignment.and_then(|it| it.count).unwrap_or(pod_set.count);
-            let mut scope = Self { count, assignment, ..Self::new(view, pod_set) };
+            let mut scope = Self { count, assignment, ..Self::new(view, workload, pod_set) };
             for flavor in assignment.iter().flat_map(|it| it.flavors()).filter_map(|name| view.kueue.flavors.get(name))
             {
                 scope.placement.selector.extend(flavor.spec.node_labels.iter());
@@ -80,7 +85,7 @@ impl<'a> PodSetScope<'a> {
             }
             scopes.push(scope);
         }
-        Self::with_images(scopes, &view.kueue.source_of(workload))
+        Self::with_images(scopes, view, workload)
     }
 
     /// For a workload without quota: every flavor that it could get, or if that is too many nodes, the first.
@@ -88,7 +93,7 @@ impl<'a> PodSetScope<'a> {
         let mut scopes = Vec::new();
         for pod_set in &head.workload.pod_sets {
             let Some(choices) = head.flavors(view.kueue, pod_set) else { continue };
-            let mut scope = Self { choices, ..Self::new(view, pod_set) };
+            let mut scope = Self { choices, ..Self::new(view, head.workload, pod_set) };
             let flavors = scope.choices.iter().flatten().copied().chain(head.flavors_for_claims(view.kueue, pod_set));
             scope.placement.tolerations.extend(flavors.flat_map(|flavor| flavor.spec.tolerations.iter().cloned()));
             if scope.candidates(view).len() > head.settings.nodes_to_warm(scope.count) {
@@ -99,16 +104,19 @@ impl<'a> PodSetScope<'a> {
             }
             scopes.push(scope);
         }
-        Self::with_images(scopes, &view.kueue.source_of(head.workload))
+        Self::with_images(scopes, view, head.workload)
     }
 
     /// Gives each scope the images that its pods have now, and splits it where those differ in their credentials.
-    fn with_images(bare: Vec<Self>, source: &Source<'a>) -> Result<Vec<Self>, CannotPull> {
+    fn with_images(bare: Vec<Self>, view: &View<'a>, workload: &'a Workload) -> Result<Vec<Self>, CannotPull> {
+        let source = view.kueue.source_of(workload);
         let (mut scopes, mut all) = (Vec::new(), BTreeSet::new());
         for scope in bare.into_iter().filter(|scope| scope.count > 0) {
             let mut by_access = BTreeMap::<_, BTreeSet<_>>::new();
             for spec in source.specs_of(scope.pod_set) {
-                by_access.entry(&spec.access).or_default().extend(spec.images());
+                let admission = view.kueue.admission_of(workload, &scope.pod_set.name, spec);
+                let images = admission.map_or_else(|| spec.images().collect(), |admission| admission.images_of(spec));
+                by_access.entry(&spec.access).or_default().extend(images);
             }
             if scopes.len() + by_access.len() > MAX_SCOPES {
                 return Err(CannotPull::TooManyCredentials);
@@ -159,7 +167,7 @@ pub struct NodePull<'a> {
 pub enum Reach {
     /// All, or in a wide pool as many as the check's settings say.
     Candidates,
-    /// One, and only for the images that no candidate has, to find out whether those can be pulled.
+    /// One, and only for the images that the workload is not known to be able to use on any candidate.
     Trial,
     /// The same for the images that no node at all has.
     TrialOfUnknown,
@@ -220,9 +228,13 @@ impl<'a> Targets<'a> {
                     targets.wide = targets.wide.max(Some(wide).filter(|_| count + others_warm < candidates));
                 }
             } else {
+                let may_use = |node: &Node, image: &Reference| {
+                    let is_granted = || view.recent.is_granted(namespace, Grant::of(image, scope.access), now);
+                    has(node, image) && (!node.may_check_credentials || is_granted())
+                };
                 // Each answer visits every node, and pod sets share images.
                 images.retain(|image| match reach {
-                    Reach::Trial => !nodes.iter().any(|node| has(node, image)),
+                    Reach::Trial => !nodes.iter().any(|node| may_use(node, image)),
                     _ => !*known.entry(image.fingerprint()).or_insert_with(|| view.is_known(workload, image, now)),
                 });
                 // One node's trouble may be its own, so a trial that follows another may go elsewhere.
@@ -230,7 +242,7 @@ impl<'a> Targets<'a> {
                 let rank = |node: &&Node| {
                     let progress = progress(node);
                     let is_pulling = progress.iter().any(|it| !matches!(it, NodeProgress::Failed(_)));
-                    (!is_pulling, progress.is_empty(), lot(node, &round))
+                    (!is_pulling, !is_warm(node), progress.is_empty(), lot(node, &round))
                 };
                 nodes = nodes.into_iter().min_by_key(rank).filter(|_| !images.is_empty()).into_iter().collect();
             }

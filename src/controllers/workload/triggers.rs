@@ -57,12 +57,10 @@ impl Memory {
             Change::Node(_) => keys.extend(self.all_open()),
             Change::Workload(workload) => keys = self.after_workload_change(workload, now),
             Change::Pod(pod) => {
-                for (pod, owner) in pod.iter().filter_map(|pod| Some((pod, key_of_owner(pod)?))) {
+                for owner in pod.iter().filter_map(key_of_owner) {
                     keys.push(owner);
                     // Other workloads' placeholders may be waiting for the same room.
-                    if pod.role() == placeholders::ROLE {
-                        keys.extend(self.all_open());
-                    }
+                    keys.extend(self.all_open());
                 }
             }
             _ => {}

@@ -1,12 +1,13 @@
 //! From the progress on a workload's nodes to a finding. Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::children::{Children, NodeReport, PullProgress};
 use super::pulls::{Terms, pull};
 use super::targets::{PodSetScope, Targets};
 use crate::api::{Duration, Reason, text};
 use crate::image::Reference;
+use crate::nodes::Node;
 use crate::protocol::Fault;
 
 /// How long one node's word that an image is bad waits for the other nodes.
@@ -46,12 +47,16 @@ pub fn by_jobs(
 ) -> Findings {
     let mut reports = pull(children, scopes, &targets.pulls, terms);
     let (open, cold) = combine(children, &mut reports, "nodes");
-    let (total, has_pulled) = (reports.len(), has_waited || !children.wanted_jobs.is_empty());
-    let under_removal = reports.iter().find(|report| report.progress == PullProgress::UnderRemoval).map(|report| {
-        let reason = if has_pulled { Reason::Pulling } else { Reason::Waiting };
-        CheckFinding::Waiting(reason, format!("Waiting for a removal on {} to end", report.node))
+    let (total, has_pulled) = (reports.len(), has_waited || children.has_pull);
+    let last_wait = reports.iter().find_map(|report| {
+        let message = match report.progress {
+            PullProgress::UnderRemoval => format!("Waiting for a removal on {} to end", report.node),
+            PullProgress::CheckingAccess => format!("Checking on {} that its pods may use the images", report.node),
+            _ => return None,
+        };
+        Some(CheckFinding::Waiting(if has_pulled { Reason::Pulling } else { Reason::Waiting }, message))
     });
-    let finding = open.or(under_removal).unwrap_or_else(|| {
+    let finding = open.or(last_wait).unwrap_or_else(|| {
         let ready = match targets.wide {
             Some(wide) => format!("Warm {}", wide.in_words(cold.len())),
             None => format!("{} of {total} nodes ready", total - cold.len()),
@@ -64,7 +69,7 @@ pub fn by_jobs(
             _ if targets.lacks_candidates => {
                 (Reason::NoCandidates, "Not pulled: no Ready node could run some of its pods yet".to_owned())
             }
-            _ if total == 0 => (Reason::NothingToPull, "There is no image to pull".to_owned()),
+            _ if total == 0 => (Reason::NothingToPull, nothing_to_pull(scopes)),
             _ if has_pulled => (Reason::ImagesPulled, ready),
             _ => (Reason::ImagesPresent, format!("The images are already on {total} of {total} nodes")),
         };
@@ -85,6 +90,15 @@ pub fn by_jobs(
     Findings { finding, cold, delay }
 }
 
+fn nothing_to_pull(scopes: &[PodSetScope<'_>]) -> String {
+    let members = scopes.iter().flat_map(|scope| &scope.pod_set.members);
+    let left_out = text::some_of(members.filter(|member| member.preloaded).map(|member| &member.image));
+    if left_out.is_empty() {
+        return "There is no image to pull".to_owned();
+    }
+    format!("There is no image to pull. Left out, for its imagePullPolicy: Never: {left_out}")
+}
+
 /// Returns a finding if any node has yet to settle, and a message for each node that will not get its images.
 pub fn combine(
     children: &mut Children<'_>,
@@ -93,11 +107,17 @@ pub fn combine(
 ) -> (Option<CheckFinding>, Vec<String>) {
     // An image that one of these nodes has is no typo, and the pods may well land there.
     let nodes: Vec<_> = reports.iter().filter_map(|report| children.view.nodes.get(&report.node)).collect();
+    let has = |node: &Node, image| children.view.has(node, image, &children.workload.metadata.namespace, children.now);
+    // That does not hold if a kubelet has the image, and refuses it to this namespace.
+    let refused_by_holder = |report: &NodeReport| {
+        let PullProgress::Bad { image, .. } = &report.progress else { return None };
+        let node = children.view.nodes.get(&report.node)?;
+        (node.may_check_credentials && has(node, image.fingerprint())).then(|| image.fingerprint())
+    };
+    let refused: BTreeSet<_> = reports.iter().filter_map(refused_by_holder).collect();
     let search = |image| {
-        children.pulled.iter().any(|pull| pull.image == image)
-            || nodes
-                .iter()
-                .any(|node| children.view.has(node, image, &children.workload.metadata.namespace, children.now))
+        children.pulled.iter().any(|pull| pull.grant.image == image)
+            || !refused.contains(&image) && nodes.iter().any(|node| has(node, image))
     };
     // Thousands of nodes may report the same image, and each search visits them all.
     let mut searched = BTreeMap::new();

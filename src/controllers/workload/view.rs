@@ -9,7 +9,7 @@ use crate::context::ClusterState;
 use crate::image::{Fingerprint, Reference};
 use crate::kueue::{KueueState, Workload};
 use crate::nodes::{InventorySummary, Node};
-use crate::pods::Pod;
+use crate::pods::{PLACEHOLDER, Pod};
 use crate::settings::Settings;
 use crate::tenants::{LimitRange, RuntimeClass};
 
@@ -37,7 +37,7 @@ impl<'a> View<'a> {
     /// Its placeholders. Its helpers are their jobs' concern.
     pub(super) fn pods_of(&self, workload: &'a Workload) -> impl Iterator<Item = &'a Pod> + use<'a> {
         let pods = in_namespace(self.pods, &workload.metadata.namespace);
-        pods.filter(|pod| pod.metadata.is_owned_by(&workload.metadata) && pod.job().is_none())
+        pods.filter(|pod| pod.metadata.is_owned_by(&workload.metadata) && pod.role() == PLACEHOLDER)
     }
 
     pub(super) fn workload_of(&self, pod: &Pod) -> Option<&'a Workload> {
@@ -57,10 +57,10 @@ impl<'a> View<'a> {
     }
 }
 
-/// The key of the workload that a pod says it belongs to, unless it works for a job.
+/// The key of the workload that a placeholder says it belongs to.
 pub(super) fn key_of_owner(pod: &Pod) -> Option<String> {
     pod.metadata
         .owner_of_kind("Workload")
-        .filter(|_| pod.job().is_none())
+        .filter(|_| pod.role() == PLACEHOLDER)
         .map(|owner| format!("{}/{}", pod.metadata.namespace, owner.name))
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::check_progress::CheckProgress;
 use super::children::{Children, PullProgress};
-use super::pulls::{Terms, bytes_in_words, is_urgent, pull};
+use super::pulls::{Terms, is_urgent, progress_in_words, pull};
 use super::report::{WorkloadPlan, WorkloadStatus, events};
 use super::targets::{PodSetScope, Reach, Targets};
 use super::view::View;
@@ -52,7 +52,7 @@ fn warm<'a>(view: &'a View<'a>, head: &QueueHead<'a>, now: Timestamp) -> Workloa
     {
         let check_progress = CheckProgress::of(workload);
         let old = WorkloadStatus::of(view, workload, &check_progress, now);
-        let (mut status, with_bytes) = (old.clone(), format!("{message}{}", bytes_in_words(&children)));
+        let (mut status, with_bytes) = (old.clone(), format!("{message}{}", progress_in_words(&children)));
         if status.set_condition(workload, (images_ready, reason, &with_bytes), &check_progress, now) {
             out.plan.effects = events(view, workload, reason, &message);
         }
@@ -77,7 +77,7 @@ fn progress<'a>(
     let mut targets = Targets::of(view, workload, &scopes, &head.settings, Reach::Candidates, now);
     targets.pulls.retain(|pull| !pull.node.disk_pressure);
     let began = workload.images_ready().filter(|_| has_begun).map_or(now, |ours| ours.last_transition_time);
-    let terms = Terms { is_urgent: false, since: began, node_timeout: head.settings.timeout };
+    let terms = Terms { is_urgent: false, checks_access: false, since: began, node_timeout: head.settings.timeout };
     let (mut is_open, mut problems) = (false, Vec::new());
     for report in pull(children, &scopes, &targets.pulls, terms) {
         match report.progress {
@@ -88,7 +88,10 @@ fn progress<'a>(
             PullProgress::Cold(fault) | PullProgress::Pulling(Some(fault)) => {
                 problems.push(format!("{}: {fault}", report.node))
             }
-            PullProgress::Pulling(None) | PullProgress::Unstarted | PullProgress::UnderRemoval => is_open = true,
+            PullProgress::Pulling(None)
+            | PullProgress::Unstarted
+            | PullProgress::UnderRemoval
+            | PullProgress::CheckingAccess => is_open = true,
         }
     }
     match (problems.first(), targets.wide) {

@@ -11,7 +11,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
 use super::lease::Lease;
-use super::request;
+use super::{SOURCE_LABEL, request};
 use crate::image::Name;
 use crate::protocol::Layer;
 use crate::worker::cri::{call, found};
@@ -120,7 +120,7 @@ impl Content {
         // The label's key has the host without its port, and its value lists repositories.
         let host =
             name.host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(name.host, |(host, _)| host);
-        let label = format!("containerd.io/distribution.source.{}", host.trim_matches(['[', ']']));
+        let label = format!("{SOURCE_LABEL}{}", host.trim_matches(['[', ']']));
         let list = request(ListRequest { filters: vec![format!("labels.{label:?}~={:?}", name.path)] });
         let (mut pages, mut small) = (call(self.service().list(list)).await?, Vec::new());
         while let Some(page) = pages.message().await? {

@@ -18,12 +18,15 @@ use super::cri::{call, found};
 use super::messages::containers::containers_client::ContainersClient;
 use super::messages::images::images_client::ImagesClient;
 use super::messages::snapshots::snapshots_client::SnapshotsClient;
-use super::messages::{containers, images, snapshots};
+use super::messages::{containers, content as content_messages, images, snapshots};
 use crate::image::StoredImage;
 use crate::protocol::Layer;
 
 /// On an image's config, followed by a snapshotter's name. Its value is the snapshot of the top layer.
 const SNAPSHOT_LABEL: &str = "containerd.io/gc.ref.snapshot.";
+
+/// On every blob that a pull has fetched, followed by the registry's host. Its value lists the repositories.
+const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
 
 /// A client of containerd's own services.
 pub struct Containerd {
@@ -31,6 +34,13 @@ pub struct Containerd {
     pub content: Content,
     /// The IDs of the leases that this worker holds.
     leases: RefCell<BTreeSet<String>>,
+}
+
+/// Something that takes space on the image disk, and that images can have in common.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Blob(String),
+    Snapshot { snapshotter: String, key: String },
 }
 
 impl Containerd {
@@ -101,6 +111,39 @@ impl Containerd {
             }
         }
         Ok(true)
+    }
+
+    /// Whether a registry has ever served the image to this node. `None` if its config is gone, so that nothing tells.
+    pub async fn was_pulled(&self, id: &str) -> Result<Option<bool>, Status> {
+        let is_pulled = |blob: &content_messages::Blob| blob.labels.keys().any(|label| label.starts_with(SOURCE_LABEL));
+        Ok(self.content.blob(id).await?.as_ref().map(is_pulled))
+    }
+
+    /// The blobs and snapshots that the image keeps on the disk.
+    pub async fn parts_of(&self, id: &str) -> Result<Vec<Part>, Status> {
+        let Some(target) = self.target_of(id).await? else { return Ok(Vec::new()) };
+        let Some(manifest) = self.manifest_with_config(&target, id).await? else { return Ok(Vec::new()) };
+        let labels = self.content.blob(id).await?.map(|config| config.labels).unwrap_or_default();
+        let mut parts = Vec::new();
+        for layer in self.content.layers(&manifest).await?.unwrap_or_default() {
+            for snapshotter in labels.keys().filter_map(|label| label.strip_prefix(SNAPSHOT_LABEL)) {
+                parts.push(Part::Snapshot { snapshotter: snapshotter.to_owned(), key: layer.chain_id.clone() });
+            }
+            parts.push(Part::Blob(layer.digest));
+        }
+        Ok(parts)
+    }
+
+    /// It is 0 for a part that is not there, as a layer's blob is where those are discarded.
+    pub async fn bytes_of(&self, part: &Part) -> Result<u64, Status> {
+        let bytes = match part.clone() {
+            Part::Blob(digest) => self.content.blob(&digest).await?.map(|blob| blob.size),
+            Part::Snapshot { snapshotter, key } => {
+                let usage = request(snapshots::StatRequest { snapshotter, key });
+                found(call(SnapshotsClient::new(self.channel.clone()).usage(usage)).await)?.map(|usage| usage.size)
+            }
+        };
+        Ok(bytes.unwrap_or(0))
     }
 
     /// The manifest under `target` whose config is `id`. Of an index, a node holds only its own platform's.

@@ -12,7 +12,14 @@ use crate::protocol::{Order, Outcome, Reason, Record, RemoveTask, Task, VERSION}
 use crate::testing::{at, hash};
 
 fn image(id: u8, tags: &[&str]) -> Image {
-    Image { id: hash(id), repo_tags: tags.iter().map(ToString::to_string).collect(), size: 100, ..Image::default() }
+    let repo_tags = tags.iter().map(ToString::to_string).collect();
+    Image {
+        id: hash(id),
+        repo_tags,
+        repo_digests: vec![format!("a.io/app@{}", hash(id))],
+        size: 100,
+        ..Image::default()
+    }
 }
 
 async fn run(fake: &Fake, runtime: &Runtime, task: Task) -> Record {

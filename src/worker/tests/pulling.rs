@@ -14,6 +14,8 @@ fn task(images: &[&str], fetch: Fetch) -> PullTask {
         index,
         image: image.parse().unwrap(),
         always: false,
+        digest: None,
+        earlier_id: None,
         bytes: None,
         is_rate_limited: false,
     };
@@ -21,6 +23,7 @@ fn task(images: &[&str], fetch: Fetch) -> PullTask {
         images: images.iter().enumerate().map(wanted).collect(),
         secrets: Vec::new(),
         fetch,
+        is_anonymous: false,
         max_disk_percent: DiskLimit::new(83),
         lease: Some(LeaseTerms { prefix: "job".to_owned(), lifetime: Duration::seconds(3600) }),
         is_last_attempt: false,
@@ -188,8 +191,9 @@ async fn a_worker_that_is_stopped_during_a_slow_pull_leaves_no_lease_not_even_a_
 async fn a_look_after_the_kubelet_reports_what_is_there_under_the_name_that_crio_found() {
     let images = vec![image(1, &["search.io/short:1"]), image(2, &["a.io/old:1"])];
     let (fake, runtime) = Fake::start(Node { images, ..Node::default() }).await;
-    let images = task(&["short:1", "a.io/old:1", "a.io/absent:1"], Fetch::Leave).images;
-    let record = run(&fake, &runtime, Task::Measure { images, known: vec!["02020202".to_owned()], pins: None }).await;
+    let mut images = task(&["short:1", "a.io/old:1", "a.io/absent:1"], Fetch::Leave).images;
+    images[1].earlier_id = crate::protocol::Mark::of(&hash(2));
+    let record = run(&fake, &runtime, Task::Measure { images, pins: None }).await;
     assert_eq!(with(&record, Outcome::Pulled), ["docker.io/library/short:1"]);
     assert_eq!(with(&record, Outcome::Present), ["a.io/old:1"]);
     assert_eq!(faults(&record), [("a.io/absent:1", Reason::PullFailed)]);

@@ -146,7 +146,7 @@ impl Manager {
         let builder = PodBuilder { job: &self.job, status, task, node, settings: &self.settings };
         let (protection, sizes) = (Protection::Known(Vec::new()), &BTreeMap::new());
         let limit_ranges = &Default::default();
-        let inputs = Inputs { protection, inventory: None, template: None, sizes, last_resort: None, limit_ranges };
+        let inputs = Inputs { protection, inventory: None, template: None, sizes, referenced: None, limit_ranges };
         let pod = builder.build(inputs, now).unwrap().pod;
         let name = pod.metadata.name.clone().unwrap();
         self.manifests.insert(name.clone(), json!(pod));

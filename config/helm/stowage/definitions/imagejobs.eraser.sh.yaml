@@ -68,7 +68,7 @@ spec:
                 description: Report what would be done, and change nothing.
                 type: boolean
               fullDiskPercent:
-                description: "Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that `keepReferenced` spares: after all others, and only while the disk is fuller than this."
+                description: "Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that `keepReferenced` spares: after all others, and only if that brings the disk down to this."
                 format: int64
                 maximum: 100
                 minimum: 0
@@ -120,7 +120,8 @@ spec:
                 description: >-
                   Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs,
                   unfinished Jobs and Kueue Workloads name, and those of each owner's two newest
-                  ReplicaSets or ControllerRevisions.
+                  ReplicaSets or ControllerRevisions. If it is not set, they are spared from every pattern
+                  that has a wildcard, unless there is a `scan`.
                 type: boolean
               maxDiskPercent:
                 description: >-
@@ -290,7 +291,9 @@ spec:
                 description: >-
                   Who pulls. `Runtime` asks the container runtime, several images at once.
                   `Kubelet` uses a pod, and so has the node's cloud credentials. `Auto` tries the
-                  runtime, then the kubelet for what the registry did not give.
+                  runtime, then the kubelet for what the registry did not give. From Kubernetes 1.33,
+                  `Auto` gives Secrets to the kubelet alone, and `Runtime` opens a private image to
+                  every pod.
                 enum:
                 - Auto
                 - Runtime
@@ -299,7 +302,8 @@ spec:
               remove:
                 description: >-
                   Patterns of images to remove; `*` alone is every unused image. Images that are
-                  in use or protected stay.
+                  in use or protected stay. One that came from no registry goes only if a pattern
+                  spells out its repository.
                 items:
                   maxLength: 512
                   type: string
@@ -374,6 +378,32 @@ spec:
                     description: Its node selector.
                     maxProperties: 500
                     type: object
+                  resolved:
+                    description: >-
+                      The digests that the registry has given it for its tags. A node that has those
+                      gets no helper.
+                    items:
+                      properties:
+                        digest:
+                          description: The digest of its index or manifest.
+                          maxLength: 135
+                          type: string
+                        image:
+                          description: The image's full name.
+                          maxLength: 600
+                          type: string
+                      required:
+                      - image
+                      - digest
+                      type: object
+                    maxItems: 20
+                    type: array
+                  runtimeClassName:
+                    description: >-
+                      Its RuntimeClass, which decides the snapshotter that the images are unpacked
+                      for.
+                    maxLength: 253
+                    type: string
                   serviceAccountName:
                     description: The helper's service account.
                     maxLength: 253
@@ -588,6 +618,11 @@ spec:
                 format: int64
                 minimum: 0
                 type: integer
+              coldNodes:
+                description: >-
+                  The same for the nodes that failed only because they had no room for an image
+                  or a pod.
+                type: string
               completionTime:
                 description: When the job finished.
                 format: date-time
@@ -720,6 +755,9 @@ spec:
                       - Unscanned
                       - Failed
                       type: string
+                    reason:
+                      description: Why it was spared, if it was.
+                      type: string
                   required:
                   - image
                   - outcome
@@ -738,6 +776,9 @@ spec:
                 description: The `metadata.generation` that this status answers.
                 format: int64
                 type: integer
+              outdatedNodes:
+                description: The same for the nodes that got a tag before it moved.
+                type: string
               phase:
                 description: "`Running`, then `Completed` or `Failed` for good."
                 type: string
@@ -775,6 +816,23 @@ spec:
               readyNodes:
                 description: "For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID."
                 type: string
+              resolved:
+                description: "For an ImagePull's job: the digest that the registry last gave for each tag."
+                items:
+                  properties:
+                    digest:
+                      description: The digest of its index or manifest.
+                      maxLength: 135
+                      type: string
+                    image:
+                      description: The image's full name.
+                      maxLength: 600
+                      type: string
+                  required:
+                  - image
+                  - digest
+                  type: object
+                type: array
               skipped:
                 description: Nodes that were left alone; see `skips`.
                 format: int64
@@ -833,8 +891,8 @@ spec:
                 type: object
               warnings:
                 description: >-
-                  The first 20 reservations, such as a disk target that was not met or a pull
-                  secret that is missing.
+                  The first 20 warnings, such as a disk target that was not met or a pull secret
+                  that is missing.
                 items:
                   properties:
                     image:
@@ -924,7 +982,7 @@ spec:
                 description: Report what would be done, and change nothing.
                 type: boolean
               fullDiskPercent:
-                description: "Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that `keepReferenced` spares: after all others, and only while the disk is fuller than this."
+                description: "Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that `keepReferenced` spares: after all others, and only if that brings the disk down to this."
                 format: int64
                 maximum: 100
                 minimum: 0
@@ -976,7 +1034,8 @@ spec:
                 description: >-
                   Spare the images that Deployments, StatefulSets, DaemonSets, CronJobs,
                   unfinished Jobs and Kueue Workloads name, and those of each owner's two newest
-                  ReplicaSets or ControllerRevisions.
+                  ReplicaSets or ControllerRevisions. If it is not set, they are spared from every pattern
+                  that has a wildcard, unless there is a `scan`.
                 type: boolean
               maxDiskPercent:
                 description: >-
@@ -1146,7 +1205,9 @@ spec:
                 description: >-
                   Who pulls. `Runtime` asks the container runtime, several images at once.
                   `Kubelet` uses a pod, and so has the node's cloud credentials. `Auto` tries the
-                  runtime, then the kubelet for what the registry did not give.
+                  runtime, then the kubelet for what the registry did not give. From Kubernetes 1.33,
+                  `Auto` gives Secrets to the kubelet alone, and `Runtime` opens a private image to
+                  every pod.
                 enum:
                 - Auto
                 - Runtime
@@ -1155,7 +1216,8 @@ spec:
               remove:
                 description: >-
                   Patterns of images to remove; `*` alone is every unused image. Images that are
-                  in use or protected stay.
+                  in use or protected stay. One that came from no registry goes only if a pattern
+                  spells out its repository.
                 items:
                   maxLength: 512
                   type: string
@@ -1230,6 +1292,32 @@ spec:
                     description: Its node selector.
                     maxProperties: 500
                     type: object
+                  resolved:
+                    description: >-
+                      The digests that the registry has given it for its tags. A node that has those
+                      gets no helper.
+                    items:
+                      properties:
+                        digest:
+                          description: The digest of its index or manifest.
+                          maxLength: 135
+                          type: string
+                        image:
+                          description: The image's full name.
+                          maxLength: 600
+                          type: string
+                      required:
+                      - image
+                      - digest
+                      type: object
+                    maxItems: 20
+                    type: array
+                  runtimeClassName:
+                    description: >-
+                      Its RuntimeClass, which decides the snapshotter that the images are unpacked
+                      for.
+                    maxLength: 253
+                    type: string
                   serviceAccountName:
                     description: The helper's service account.
                     maxLength: 253
@@ -1444,6 +1532,11 @@ spec:
                 format: int64
                 minimum: 0
                 type: integer
+              coldNodes:
+                description: >-
+                  The same for the nodes that failed only because they had no room for an image
+                  or a pod.
+                type: string
               completionTime:
                 description: When the job finished.
                 format: date-time
@@ -1576,6 +1669,9 @@ spec:
                       - Unscanned
                       - Failed
                       type: string
+                    reason:
+                      description: Why it was spared, if it was.
+                      type: string
                   required:
                   - image
                   - outcome
@@ -1594,6 +1690,9 @@ spec:
                 description: The `metadata.generation` that this status answers.
                 format: int64
                 type: integer
+              outdatedNodes:
+                description: The same for the nodes that got a tag before it moved.
+                type: string
               phase:
                 description: "`Running`, then `Completed` or `Failed` for good."
                 type: string
@@ -1631,6 +1730,23 @@ spec:
               readyNodes:
                 description: "For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID."
                 type: string
+              resolved:
+                description: "For an ImagePull's job: the digest that the registry last gave for each tag."
+                items:
+                  properties:
+                    digest:
+                      description: The digest of its index or manifest.
+                      maxLength: 135
+                      type: string
+                    image:
+                      description: The image's full name.
+                      maxLength: 600
+                      type: string
+                  required:
+                  - image
+                  - digest
+                  type: object
+                type: array
               skipped:
                 description: Nodes that were left alone; see `skips`.
                 format: int64
@@ -1689,8 +1805,8 @@ spec:
                 type: object
               warnings:
                 description: >-
-                  The first 20 reservations, such as a disk target that was not met or a pull
-                  secret that is missing.
+                  The first 20 warnings, such as a disk target that was not met or a pull secret
+                  that is missing.
                 items:
                   properties:
                     image:

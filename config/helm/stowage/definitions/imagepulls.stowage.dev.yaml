@@ -77,8 +77,8 @@ spec:
               imagePullPolicy:
                 default: Always
                 description: >-
-                  With `Always`, each generation asks the registry from every node. A tag is not
-                  followed afterwards.
+                  With `Always`, each generation asks the registry about its tags, and all nodes
+                  get the digests that it gives.
                 enum:
                 - IfNotPresent
                 - Always
@@ -161,7 +161,7 @@ spec:
                 default: 90
                 description: >-
                   The share of the nodes that must have the images for the ImagePull to be
-                  `Ready`.
+                  `Ready`. A node that has no room for them is left out, unless this is 100.
                 format: int64
                 maximum: 100
                 minimum: 0
@@ -256,7 +256,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               desired:
-                description: The Ready, schedulable nodes that are to have them.
+                description: The Ready nodes that are to have them.
                 format: int64
                 minimum: 0
                 type: integer
@@ -282,7 +282,7 @@ spec:
                   type: object
                 type: array
               images:
-                description: "The images that are pulled: those of the spec, or else those that `for` has now."
+                description: "The images that are pulled: those of the spec, or else those that `for` has now. They are named as a pod would have them after mutating webhooks."
                 items:
                   type: string
                 type: array
@@ -327,6 +327,23 @@ spec:
                 format: int64
                 minimum: 0
                 type: integer
+              resolved:
+                description: The digest that the registry last gave for each tag.
+                items:
+                  properties:
+                    digest:
+                      description: The digest of its index or manifest.
+                      maxLength: 135
+                      type: string
+                    image:
+                      description: The image's full name.
+                      maxLength: 600
+                      type: string
+                  required:
+                  - image
+                  - digest
+                  type: object
+                type: array
             type: object
         required:
         - spec

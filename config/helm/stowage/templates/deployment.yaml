@@ -10,10 +10,11 @@ spec:
     matchLabels: {app.kubernetes.io/name: stowage}
   template:
     metadata:
-      labels: {{- merge (include "stowage.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- /* Workers have no mesh's sidecar, so they could not reach a manager that has one under strict mutual TLS. */}}
+      {{- $meshLabels := dict "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none" "kuma.io/sidecar-injection" "disabled" }}
+      {{- $meshAnnotations := dict "linkerd.io/inject" "disabled" "consul.hashicorp.com/connect-inject" "false" }}
+      labels: {{- merge (include "stowage.labels" . | fromYaml) .Values.podLabels $meshLabels | toYaml | nindent 8 }}
+      annotations: {{- merge dict (.Values.podAnnotations | default dict) $meshAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: stowage
       enableServiceLinks: false

@@ -28,6 +28,9 @@ spec:
       expression: >-
         request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:stowage' &&
         request.namespace != '{{ .Release.Namespace }}'
+    # The manager has teams' own pod templates admitted, to learn what webhooks make of them. Nothing is stored.
+    - name: not-a-dry-run
+      expression: "!request.dryRun"
   variables:
     - {name: pod, expression: "request.operation == 'DELETE' ? oldObject : object"}
     - {name: deleting, expression: "request.operation == 'DELETE'"}

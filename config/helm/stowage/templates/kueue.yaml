@@ -9,7 +9,7 @@ rules:
     resources: [admissionchecks, workloads, clusterqueues, localqueues, resourceflavors]
     verbs: [list, watch]
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks/status, workloads/status], verbs: [patch]}
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, patch]}
   - {apiGroups: [stowage.dev], resources: [imagecheckconfigs], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 ---

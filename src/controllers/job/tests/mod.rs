@@ -21,6 +21,7 @@ use crate::tenants::LimitRange;
 use crate::testing::{at, exited, from_json, hash, node, nodes, pod_of, stored, waiting};
 
 mod harm;
+mod holders;
 mod pinned;
 mod sharing;
 mod teams;
@@ -33,6 +34,7 @@ struct Bench {
     reports: PodReports,
     refusals: Refusals,
     settings: Settings,
+    limit_ranges: Store<LimitRange>,
     slots: Slots,
     now: i64,
 }
@@ -48,18 +50,29 @@ impl Bench {
             reports: PodReports::default(),
             refusals: Refusals::default(),
             settings: Settings::default(),
+            limit_ranges: Store::new(),
             slots: Slots::default(),
             now: 0,
         }
     }
 
     fn pass(&mut self) -> JobPlan {
-        let Self { job, nodes, pods, reports, refusals, settings, slots, now } = self;
+        let Self { job, nodes, pods, reports, refusals, settings, limit_ranges, slots, now } = self;
         let all_pods = &pods.iter().map(|(name, pod)| (format!("/{name}"), Arc::new(pod.clone()))).collect();
         let owned = pods.iter().map(|(name, pod)| (name.as_str(), pod)).collect();
         let (inventories, references_warning) = (&Store::new(), None);
-        let view =
-            View { job, nodes, pods: owned, reports, refusals, all_pods, inventories, references_warning, settings };
+        let view = View {
+            job,
+            nodes,
+            pods: owned,
+            reports,
+            refusals,
+            all_pods,
+            inventories,
+            limit_ranges,
+            references_warning,
+            settings,
+        };
         let out = plan(&view, slots, at(*now));
         assert!(
             out.metrics.failures.iter().all(|reason| reason.fails_a_node()),
@@ -132,14 +145,7 @@ fn no_inputs() -> Inputs<'static> {
     static SIZES: BTreeMap<usize, u64> = BTreeMap::new();
     static LIMIT_RANGES: Store<LimitRange> = Store::new();
     let protection = Protection::Known(Vec::new());
-    Inputs {
-        protection,
-        inventory: None,
-        template: None,
-        sizes: &SIZES,
-        last_resort: None,
-        limit_ranges: &LIMIT_RANGES,
-    }
+    Inputs { protection, inventory: None, template: None, sizes: &SIZES, referenced: None, limit_ranges: &LIMIT_RANGES }
 }
 
 fn faulty(reason: Reason) -> Summary {
@@ -246,7 +252,7 @@ fn a_retry_waits_and_covers_only_what_failed() {
     let out = bench.end_all(&first, None);
     assert_eq!((out.starts.len(), out.plan.requeue.at), (0, Some(at(4))));
     bench.now = 4;
-    assert_eq!(bench.pass().starts[0].todo, ImageIndexes::from_iter([1]));
+    assert_eq!(bench.pass().starts[0].step_images(), ImageIndexes::from_iter([1]));
     bench.end_all(&Summary::default(), None);
     assert_eq!(bench.counts(), (Phase::Failed, 0, 1, 0));
     assert_eq!(bench.status().failures.iter().map(|it| it.reason).collect::<Vec<_>>(), [Reason::ImageNotFound]);

@@ -9,13 +9,14 @@ use crate::testing::assert_pinned;
 /// Every field is set.
 fn stored_progress() -> Value {
     let task = json!({
-        "node": "n0", "step": "Pull", "attempt": 1, "serial": 2, "due": at(5), "todo": "3", "kubelet": "2", "lost": "4",
-        "known": ["01010101"], "candidates": "3", "lackedRoom": true, "timedOut": true,
+        "node": "n0", "step": "Pull", "attempt": 1, "serial": 2, "due": at(5), "images": "w w f", "candidates": "3",
+        "lackedRoom": true, "hasNoWorker": true,
     });
     let scans =
         json!([{"id": "01", "state": "Condemned"}, {"id": "02", "state": {"Claimed": text::digest(&["n0"], 12)}}]);
     json!({
-        "members": Members::of(["uid-n0"].into_iter()), "cursor": "n0", "takenEarly": ["n5"], "flights": [task],
+        "members": Members::of(["uid-n0"].into_iter()), "cursor": "n0", "takenEarly": ["n5"], "tasks": [task],
+        "waitingCause": "why", "confirmed": "1", "unanswered": "2",
         "scans": scans, "scannerFault": "why", "rateLimit": {"images": "1", "refusals": 3, "until": at(60)},
         "kubeletHasQuota": true, "secretProblem": {"node": "n0", "reason": "SecretNotFound", "message": "why"},
     })
@@ -57,7 +58,16 @@ fn build(step: Step, scanner: &str, protect: Vec<Rule>) -> WorkerPod {
     });
     let bench = Bench::new(spec, 1);
     let status: ImageJobStatus = from_json(json!({"progress": stored_progress()}));
-    let task = &NodeTask { step, ..status.progress.as_ref().unwrap().tasks[0].clone() };
+    let images = match step {
+        Step::KubeletPull => "k k f",
+        Step::Measure => "m m01010101 f",
+        _ => "w w f",
+    };
+    let task = &NodeTask {
+        step,
+        images: images.to_owned().try_into().unwrap(),
+        ..status.progress.as_ref().unwrap().tasks[0].clone()
+    };
     let container = json!({"name": "mine", "image": "a.io/mine:1", "env": [{"name": "A", "value": "b"}]});
     let template = from_json(json!({
         "metadata": {"labels": {"mine": "yes", "stowage.dev/role": "forged"}, "annotations": {"note": "kept"}},
@@ -94,7 +104,7 @@ fn the_pod_and_order_of_each_step() {
 fn the_progress_and_the_worker_of_a_job_that_shares_and_pins() {
     let mut progress = stored_progress();
     (progress["tokenHash"], progress["pullingUpdated"]) = (json!("0123456789abcdef".repeat(4)), json!(at(7)));
-    (progress["retryEvents"], progress["flights"][0]["companion"]) = (json!(2), json!(1));
+    (progress["retryEvents"], progress["tasks"][0]["companion"]) = (json!(2), json!(1));
     let status: ImageJobStatus = from_json(json!({"desired": 2, "progress": progress}));
     let bench = Bench::new(json!({"pull": ["app:1", "a.io/db"], "pinnedBy": "warm"}), 1);
     let (task, node) = (&status.progress.as_ref().unwrap().tasks[0], &bench.nodes["n0"]);

@@ -44,7 +44,7 @@ fn a_worker_stays_beside_the_kubelets_pod_in_one_slot() {
     let mut bench = Bench::new(json!({"pull": ["app"], "pullMethod": "Kubelet"}), 1);
     bench.settings.max_tasks_per_node = 1;
     let first = bench.start();
-    let companion = bench.land(&first, Summary { for_kubelet: first.todo.clone(), ..Summary::default() });
+    let companion = bench.land(&first, Summary { for_kubelet: first.step_images(), ..Summary::default() });
     let planned = bench.pass();
     assert!(patches(&planned).is_empty() && bench.pods.contains_key(&companion));
     assert_eq!((planned.starts[0].step, planned.starts[0].companion), (Step::KubeletPull, Some(first.serial)));

@@ -21,7 +21,7 @@ impl Bench {
     fn reach_helpers(&mut self) {
         self.pass();
         for task in self.tasks().into_iter().filter(|task| task.step == Step::Pull) {
-            let for_kubelet = if task.todo.is_empty() { ImageIndexes::from_iter([0]) } else { task.todo.clone() };
+            let for_kubelet = task.step_images();
             self.end(&task, Record { summary: Summary { for_kubelet, ..Summary::default() }, ..Record::default() });
         }
         self.pass();
@@ -66,6 +66,47 @@ fn a_helper_fits_its_namespaces_limit_range_and_names_its_user_unless_the_cluste
 }
 
 #[test]
+fn images_that_no_one_pod_has_room_for_get_several_helpers() {
+    let limits = json!([{"type": "Container", "min": {"cpu": "100m"}}, {"type": "Pod", "max": {"cpu": "100m"}}]);
+    let mut bench = requested(&["a.io/a:1", "a.io/b:1"], 1);
+    bench.limit_ranges = store([json!({"metadata": {"name": "it", "namespace": "team"}, "spec": {"limits": limits}})]);
+    for image in ["a.io/a:1", "a.io/b:1"] {
+        bench.reach_helpers();
+        let containers = bench.helper(&bench.limit_ranges)["spec"]["containers"].take();
+        assert_eq!((containers.as_array().unwrap().len(), &containers[0]["image"]), (1, &json!(image)));
+        let name = bench.set_pod(&bench.tasks()[0], State::Running);
+        bench.pods.get_mut(&name).unwrap().containers = pod_of([("stowage-pull-0", exited(0, ""))]).containers;
+        bench.pass();
+        bench.end_all(&Summary::default(), None);
+    }
+    assert_eq!(bench.counts(), (Phase::Completed, 1, 0, 0));
+}
+
+#[test]
+fn a_helper_has_the_teams_runtime_class() {
+    let mut bench = requested(&["app:1"], 1);
+    bench.job.spec.as_mut().unwrap().requested_by.as_mut().unwrap().helper.runtime_class_name = Some("kata".to_owned());
+    bench.reach_helpers();
+    let spec = bench.helper(&Store::new())["spec"].take();
+    assert_eq!((&spec["runtimeClassName"], &spec["initContainers"][0]["env"]), (&json!("kata"), &Value::Null));
+}
+
+#[test]
+fn a_retry_whose_worker_cannot_start_leaves_every_image_to_the_kubelet() {
+    let mut bench = requested(&["a.io/app:0", "a.io/app:1"], 1);
+    bench.job.spec.as_mut().unwrap().retries = 2;
+    bench.pass();
+    let progress = bench.job.status.as_mut().unwrap().progress.as_mut().unwrap();
+    progress.tasks[0].images = "w w".to_owned().try_into().unwrap();
+    let mut first = failed_pulls(&[(1, Reason::DiskFull, "no room")]).summary;
+    first.for_kubelet.insert(0);
+    bench.end_all(&first, None);
+    bench.now = 4;
+    let helper = bench.end_all(&faulty(Reason::RuntimeUnreachable), None).starts.remove(0);
+    assert_eq!((helper.step, helper.step_images()), (Step::KubeletPull, ImageIndexes::from_iter([0, 1])));
+}
+
+#[test]
 fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
     let mut bench = requested(&["app:1"], 1);
     bench.reach_helpers();
@@ -85,8 +126,9 @@ fn a_tenant_that_cannot_pull_our_image_gets_a_helper_without_it() {
 fn each_new_image_is_tried_alone_and_a_second_nodes_refusal_ends_the_job() {
     let mut bench = requested(&["a.io/large:1", "a.io/typo:1"], 10);
     bench.reach_helpers();
-    let tried =
-        |bench: &Bench| bench.tasks().iter().map(|it| it.todo.iter().copied().collect()).collect::<Vec<Vec<_>>>();
+    let tried = |bench: &Bench| {
+        bench.tasks().iter().map(|it| it.step_images().iter().copied().collect()).collect::<Vec<Vec<_>>>()
+    };
     assert_eq!(tried(&bench), [[0], [1]]);
     bench.deny(&bench.tasks()[1]);
     assert_eq!((bench.status().phase, tried(&bench)), (Phase::Running, vec![vec![0], vec![1]]));

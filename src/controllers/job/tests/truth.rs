@@ -83,6 +83,43 @@ fn a_job_whose_progress_cannot_be_read_starts_again_and_says_why() {
 }
 
 #[test]
+fn two_spellings_of_one_name_are_pulled_and_counted_once() {
+    let mut bench = Bench::new(json!({"pull": ["tool:v1", "docker.io/library/tool:v1", "tool:v2"]}), 1);
+    assert_eq!(bench.start().step_images(), ImageIndexes::from_iter([0, 2]));
+}
+
+#[test]
+fn a_spared_image_has_the_reasons_of_all_its_nodes() {
+    let mut bench = Bench::new(json!({"remove": ["*"]}), 3);
+    for (task, why) in bench.pass().starts.into_iter().zip(["one", "other", "one"]) {
+        let items = vec![Item { why: why.to_owned(), ..item("a.io/app:1", Outcome::Kept, 1) }];
+        bench.end(&task, Record { items, ..Record::default() });
+    }
+    bench.pass();
+    assert_eq!((bench.status().images[0].reason.as_str(), bench.status().images[0].nodes), ("one; other", 3));
+}
+
+#[test]
+fn under_auto_the_runtime_gets_no_secret_where_the_kubelet_may_check_credentials() {
+    for (method, kubelet, expected) in [
+        ("Auto", "v1.33.0-eks-1", true),
+        ("Auto", "v1.35.2", true),
+        ("Auto", "v1.32.3", false),
+        ("Runtime", "v1.35.2", false),
+    ] {
+        let mut bench = Bench::new(json!({"pull": ["app"], "pullMethod": method}), 0);
+        let status =
+            json!({"conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"kubeletVersion": kubelet}});
+        bench.nodes = nodes([from_json(json!({"metadata": {"name": "n0", "uid": "n0"}, "status": status}))]);
+        let task = bench.start();
+        assert!(
+            matches!(bench.order(&task, None), Task::Pull(task) if task.is_anonymous == expected),
+            "{method} {kubelet}"
+        );
+    }
+}
+
+#[test]
 fn no_count_overflows() {
     let extremes = [i64::MIN, -1, 0, i64::MAX - 1, i64::MAX];
     for [desired, succeeded, failed] in

@@ -3,6 +3,7 @@
 mod cleaning;
 mod pinned;
 mod pulling;
+mod refreshing;
 mod taints;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,6 +32,9 @@ struct World {
     inventories: Store<InventorySummary>,
     refusals: Refusals,
     may_not_untaint: bool,
+    idle_nodes: BTreeSet<String>,
+    /// The ID of the images that the registry has now.
+    version: Mark,
     /// By node: why pulls fail there.
     faults: BTreeMap<String, Reason>,
     /// By node: how many more cleans will free something there. The last of them ends its fault.
@@ -146,6 +150,7 @@ impl World {
             refusals: &self.refusals,
             settings: &Settings::default(),
             may_untaint: !self.may_not_untaint,
+            idle_nodes: &self.idle_nodes,
         };
         let PolicyPlan { plan, lifts } = plan(&view, at(self.now));
         self.requeue = self.requeue.into_iter().chain(plan.requeue.at.map(|time| time.as_second())).min();
@@ -219,10 +224,14 @@ impl World {
                     status.failures.extend((status.failed <= 20).then_some(problem));
                 } else {
                     status.succeeded += 1;
+                    let version = self.version;
                     let inventory = self.inventory(&node);
                     let pulled = spec.pulling.pull.iter().map(|image| image.fingerprint());
                     inventory.images =
                         pulled.chain(inventory.images.clone()).collect::<BTreeSet<_>>().into_iter().collect();
+                    if spec.pulling.image_pull_policy != Some(PullPolicy::IfNotPresent) {
+                        inventory.ids = inventory.images.iter().map(|_| version).collect();
+                    }
                     if let Some(policy) = spec.pinned_by.as_deref().filter(|_| !inventory.cannot_pin) {
                         let pin =
                             |image: &Reference| Pin { policy: policy.into(), names: [image.fingerprint()].into() };

@@ -7,6 +7,7 @@ use crate::protocol::Fault;
 fn rolls_out_once_and_is_silent_until_the_refresh() {
     let mut world = World::new(&["a", "b"], json!({"pull": [APP]}));
     world.inventory("a").images = [Fingerprint::of(APP)].into();
+    world.idle_nodes.insert("b".to_owned());
     world.settle();
     assert_eq!((world.last(), world.status().ready), ((Purpose::Rollout, "a b".into()), 0), "an inventory may be old");
     assert_eq!(world.made[0].spec.nodes, NodeChoice::default());
@@ -58,7 +59,7 @@ fn nodes_that_join_together_share_a_job_and_wait_for_no_other_node() {
     assert_eq!((world.status().ready, world.status().desired), (4, 6));
     world.run(3600);
     let refresh = world.made.iter().find(|made| made.purpose == Purpose::Refresh).unwrap();
-    assert_eq!(refresh.nodes, ["baked", "fine", "new1", "new2"]);
+    assert_eq!(refresh.nodes, ["baked"]);
 }
 
 #[test]
@@ -142,8 +143,9 @@ fn at_5000_nodes_jobs_reach_the_right_ones_and_the_status_stays_small() {
     assert_eq!(world.made.iter().map(|made| made.nodes.len()).collect::<Vec<_>>(), [5000, 500, 200]);
     world.node("n0007").disk_pressure = true;
     world.run(3600);
-    let refresh = world.made.last().unwrap();
-    assert_eq!((refresh.nodes.len(), refresh.nodes.contains(&"n0007".into()), world.made.len()), (4999, false, 4));
+    // These Nodes list no image, so every busy one may have lost it.
+    let look = world.made.last().unwrap();
+    assert_eq!((look.nodes.len(), look.nodes.contains(&"n0007".into()), world.made.len()), (4998, false, 5));
 }
 
 proptest! {

@@ -1,5 +1,6 @@
 //! The planners, on the cases of Kueue's contract that are hard to stage on a cluster.
 
+mod access;
 mod answers;
 mod gangs;
 mod limits;
@@ -42,6 +43,7 @@ struct Bench {
     queued_pods: Vec<Value>,
     stateful_sets: Vec<Value>,
     runtime_classes: Vec<Value>,
+    dry_runs: Store<crate::kueue::DryRuns>,
     jobs: Vec<AskedJob>,
     version: Version,
     stale: Option<Staleness>,
@@ -81,6 +83,7 @@ impl Bench {
             queued_pods: Vec::new(),
             stateful_sets: Vec::new(),
             runtime_classes: Vec::new(),
+            dry_runs: Store::new(),
             jobs: Vec::new(),
             version: Version::Beta2,
             stale: None,
@@ -132,6 +135,7 @@ impl Bench {
             version: self.version,
             stale: self.stale.clone(),
             known_protection: Arc::default(),
+            dry_runs: Arc::new(self.dry_runs.clone()),
             checks: Arc::new(store(
                 [named("images", ours.clone()), named("more-images", ours)].into_iter().chain(others),
             )),
