@@ -11,7 +11,6 @@ use stowage::api::*;
 use stowage::controllers::policy;
 use stowage::eraser::config::{Config, FILE};
 use stowage::kueue::{CHECK_PROGRESS, PARKED_ANNOTATION, Parking, Workload};
-use stowage::protocol::{Order, Record, Summary};
 
 /// What 0.1.0 stored.
 const V1: &str = "stored-v1";
@@ -179,19 +178,5 @@ fn erasers_configuration_and_its_last_good_copy_keep_their_schedule() {
             let config = Config::parse(config_map["data"][FILE].as_str().unwrap()).unwrap();
             assert_eq!(config.schedule.unwrap().interval, Duration::seconds(24 * 3600));
         }
-    }
-}
-
-#[test]
-fn orders_and_workers_answers_are_read_whole() {
-    let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap();
-    for worker in fixtures("workers") {
-        let (name, order) = (worker["name"].as_str().unwrap(), worker["order"].as_str().unwrap());
-        assert_nothing_lost(name, &parse(order), &json!(Order::parse(order).unwrap()));
-        let Some(message) = worker["terminationMessage"].as_str() else { continue };
-        assert_nothing_lost(name, &parse(message)["result"], &json!(Summary::from_message(message).unwrap()));
-        let line = worker["record"].as_str().unwrap();
-        let written = parse(line.strip_prefix("record: ").unwrap());
-        assert_nothing_lost(name, &written["result"], &json!(Record::from_log(line).unwrap()));
     }
 }

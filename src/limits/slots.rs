@@ -255,10 +255,4 @@ mod tests {
         let pods = (0..50).map(|n| pod("tenant", &format!("pod{n}-remove-0"), roles[n % 5])).collect();
         assert_eq!(OneNode { pods, ..OneNode::default() }.ask("job", 2), None);
     }
-
-    #[test]
-    fn a_removal_that_the_previous_release_started_holds_pulls_back() {
-        let pods = vec![pod("own", "prune-node-remove-0123456789ab", "worker")];
-        assert_eq!(OneNode { pods, ..OneNode::default() }.ask("job", 2), Some(Wait::Removal));
-    }
 }

@@ -230,7 +230,7 @@ mod tests {
 
     #[test]
     fn an_order_of_another_version_is_refused_by_name() {
-        let error = Order::parse(r#"{"version": 2, "task": "new"}"#).unwrap_err();
-        assert_eq!(error, "the order has version 2, and this worker reads version 1");
+        let error = Order::parse(r#"{"version": 3, "task": "new"}"#).unwrap_err();
+        assert_eq!(error, "the order has version 3, and this worker reads version 2");
     }
 }

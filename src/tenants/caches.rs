@@ -172,10 +172,11 @@ mod tests {
     fn workloads_are_watched_only_while_a_job_or_an_image_pull_needs_them() {
         let job = |spec, phase| store([json!({"metadata": {"name": "a"}, "spec": spec, "status": {"phase": phase}})]);
         let pull = |spec| store([json!({"metadata": {"name": "a"}, "spec": spec})]);
-        let (keeping, plain) = (json!({"remove": ["*"], "keepReferenced": true}), pull(json!({"images": ["app"]})));
+        let (keeping, plain) = (json!({"remove": ["*"]}), pull(json!({"images": ["app"]})));
         assert_eq!(needed_kinds(&job(&keeping, "Running"), &plain).len(), 7);
         assert!(needed_kinds(&job(&keeping, "Completed"), &plain).is_empty());
         let for_cron_job = pull(json!({"for": {"kind": "CronJob", "name": "nightly"}}));
-        assert_eq!(needed_kinds(&job(&json!({"remove": ["*"]}), "Running"), &for_cron_job), ["cronjobs"].into());
+        let not_keeping = json!({"remove": ["*"], "keepReferenced": false});
+        assert_eq!(needed_kinds(&job(&not_keeping, "Running"), &for_cron_job), ["cronjobs"].into());
     }
 }

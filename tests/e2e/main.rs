@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod cli;
+mod credentials;
 mod docs;
 mod eraser;
 mod faults;

@@ -107,10 +107,11 @@ pub fn manager_requests() -> Vec<Value> {
     std::fs::read_to_string(audit_log()).unwrap().lines().filter_map(manager_request).collect()
 }
 
-/// The lease, and questions about permissions, do not count.
+/// The lease, dry runs and questions about permissions do not count.
 pub fn is_write(request: &Value) -> bool {
     matches!(request["verb"].text(), "create" | "update" | "patch" | "delete")
         && !matches!(request["objectRef"]["resource"].text(), "leases" | "selfsubjectaccessreviews")
+        && !request["requestURI"].text().contains("dryRun=All")
 }
 
 /// The manager's writes so far, as `verb resource name`.
@@ -119,6 +120,14 @@ pub fn manager_writes() -> Vec<String> {
         format!("{} {} {}", it["verb"].text(), it["objectRef"]["resource"].text(), it["objectRef"]["name"].text())
     };
     manager_requests().into_iter().filter(is_write).map(describe).collect()
+}
+
+/// The pods that the manager has made so far, as `namespace/name`, whose names start with `prefix`.
+pub fn pods_made(prefix: &str) -> Vec<String> {
+    let is_creation = |it: &Value| is_write(it) && it["responseStatus"]["code"] == 201;
+    let pods = manager_requests().into_iter().filter(is_creation).map(|mut it| it["objectRef"].take());
+    let pods = pods.filter(|it| it["resource"] == "pods" && it["name"].text().starts_with(prefix));
+    pods.map(|it| format!("{}/{}", it["namespace"].text(), it["name"].text())).collect()
 }
 
 /// Returns once the manager has dealt with a new job, named `barrier-…`, and so has had its turn at all else.

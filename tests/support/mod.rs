@@ -155,6 +155,27 @@ impl Json for Value {
     }
 }
 
+#[track_caller]
+pub fn assert_says(text: &str, words: &[&str]) {
+    assert!(words.iter().all(|word| text.contains(word)), "{words:?} are not all in: {text}");
+}
+
+/// Waits until a condition of the present generation is true, and returns it.
+#[track_caller]
+pub fn until_true(object: &Object, kind: &str) -> Value {
+    let holds = |it: &Value| {
+        it.condition(kind)["status"] == "True"
+            && it.condition(kind)["observedGeneration"] == it["metadata"]["generation"]
+    };
+    object.until(kind, holds).condition(kind).clone()
+}
+
+/// Creates a NodeImagePolicy.
+#[track_caller]
+pub fn policy(name: &str, spec: Value) -> Object {
+    create(manifest_of("stowage.dev/v1alpha1", "NodeImagePolicy", "", name, spec))
+}
+
 /// Creates an ImageJob.
 #[track_caller]
 pub fn start_job(name: &str, spec: Value) -> Object {

@@ -59,6 +59,12 @@ pub fn has(node: &str, image: &str) -> bool {
     images_on(node).iter().any(|name| name == image)
 }
 
+/// The digest that a name has in a node's runtime.
+pub fn digest_on(node: &str, image: &str) -> Option<String> {
+    let listing = ctr(node, &["images", "ls", &format!("name=={image}")]);
+    listing.split_whitespace().find(|word| word.starts_with("sha256:")).map(str::to_owned)
+}
+
 /// Which of the first nodes have an image, by number.
 pub fn holders(image: &str) -> Vec<usize> {
     (1..=nodes().len()).filter(|number| has(node(*number), image)).collect()
@@ -108,6 +114,18 @@ pub fn import(node: &str, images: impl IntoIterator<Item = (String, Value)>) {
     let archive = format!("{root}/images.tar");
     run("tar", &["-C", root, "-cf", &archive, "blobs", "index.json", "oci-layout"]);
     ctr(node, &["images", "import", "--no-unpack", "--all-platforms", &archive]);
+}
+
+/// Puts a new sample image on a node from an archive, under a name that no registry has. Local driver only.
+pub fn side_load(node: &str, path: &str) -> String {
+    let (name, source) = (reference(path), format!("side-loaded/{}:1", fastrand::u32(..)));
+    sample(&source);
+    let folder = tempfile::tempdir_in(env("CLUSTER_DIR")).unwrap();
+    let archive = format!("{}/image.tar", folder.path().display());
+    let (from, to) = (format!("docker://{OPEN_REGISTRY}/{source}"), format!("docker-archive:{archive}:{name}"));
+    run("skopeo", &["--insecure-policy", "copy", "--quiet", "--src-tls-verify=false", &from, &to]);
+    ctr(node, &["images", "import", &archive]);
+    name
 }
 
 /// Where the open registry listens. Local driver only.

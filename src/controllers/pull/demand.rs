@@ -120,7 +120,10 @@ fn admitted_images<'a>(
     let names = match admission {
         Some(admission) => admission.images.as_ref(),
         // What an earlier manager has learned of the same names still holds.
-        None => pull.status.progress.written_images.iter().eq(written).then_some(&pull.status.images),
+        None => {
+            let renamed = &pull.status.progress.written_images;
+            (!renamed.is_empty() && renamed.iter().eq(written)).then_some(&pull.status.images)
+        }
     };
     names.map_or_else(|| written.clone(), |names| names.iter().map(String::as_str).collect())
 }

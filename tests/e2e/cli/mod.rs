@@ -5,7 +5,7 @@ mod cases;
 mod pods;
 mod shell;
 
-use self::shell::{Shell, assert_says};
+use self::shell::Shell;
 use crate::local_only;
 use crate::support::tenant::*;
 use crate::support::*;

@@ -100,8 +100,3 @@ fn label(command: &clap::Command, flag: &Arg) -> String {
     let id = flag.get_id().as_str();
     if SAME_EVERYWHERE.contains(&id) { id.to_owned() } else { format!("{} {id}", command.get_name()) }
 }
-
-#[track_caller]
-pub fn assert_says(text: &str, words: &[&str]) {
-    assert!(words.iter().all(|word| text.contains(word)), "{words:?} are not all in: {text}");
-}

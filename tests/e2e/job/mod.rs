@@ -6,4 +6,5 @@ mod lifecycle;
 mod pulling;
 mod registries;
 mod schema;
+mod sparing;
 mod status;

@@ -87,7 +87,7 @@ fn of_two_artifacts_with_one_id_only_the_one_that_matches_goes() {
     local_only!();
     let [doomed, other] = ["artifact/chart:1", "artifact/model:1"].map(reference);
     import(node(3), [&doomed, &other].map(|name| (name.clone(), json!({}))));
-    let all = on_node_3(json!({"remove": [reference("artifact/*")], "dryRun": true}));
+    let all = on_node_3(json!({"remove": [doomed, other], "dryRun": true}));
     eventually("CRI to list both", || {
         let rows = complete(&format!("artifacts-{}", fastrand::u32(..)), all.clone())["images"].to_string();
         rows.contains(&doomed) && rows.contains(&other)
@@ -101,7 +101,7 @@ fn of_two_artifacts_with_one_id_only_the_one_that_matches_goes() {
 fn a_job_whose_progress_cannot_be_read_starts_again() {
     let job = start_job("damaged", on_node_3(json!({"pull": [sample("damaged/app:1")], "parallelism": 0})));
     job.until("the pause", |job| job.condition("Progressing")["reason"] == "Paused");
-    job.try_patch("/status", &json!({"status": {"progress": {"flights": "none"}}})).unwrap();
+    job.try_patch("/status", &json!({"status": {"progress": {"tasks": "none"}}})).unwrap();
     job.until_event(&["Warning Restarted"]);
     job.patch(json!({"spec": {"parallelism": 1}}));
     assert_eq!(ends(&job, "Completed")["succeeded"], 1);

@@ -2,8 +2,10 @@
 
 mod alone;
 mod cleaning;
+mod full_disk;
 mod pulling;
 mod setup;
+mod visits;
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -11,11 +13,6 @@ use crate::support::*;
 
 fn manifest(name: &str, spec: Value) -> Value {
     manifest_of("stowage.dev/v1alpha1", "NodeImagePolicy", "", name, spec)
-}
-
-#[track_caller]
-fn policy(name: &str, spec: Value) -> Object {
-    create(manifest(name, spec))
 }
 
 /// Waits for a condition that answers the present spec to have this reason, and returns the policy.

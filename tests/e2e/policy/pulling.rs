@@ -1,11 +1,5 @@
 use super::*;
 
-/// The digest that a name has in a node's runtime.
-fn digest_on(node: &str, image: &str) -> Option<String> {
-    let listing = ctr(node, &["images", "ls", &format!("name=={image}")]);
-    listing.split_whitespace().find(|word| word.starts_with("sha256:")).map(str::to_owned)
-}
-
 #[test]
 fn follows_a_deleted_image_a_moved_tag_and_a_changed_pull_and_leaves_only_images_behind() {
     let ([old, new], here) = (["follow/app:1", "follow/app:2"].map(sample), node(2));

@@ -5,10 +5,6 @@ use crate::{local_only, skip_unless};
 
 const PIN: &str = "io.cri-containerd.pinned=pinned";
 
-fn policy(name: &str, spec: Value) -> Object {
-    create(manifest_of("stowage.dev/v1alpha1", "NodeImagePolicy", "", name, spec))
-}
-
 fn id_of(image: &str) -> String {
     image_manifest(image)["config"]["digest"].text().to_owned()
 }
@@ -115,5 +111,30 @@ mod alone {
         let seen = policy.until("it to be ready", |policy| policy.condition("Ready")["status"] == "True");
         let pinned = seen.condition("Pinned");
         assert!(pinned["reason"] == "CannotPin" && pinned["message"].text().contains("node8"), "{pinned}");
+    }
+}
+
+mod alone {
+    use super::*;
+
+    #[test]
+    fn a_pin_goes_with_a_policy_that_is_deleted_before_the_pin_is_recorded() {
+        local_only!();
+        skip_unless!(can_pin(), "containerd 1.6.20 cannot pin");
+        let gate = Gate::shut();
+        let image = gate.sample("pins/unrecorded:1");
+        let id = id_of(&image);
+        let pinning = policy("pins-unrecorded", json!({"pull": [image], "pin": true, "nodeNames": [node(2)]}));
+        gate.until_pulls_wait(1);
+        let stopped = stop_manager();
+        gate.open();
+        eventually("the worker to pin the image", || is_pinned(node(2), &id));
+        drop(pinning);
+        let workers = || list("v1", "Pod", NAMESPACE, "labelSelector=stowage.dev/role=worker").into_iter();
+        eventually("the worker to go with its policy", || {
+            !workers().any(|pod| pod["metadata"]["name"].text().starts_with("pins-unrecorded"))
+        });
+        drop(stopped);
+        eventually("the pin to go", || !is_pinned(node(2), &id));
     }
 }

@@ -33,8 +33,6 @@ pub fn write_fixtures(chart: &str) {
     write("nodes", objects("v1", "Node").iter().map(node_summary).collect());
     let config_maps = list("v1", "ConfigMap", NAMESPACE, "fieldSelector=metadata.name!=kube-root-ca.crt");
     write("configmaps", config_maps.into_iter().map(trimmed).collect());
-    let workers = list("v1", "Pod", NAMESPACE, &format!("fieldSelector=spec.nodeName={}", node(2)));
-    write("workers", workers.iter().filter_map(worker_summary).collect());
 }
 
 fn trimmed(mut object: Value) -> Value {
@@ -54,15 +52,4 @@ fn node_summary(node: &Value) -> Value {
         },
         "status": {"conditions": [node.condition("Ready")], "nodeInfo": {"operatingSystem": "linux"}},
     })
-}
-
-/// What a worker was told, and what it has answered if it has ended.
-fn worker_summary(pod: &Value) -> Option<Value> {
-    let order = pod["metadata"]["annotations"].get("stowage.dev/order")?;
-    Some(json!({
-        "name": pod["metadata"]["name"],
-        "order": order,
-        "terminationMessage": pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"],
-        "record": log_of(pod, "worker").lines().rfind(|line| line.starts_with("record: ")),
-    }))
 }

@@ -21,7 +21,8 @@ fn a_node_with_5000_images_is_listed_and_cleaned() {
     let ids = || images_on("node9").iter().filter(|name| name.starts_with("sha256:")).count();
     eventually("the runtime to know them all", || ids() >= 5000);
 
-    let (inventory, all) = (Object::named("stowage.dev/v1alpha1", "ImageInventory", "", "node9"), reference("crowd/*"));
+    let (inventory, all) =
+        (Object::named("stowage.dev/v1alpha1", "ImageInventory", "", "node9"), reference("crowd/app:*"));
     let dry = complete("crowd-dry", json!({"remove": [all], "nodeNames": ["node9"], "dryRun": true}));
     let listed = inventory.get()["status"].take();
     assert_eq!((images_with(&dry, "WouldRemove").len(), listed["images"].items().len()), (200, 1000));
