@@ -112,10 +112,6 @@ mod alone {
         let pinned = seen.condition("Pinned");
         assert!(pinned["reason"] == "CannotPin" && pinned["message"].text().contains("node8"), "{pinned}");
     }
-}
-
-mod alone {
-    use super::*;
 
     #[test]
     fn a_pin_goes_with_a_policy_that_is_deleted_before_the_pin_is_recorded() {
