@@ -276,7 +276,7 @@ mod tests {
     #[test]
     fn reads_a_message_of_this_version_and_no_other() {
         let summary =
-            Summary::from_message(r#"{"version":2,"result":{"bytesPulled":7,"lost":"2","later":true}}"#).unwrap();
+            Summary::from_message(r#"{"version":2,"result":{"bytesPulled":7,"failed":"2","later":true}}"#).unwrap();
         assert_eq!((summary.bytes_pulled, summary.failed.first()), (7, Some(&1)));
         for garbage in ["", "{}", "null", r#"{"version":1,"result":{}}"#, r#"{"version":2,"result":{"removed":-1}}"#] {
             assert_eq!(Summary::from_message(garbage), None, "{garbage}");

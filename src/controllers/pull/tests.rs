@@ -155,10 +155,10 @@ fn a_typo_stays_stalled_through_ever_rarer_tries_until_one_succeeds() {
     }
     assert_eq!(tries, [0, 10, 30, 70, 150, 310, 630, 1230, 1830]);
     bench.now = 2430;
-    for _node in 0..2 {
-        assert_eq!(bench.pass().len(), 1, "one node tries, and the other follows its success at once");
-        bench.report("", PULLED);
-    }
+    assert_eq!(bench.pass().len(), 1);
+    // The other node follows the first one's success at once.
+    bench.report("", PULLED);
+    bench.report("", PULLED);
     assert_eq!((bench.verdict().as_str(), bench.status().failures.len()), ("Ready NodesReady", 0));
 }
 

@@ -59,10 +59,11 @@ fn a_forged_helper_grants_no_ready_and_a_terminating_namespace_holds_nothing_up(
         let metadata = json!({"name": name, "namespace": "forger", "labels": labels, "ownerReferences": owners});
         create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
     };
-    // The job deletes one that bears its labels, and the workload one that does not.
+    // The job deletes one that bears its labels, and any other is the tenant's own affair.
     forge("of-the-job", &real["metadata"]["labels"]).until_gone();
-    forge("of-the-workload", &json!({"app.kubernetes.io/managed-by": "stowage", "stowage.dev/role": "helper"}))
-        .until_gone();
+    let _other =
+        forge("of-the-workload", &json!({"app.kubernetes.io/managed-by": "stowage", "stowage.dev/role": "helper"}));
+    barrier();
     let workload = task.workload.get();
     assert_eq!(task.entry(&workload, "")["state"], "Pending");
     assert!(workload.condition(IMAGES_READY)["message"].text().starts_with("0 of 1 nodes ready"));

@@ -39,7 +39,7 @@ fn a_check_is_active_while_its_config_exists_and_owns_its_probe() {
 
 #[test]
 fn the_manager_can_make_no_other_pod_in_a_tenants_namespace() {
-    let pod = json!({
+    let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"name": "intruder", "namespace": "default", "labels": {"app.kubernetes.io/managed-by": "stowage"}},
@@ -51,8 +51,9 @@ fn the_manager_can_make_no_other_pod_in_a_tenants_namespace() {
             "volumeMounts": [{"name": "stowage", "mountPath": "/.stowage"}],
         }]},
     });
-    let arguments = ["create", "--dry-run=server", "--as=system:serviceaccount:stowage-system:stowage", "-f", "-"];
-    attempt("kubectl", &arguments, &pod.to_string()).unwrap();
+    // No node runs it.
+    pod["spec"]["schedulingGates"] = json!([{"name": "example.com/never"}]);
+    let arguments = ["create", "--as", ACCOUNT, "-f", "-"];
     for (pointer, value, words) in [
         ("/spec/containers/0/command", json!(["sh"]), "nothing but Stowage's own binary"),
         ("/spec/volumes/0", json!({"name": "stowage", "hostPath": {"path": "/tmp"}}), "nothing of the host"),
@@ -64,4 +65,6 @@ fn the_manager_can_make_no_other_pod_in_a_tenants_namespace() {
         let error = attempt("kubectl", &arguments, &pod.to_string()).unwrap_err();
         assert!(error.contains(words), "{pointer}: {error}");
     }
+    attempt("kubectl", &arguments, &pod.to_string()).unwrap();
+    Object::named("v1", "Pod", "default", "intruder").delete("Background");
 }

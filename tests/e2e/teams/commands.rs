@@ -20,8 +20,10 @@ fn a_clean_spares_what_workloads_and_their_previous_revision_name() {
     let clean = |more: &[&str]| stowage(&[&["clean", &pattern, "--node-selector", &selector], more].concat());
 
     let unanswered = clean(&[]).unwrap_err();
-    assert_says(&unanswered, &[first, "nothing was removed"]);
-    assert!(!unanswered.contains(second) && held() == [true; 4], "{unanswered}");
+    let (staying, going) = unanswered.split_once("IMAGE TO REMOVE").unwrap();
+    assert_says(staying, &[cron, second, third, "a workload refers to it"]);
+    assert_says(going, &[first, "nothing was removed"]);
+    assert!(!going.contains(second) && held() == [true; 4], "{unanswered}");
     assert_says(&clean(&["--yes"]).unwrap(), &["Removed 1 "]);
     assert_eq!(held(), [true, false, true, true]);
     assert_says(&clean(&["--dry-run", "--keep-referenced=false"]).unwrap(), &[cron, second, third]);
