@@ -106,7 +106,19 @@ impl Manager {
         let Self { job, nodes, pods: all_pods, settings, memory, .. } = self;
         let pods = all_pods.values().map(|pod| (pod.metadata.name.as_str(), &**pod)).collect();
         let (inventories, references_warning) = (&Default::default(), None);
-        let view = View { job, nodes, pods, reports, refusals, all_pods, inventories, references_warning, settings };
+        let limit_ranges = &Default::default();
+        let view = View {
+            job,
+            nodes,
+            pods,
+            reports,
+            refusals,
+            all_pods,
+            inventories,
+            limit_ranges,
+            references_warning,
+            settings,
+        };
         let JobPlan { plan, starts, .. } = plan(&view, &mut memory.slots, timestamp(clock));
         self.writes += (usize::from(plan.status.is_some()) + plan.effects.len() + starts.len()) as u32;
         self.job.status = plan.status.or(self.job.status.take());
