@@ -71,7 +71,10 @@ impl Slots {
         self.leave_line(asker);
         // A removal that starts later than this refuses its order, so it can no longer take what a pull has found.
         let has_expired = |request| matches!(request, CreateRequest::Sent(time) if now > ORDER_LIFE.after(time));
-        self.reserved.retain(|pod, reservation| !pods.contains_key(pod) && !has_expired(reservation.request));
+        // While a pod is being made again, the one in the cache may be an earlier one of that name, which has gone.
+        let has_appeared =
+            |pod: &String, request| pods.contains_key(pod) && !matches!(request, CreateRequest::Repeating(_));
+        self.reserved.retain(|pod, it| !has_appeared(pod, it.request) && !has_expired(it.request));
         for task in &tasks {
             if let Some(reservation) = self.reserved.get_mut(&task.pod)
                 && let CreateRequest::Sent(time) = reservation.request
@@ -87,7 +90,8 @@ impl Slots {
 
         let mut running = running_task_pods(pods, settings);
         self.mark_waiting_workers(&mut running);
-        let mut load = Load::new(running.iter().chain(self.reserved.values().map(|it| &it.task)), settings, now);
+        let unseen = self.reserved.iter().filter(|(pod, _)| !pods.contains_key(*pod)).map(|(_, it)| &it.task);
+        let mut load = Load::new(running.iter().chain(unseen), settings, now);
         // Slots that fall to others are left free for them. They take them in their own next reconcile.
         let queues = self.waiting.values().chain([&tasks]).map(Vec::as_slice).collect();
         let started: BTreeSet<_> = load.fill(queues).into_iter().map(|task| &task.pod).collect();

@@ -166,6 +166,10 @@ impl Sim {
         let is_task = |it: &Pod| self.duties[&it.metadata.uid].is_pinned && !it.is_finished();
         let others = self.pods.truth.values().filter(|it| it.node == pod.node && is_task(it) && is_task(pod));
         let others: Vec<_> = others.filter(|it| it.role() == "worker" || !it.metadata.is_deleting()).collect();
+        // A helper shares the slot of its job's worker.
+        let job = |it: &Pod| it.metadata.labels.get("stowage.dev/job-uid").map(str::to_owned);
+        let shares_slot = |it: &Pod| it.role() == "worker" && pod.role() == "helper" && job(it) == job(pod);
+        let others: Vec<_> = others.into_iter().filter(|it| !shares_slot(it)).collect();
         let (name, limit) = (&pod.metadata.name, self.settings.max_tasks_per_node);
         let is_urgent = |it: &Pod| it.metadata.labels.get("stowage.dev/urgent").is_some();
         let is_teams = |it: &&Pod| it.metadata.labels.get("stowage.dev/team").is_some();

@@ -128,6 +128,12 @@ fn try_images<'a>(
     }
     match found.finding {
         CheckFinding::Bad { image, fault } => still_bad(advice::cause(&image, &fault)),
+        // With no node to try it on, the try that parked it after the grace was the last.
+        CheckFinding::Done(Reason::NoCandidates, _) if is_overdue && parked >= deadline => {
+            let said = workload.images_ready().map_or("", |it| &it.message);
+            let advice = format!(". {}", advice::while_parked(kind, on_bad_image, deadline));
+            still_bad(said.strip_suffix(&advice).unwrap_or(said).to_owned())
+        }
         CheckFinding::Done(Reason::NoCandidates, _)
             if !children.requeue.reached_or_requeue(WITHOUT_NODES.after(parked), now) =>
         {
