@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{KueueState, OwnerKind, Workload};
+use super::workload::Workload;
 use crate::api::{Duration, Kind, Owner};
 use crate::cluster::ApiClient;
 use crate::image::Fingerprint;
@@ -84,31 +84,17 @@ impl DryRuns {
     pub fn images(&self) -> impl Iterator<Item = &str> {
         self.pod_sets.iter().flat_map(|it| it.admission.images.iter().flatten()).map(String::as_str)
     }
-}
 
-impl KueueState {
-    pub fn dry_runs_of(&self, workload: &Workload) -> Option<&DryRuns> {
-        self.dry_runs.get(&workload.metadata.key()).map(|runs| &**runs).filter(|runs| runs.uid == workload.metadata.uid)
+    pub fn is_of(&self, workload: &Workload) -> bool {
+        self.uid == workload.metadata.uid
     }
 
-    /// Whether its pods have yet to pass admission, and no dry run has shown what that makes of them.
-    pub fn needs_dry_run(&self, workload: &Workload, now: Timestamp) -> bool {
-        let is_current = |runs: &DryRuns| {
-            runs.generation == workload.metadata.generation
-                && runs.refused.is_none_or(|time| now < ASK_AGAIN.after(time))
-        };
-        let has_templates = || {
-            matches!(
-                self.source_of(workload).kind,
-                OwnerKind::Job | OwnerKind::StatefulSet | OwnerKind::LeaderWorkerSet
-            )
-        };
-        !self.dry_runs_of(workload).is_some_and(is_current) && has_templates()
+    pub fn is_current(&self, workload: &Workload, now: Timestamp) -> bool {
+        self.generation == workload.metadata.generation && self.refused.is_none_or(|time| now < ASK_AGAIN.after(time))
     }
 
     /// What admission makes of `spec`, which is the present form of the pod set of this name.
-    pub fn admission_of(&self, workload: &Workload, name: &str, spec: &PodSet) -> Option<&Admission> {
-        let mut pod_sets = self.dry_runs_of(workload)?.pod_sets.iter();
-        pod_sets.find(|it| *it.name == *name && it.written == fingerprints(spec)).map(|it| &it.admission)
+    pub fn admission_of(&self, name: &str, spec: &PodSet) -> Option<&Admission> {
+        self.pod_sets.iter().find(|it| *it.name == *name && it.written == fingerprints(spec)).map(|it| &it.admission)
     }
 }

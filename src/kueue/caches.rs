@@ -6,9 +6,13 @@ use std::sync::{Arc, OnceLock};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use super::admissions::DryRuns;
 use super::discovery::{Discovery, Version};
-use super::pods::{JOB_PODS, QUEUED_PODS, UNFINISHED};
-use super::{ClusterQueue, DryRuns, Flavor, KueuePod, LocalQueue, Namespace, Staleness, StatefulSet, Workload, limits};
+use super::pods::{JOB_PODS, KueuePod, QUEUED_PODS, StatefulSet, UNFINISHED};
+use super::queues::{ClusterQueue, Flavor, LocalQueue, Namespace};
+use super::staleness::Staleness;
+use super::state::KueueState;
+use super::workload::Workload;
 use crate::api::{AdmissionCheck, ImageCheckConfig, Kind, Store};
 use crate::cluster::metrics::Metrics;
 use crate::cluster::{ApiClient, Budget, Cache, Cacheable, Query, Watch};
@@ -43,30 +47,6 @@ pub struct Kueue {
     protection: Arc<Mutex<Arc<OnceLock<Rule>>>>,
 }
 
-/// All of those caches at one moment.
-#[derive(Clone, Debug, Default)]
-pub struct KueueState {
-    pub version: Version,
-    pub checks: Arc<Store<AdmissionCheck>>,
-    pub configs: Arc<Store<ImageCheckConfig>>,
-    pub workloads: Arc<Store<Workload>>,
-    pub cluster_queues: Arc<Store<ClusterQueue>>,
-    pub local_queues: Arc<Store<LocalQueue>>,
-    pub flavors: Arc<Store<Flavor>>,
-    pub namespaces: Arc<Store<Namespace>>,
-    /// The pods that Kueue queues themselves.
-    pub queued_pods: Arc<Store<KueuePod>>,
-    /// The pods of admitted Jobs and their like.
-    pub job_pods: Arc<Store<KueuePod>>,
-    pub stateful_sets: Arc<Store<StatefulSet>>,
-    /// By the workload's key.
-    pub dry_runs: Arc<Store<DryRuns>>,
-    /// Set while any of them is out of date.
-    pub stale: Option<Staleness>,
-    /// Keeps the result of [`Self::protection`], which is the same for every node, and costly with long queues.
-    pub known_protection: Arc<OnceLock<Rule>>,
-}
-
 /// Whether one cache is current.
 pub struct CacheHealth {
     pub resource: &'static str,
@@ -80,8 +60,7 @@ impl Kueue {
     pub fn new(api: &ApiClient, tenants: &Tenants) -> Arc<Self> {
         // Only a kind's plural matters here, which is the same in both versions.
         let (check, workload) = (Version::Beta2.check(), Version::Beta2.workload());
-        let workload_budget =
-            Budget { reduce: Workload::reduced, ..Budget::new(WORKLOAD_BYTES, limits::workload_bytes) };
+        let workload_budget = Budget { reduce: Workload::reduced, ..Budget::new(WORKLOAD_BYTES, Workload::footprint) };
         let kueue = Self {
             checks: Cache::new(check.plural).written_through(api, check),
             configs: Cache::new(Kind::CHECK_CONFIG.plural),

@@ -1,7 +1,10 @@
 //! What a Workload stands for, and where its images are current. Pure.
 
+use jiff::Timestamp;
+
 use super::pods::{KueuePod, WaitingPod};
-use super::{KueueState, Workload};
+use super::state::KueueState;
+use super::workload::Workload;
 use crate::api::{Owner, in_namespace};
 use crate::tenants::PodSet;
 
@@ -63,6 +66,13 @@ impl KueuePod {
 }
 
 impl KueueState {
+    /// Whether its pods have yet to pass admission, and no dry run has shown what that makes of them.
+    pub fn needs_dry_run(&self, workload: &Workload, now: Timestamp) -> bool {
+        let is_template = |kind| matches!(kind, OwnerKind::Job | OwnerKind::StatefulSet | OwnerKind::LeaderWorkerSet);
+        !self.dry_runs_of(workload).is_some_and(|runs| runs.is_current(workload, now))
+            && is_template(self.source_of(workload).kind)
+    }
+
     /// The user's object that the workload stands for.
     pub fn owner_of<'a>(&'a self, workload: &'a Workload) -> Option<&'a Owner> {
         match workload.metadata.owner_references.first()? {

@@ -1,13 +1,10 @@
-//! Queues and flavors, and which waiting workloads are next.
-
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+//! Queues, flavors and namespaces, as the caches keep them.
 
 use serde::Deserialize;
 
-use super::{CONTROLLER_NAME, KueueState, MULTI_KUEUE, Outlook, Workload, WorkloadPhase};
-use crate::api::{CheckSettings, ConditionStatus, Conditions, Labels, Object, Reason, Requirement, Toleration};
-use crate::nodes::{Quantity, Taint, has_labels};
+use super::workload::{Outlook, Workload};
+use crate::api::{ConditionStatus, Conditions, Labels, Object, Requirement, Toleration};
+use crate::nodes::{Quantity, Taint};
 use crate::tenants::{PodSet, extended_resource_tolerations};
 
 const MAX_NAMESPACE_LABEL_BYTES: usize = 16 << 10;
@@ -29,7 +26,7 @@ pub struct FlavorSpec {
 }
 
 impl Flavor {
-    fn suits(&self, pod_set: &PodSet) -> bool {
+    pub(super) fn suits(&self, pod_set: &PodSet) -> bool {
         let tolerations =
             [&pod_set.tolerations[..], &self.spec.tolerations, &extended_resource_tolerations(pod_set)].concat();
         let labels = &self.spec.node_labels;
@@ -44,29 +41,31 @@ impl Flavor {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<QueueSpec, QueueStatus>")]
 pub struct ClusterQueue {
-    is_open: bool,
-    spec: QueueSpec,
+    pub(super) is_open: bool,
+    pub(super) spec: QueueSpec,
 }
 
+/// A ClusterQueue's spec.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct QueueSpec {
-    stop_policy: String,
-    namespace_selector: Option<Selector>,
-    resource_groups: Vec<ResourceGroup>,
+pub(super) struct QueueSpec {
+    pub stop_policy: String,
+    pub namespace_selector: Option<Selector>,
+    pub resource_groups: Vec<ResourceGroup>,
     #[serde(alias = "cohortName")]
-    cohort: String,
-    preemption: Preemption,
+    pub cohort: String,
+    pub preemption: Preemption,
     /// `v1beta1` alone has this form.
-    admission_checks: Vec<String>,
-    admission_checks_strategy: Strategy,
+    pub admission_checks: Vec<String>,
+    pub admission_checks_strategy: Strategy,
 }
 
+/// Whom a queue may evict.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Preemption {
-    within_cluster_queue: String,
-    reclaim_within_cohort: String,
+pub(super) struct Preemption {
+    pub within_cluster_queue: String,
+    pub reclaim_within_cohort: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -75,24 +74,27 @@ struct QueueStatus {
     conditions: Conditions,
 }
 
+/// A label selector.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Selector {
-    match_labels: Labels,
-    match_expressions: Vec<Requirement>,
+pub(super) struct Selector {
+    pub match_labels: Labels,
+    pub match_expressions: Vec<Requirement>,
 }
 
+/// Resources that come from one flavor together.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct ResourceGroup {
-    covered_resources: Vec<String>,
-    flavors: Vec<FlavorQuotas>,
+pub(super) struct ResourceGroup {
+    pub covered_resources: Vec<String>,
+    pub flavors: Vec<FlavorQuotas>,
 }
 
+/// One flavor of a resource group.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-struct FlavorQuotas {
-    name: String,
+pub(super) struct FlavorQuotas {
+    pub name: String,
     resources: Vec<Quota>,
 }
 
@@ -103,17 +105,19 @@ struct Quota {
     nominal_quota: Quantity,
 }
 
+/// The checks of a queue.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Strategy {
-    admission_checks: Vec<Named>,
+pub(super) struct Strategy {
+    pub admission_checks: Vec<Named>,
 }
 
+/// A check, and the flavors that it applies to.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Named {
-    name: String,
-    on_flavors: Vec<String>,
+pub(super) struct Named {
+    pub name: String,
+    pub on_flavors: Vec<String>,
 }
 
 impl From<Object<QueueSpec, QueueStatus>> for ClusterQueue {
@@ -127,7 +131,7 @@ impl From<Object<QueueSpec, QueueStatus>> for ClusterQueue {
 
 impl ClusterQueue {
     /// Whether the workload would fit once the queue is empty. What a cohort could lend, only Kueue knows.
-    fn could_admit(&self, workload: &Workload) -> bool {
+    pub(super) fn could_admit(&self, workload: &Workload) -> bool {
         let fits = |pod_set: &PodSet| {
             let requests = pod_set.requests();
             let each = |name: &str| if name == "pods" { Some(Quantity(1000)) } else { requests.get(name) };
@@ -148,7 +152,7 @@ impl ClusterQueue {
     }
 }
 
-fn is_running(stop_policy: &str) -> bool {
+pub(super) fn is_running(stop_policy: &str) -> bool {
     matches!(stop_policy, "" | "None")
 }
 
@@ -156,14 +160,15 @@ fn is_running(stop_policy: &str) -> bool {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct LocalQueue {
     #[serde(default)]
-    spec: LocalQueueSpec,
+    pub(super) spec: LocalQueueSpec,
 }
 
+/// A LocalQueue's spec.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct LocalQueueSpec {
-    cluster_queue: String,
-    stop_policy: String,
+pub(super) struct LocalQueueSpec {
+    pub cluster_queue: String,
+    pub stop_policy: String,
 }
 
 impl LocalQueue {
@@ -178,7 +183,7 @@ impl LocalQueue {
 #[serde(from = "Object<Unread, Unread>")]
 pub struct Namespace {
     /// `None` if they are too large to keep. Its workloads are then checked, but not warmed ahead.
-    labels: Option<Labels>,
+    pub(super) labels: Option<Labels>,
 }
 
 type Unread = serde::de::IgnoredAny;
@@ -186,107 +191,6 @@ type Unread = serde::de::IgnoredAny;
 impl From<Object<Unread, Unread>> for Namespace {
     fn from(object: Object<Unread, Unread>) -> Self {
         Self { labels: Some(object.metadata.labels).filter(|labels| labels.heap_bytes() <= MAX_NAMESPACE_LABEL_BYTES) }
-    }
-}
-
-/// A workload without quota, in a queue that uses a check of ours.
-pub struct QueueHead<'a> {
-    pub workload: &'a Workload,
-    pub settings: CheckSettings,
-    queue: &'a ClusterQueue,
-    check: &'a Named,
-}
-
-impl QueueHead<'_> {
-    /// For each resource group that the pod set draws on, the flavors that it could get, in Kueue's order. `None` if
-    /// it could get none that our check applies to.
-    pub fn flavors<'a>(&self, state: &'a KueueState, pod_set: &PodSet) -> Option<Vec<Vec<&'a Flavor>>> {
-        let (requests, checked) = (pod_set.requests(), &self.check.on_flavors);
-        let is_asked = |resource: &String| resource == "pods" || requests.get(resource).is_some();
-        let groups =
-            self.queue.spec.resource_groups.iter().filter(|group| group.covered_resources.iter().any(is_asked));
-        let mut is_checked = checked.is_empty();
-        let mut choices = Vec::new();
-        for group in groups {
-            let known =
-                group.flavors.iter().filter_map(|named| Some((&named.name, &**state.flavors.get(&named.name)?)));
-            let mut viable: Vec<_> = known.filter(|(_, flavor)| flavor.suits(pod_set)).collect();
-            if viable.iter().any(|(name, _)| checked.contains(name)) {
-                viable.retain(|(name, _)| checked.contains(name));
-                is_checked = true;
-            }
-            viable.first()?;
-            choices.push(viable.into_iter().map(|(_, flavor)| flavor).collect());
-        }
-        is_checked.then_some(choices)
-    }
-
-    /// The flavors of the other resource groups, on which a pod with resource claims may draw. Only Kueue's own
-    /// configuration says which devices count as which resource.
-    pub fn flavors_for_claims<'a>(&self, state: &'a KueueState, pod_set: &PodSet) -> Vec<&'a Flavor> {
-        let named =
-            self.queue.spec.resource_groups.iter().filter(|_| pod_set.has_claims).flat_map(|group| &group.flavors);
-        named.filter_map(|named| Some(&**state.flavors.get(&named.name)?)).collect()
-    }
-}
-
-impl KueueState {
-    fn queue_of(&self, workload: &Workload) -> Option<(&LocalQueueSpec, &ClusterQueue)> {
-        let local = &self.local_queues.get(&format!("{}/{}", workload.metadata.namespace, workload.queue))?.spec;
-        Some((local, self.cluster_queues.get(&local.cluster_queue)?))
-    }
-
-    /// Whether its queue lets it evict workloads of a lower priority.
-    pub fn may_preempt(&self, workload: &Workload) -> bool {
-        self.queue_of(workload).is_some_and(|(_, queue)| {
-            let Preemption { within_cluster_queue, reclaim_within_cohort } = &queue.spec.preemption;
-            [within_cluster_queue, reclaim_within_cohort].iter().any(|policy| !matches!(policy.as_str(), "" | "Never"))
-        })
-    }
-
-    /// The workload in its queue, wherever in line it stands. `None` unless that uses a check of ours.
-    pub fn in_queue<'a>(&'a self, workload: &'a Workload) -> Option<QueueHead<'a>> {
-        let (_, queue) = self.queue_of(workload)?;
-        let checks = &queue.spec.admission_checks_strategy.admission_checks;
-        let ours = checks.iter().filter_map(|named| Some((named, self.check(&named.name, CONTROLLER_NAME)?)));
-        let (check, object) = ours.min_by_key(|(named, _)| &named.name)?;
-        let is_remote = checks.iter().any(|named| self.check(&named.name, MULTI_KUEUE).is_some());
-        (!is_remote).then(|| QueueHead { workload, settings: self.settings(object), queue, check })
-    }
-
-    /// The first `warmAhead` waiting workloads of each queue. Those that cannot be admitted do not count.
-    pub fn heads(&self) -> Vec<QueueHead<'_>> {
-        let mut lines = BTreeMap::<&str, Vec<&Workload>>::new();
-        let readable = self.workloads.values().filter(|workload| workload.unreadable.is_none());
-        for workload in readable.filter(|workload| workload.phase == WorkloadPhase::Queued) {
-            let Some((local, queue)) = self.queue_of(workload) else { continue };
-            // One that could not be warmed would only keep the next from it.
-            let has_failed = workload.images_ready().is_some_and(|ours| {
-                ours.because(Reason::WarmingFailed) && ours.observed_generation == Some(workload.metadata.generation)
-            });
-            if is_running(&local.stop_policy) && queue.is_open && !has_failed {
-                lines.entry(&local.cluster_queue).or_default().push(workload);
-            }
-        }
-        lines.into_values().flat_map(|line| self.heads_of(line)).collect()
-    }
-
-    fn heads_of<'a>(&'a self, mut line: Vec<&'a Workload>) -> Vec<QueueHead<'a>> {
-        let Some(any) = line.first().and_then(|workload| self.in_queue(workload)) else { return Vec::new() };
-        // With no selector at all, the queue serves no namespace.
-        let Some(selector) = &any.queue.spec.namespace_selector else { return Vec::new() };
-        let is_served = |workload: &&Workload| {
-            self.namespaces.get(&workload.metadata.namespace).and_then(|it| it.labels.as_ref()).is_some_and(|labels| {
-                has_labels(labels, selector.match_labels.iter())
-                    && selector.match_expressions.iter().all(|it| it.accepts(labels.get(&it.key)))
-            })
-        };
-        let has_flavor =
-            |head: &QueueHead<'_>| head.workload.pod_sets.iter().any(|it| head.flavors(self, it).is_some());
-        line.sort_by_key(|workload| (Reverse(workload.priority), workload.queued_since));
-        let admissible = line.into_iter().filter(is_served).filter(|workload| any.queue.could_admit(workload));
-        let heads = admissible.map(|workload| QueueHead { workload, settings: any.settings.clone(), ..any });
-        heads.filter(has_flavor).take(any.settings.warm_ahead as usize).collect()
     }
 }
 

@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Topology;
 use super::limits::{self, MAX_POD_SETS};
+use super::topology::Topology;
 use crate::api::{Condition, ConditionStatus, Duration, Labels, Meta, Object, Reason, Toleration, migrations, text};
 use crate::tenants::PodSet;
 use crate::tenants::lenient::{Lenient, at_most, truncated};
+use crate::tenants::pod_set::tolerations_bytes;
 
 pub const IMAGES_READY: &str = "stowage.dev/ImagesReady";
 /// The condition in whose message the check keeps what it must remember across evictions.
@@ -135,7 +136,7 @@ impl Workload {
         if !self.concerns_checks() {
             return None;
         }
-        if limits::workload_bytes(&self) <= SMALL_BYTES {
+        if self.footprint() <= SMALL_BYTES {
             return Some(self);
         }
         Some(self.into_unreadable("its namespace has more workloads than Stowage keeps in memory".to_owned()))
@@ -409,10 +410,40 @@ impl From<Object<Spec, Status>> for Workload {
             metadata: trimmed(metadata),
             unreadable: None,
         };
-        match problem.or_else(|| limits::exceeded(&workload)) {
+        match problem.or_else(|| limits::exceeded(&workload.pod_sets, workload.footprint())) {
             Some(cause) => workload.into_unreadable(cause),
             None => workload,
         }
+    }
+}
+
+fn conditions_bytes(ours: &OurConditions) -> usize {
+    let texts = [&ours.images_ready, &ours.check_progress].map(|it| it.reason.len() + it.message.len());
+    size_of::<OurConditions>() + texts.iter().sum::<usize>()
+}
+
+fn check_bytes(entry: &CheckEntry) -> usize {
+    let updates = entry.pod_set_updates.iter().map(|update| {
+        size_of_val(update)
+            + update.name.len()
+            + update.node_selector.heap_bytes()
+            + tolerations_bytes(&update.tolerations)
+    });
+    size_of::<CheckEntry>() + entry.name.len() + entry.message.len() + updates.sum::<usize>()
+}
+
+impl Workload {
+    /// Roughly how many bytes it takes in a cache.
+    pub fn footprint(&self) -> usize {
+        let assignments = self.reservation.iter().flat_map(|reservation| &reservation.assignments);
+        size_of::<Workload>()
+            + self.metadata.heap_bytes()
+            + self.queue.len()
+            + self.unreadable.as_ref().map_or(0, |cause| cause.len())
+            + self.ours.as_deref().map_or(0, conditions_bytes)
+            + self.pod_sets.iter().map(PodSet::footprint).sum::<usize>()
+            + self.checks.iter().map(check_bytes).sum::<usize>()
+            + assignments.map(|assignment| assignment.footprint()).sum::<usize>()
     }
 }
 
@@ -438,6 +469,6 @@ mod tests {
         assert_eq!(reduced(&["QuotaReserved", "Admitted"], "a"), None);
         assert_eq!(reduced(&["QuotaReserved"], "a").unwrap().pod_sets.len(), 1);
         let large = reduced(&["QuotaReserved"], &"g".repeat(SMALL_BYTES)).unwrap();
-        assert!(large.unreadable.is_some() && large.concerns_checks() && limits::workload_bytes(&large) < 1024);
+        assert!(large.unreadable.is_some() && large.concerns_checks() && large.footprint() < 1024);
     }
 }

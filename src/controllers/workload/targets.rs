@@ -50,7 +50,8 @@ impl<'a> PodSetScope<'a> {
     /// With no images yet.
     fn new(view: &View<'a>, workload: &Workload, pod_set: &'a PodSet) -> Self {
         let mut placement = PodPlacement::of(pod_set, view.runtime_classes);
-        if let Some(admission) = view.kueue.admission_of(workload, &pod_set.name, pod_set) {
+        if let Some(admission) = view.kueue.dry_runs_of(workload).and_then(|it| it.admission_of(&pod_set.name, pod_set))
+        {
             placement.add_admission(admission);
         }
         Self {
@@ -114,7 +115,8 @@ impl<'a> PodSetScope<'a> {
         for scope in bare.into_iter().filter(|scope| scope.count > 0) {
             let mut by_access = BTreeMap::<_, BTreeSet<_>>::new();
             for spec in source.specs_of(scope.pod_set) {
-                let admission = view.kueue.admission_of(workload, &scope.pod_set.name, spec);
+                let admission =
+                    view.kueue.dry_runs_of(workload).and_then(|it| it.admission_of(&scope.pod_set.name, spec));
                 let images = admission.map_or_else(|| spec.images().collect(), |admission| admission.images_of(spec));
                 by_access.entry(&spec.access).or_default().extend(images);
             }
