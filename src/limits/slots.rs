@@ -90,7 +90,8 @@ impl Slots {
 
         let mut running = running_task_pods(pods, settings);
         self.mark_waiting_workers(&mut running);
-        let unseen = self.reserved.iter().filter(|(pod, _)| !pods.contains_key(*pod)).map(|(_, it)| &it.task);
+        let is_counted = |pod: &String| pods.contains_key(pod) && running.iter().any(|task| task.pod == *pod);
+        let unseen = self.reserved.iter().filter(|(pod, _)| !is_counted(pod)).map(|(_, it)| &it.task);
         let mut load = Load::new(running.iter().chain(unseen), settings, now);
         // Slots that fall to others are left free for them. They take them in their own next reconcile.
         let queues = self.waiting.values().chain([&tasks]).map(Vec::as_slice).collect();

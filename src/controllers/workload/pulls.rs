@@ -78,9 +78,8 @@ pub fn pull(
     children.has_pull = !children.wanted_jobs.is_empty();
     // A pull that succeeds shows the access too, so nothing is checked while one is open.
     let is_open = |report: &NodeReport| matches!(report.progress, PullProgress::Unstarted | PullProgress::Pulling(_));
-    if terms.checks_access && !reports.iter().any(is_open) {
-        check_access(children, scopes, pulls, &mut reports, terms);
-    }
+    let may_ask = terms.checks_access && !reports.iter().any(is_open);
+    check_access(children, scopes, pulls, &mut reports, terms, may_ask);
     if terms.is_urgent {
         let hurried: Vec<_> =
             children.wanted().filter(|it| !it.job.is_finished() && !is_urgent(it)).map(hurry).collect();
@@ -89,13 +88,15 @@ pub fn pull(
     reports
 }
 
-/// A kubelet may refuse an image that it has to a pod without the Secret. One warm node of each group finds that out.
+/// A kubelet may refuse an image that it has to a pod without the Secret. With `may_ask`, one warm node of each group
+/// finds that out, unless a job has shown it.
 fn check_access(
     children: &mut Children<'_>,
     scopes: &[PodSetScope<'_>],
     pulls: &[NodePull<'_>],
     reports: &mut [NodeReport],
     terms: Terms,
+    may_ask: bool,
 ) {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (index, pull) in pulls.iter().enumerate() {
@@ -109,6 +110,19 @@ fn check_access(
             continue;
         }
         let jobs = group.jobs(children);
+        if !may_ask {
+            // An inventory can show the image before the job that pulled it says so.
+            let has_pulled = |at: &usize, node| {
+                let progress = children.jobs[*at].progress_on(node);
+                matches!(progress, Some(NodeProgress::Pulled | NodeProgress::Ready))
+            };
+            let mut nodes = members.iter().map(|index| pulls[*index].node);
+            let found = nodes.find_map(|node| Some((*jobs.iter().find(|at| has_pulled(at, node))?, node)));
+            if let Some((job, node)) = found {
+                group.read(children, job, node);
+            }
+            continue;
+        }
         let known = members.iter().find_map(|index| {
             let report = jobs.iter().find_map(|job| group.read(children, *job, pulls[*index].node))?;
             Some((*index, report.progress))

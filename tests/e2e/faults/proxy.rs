@@ -146,7 +146,8 @@ impl Run {
 
 async fn forward(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
     let (mut head, body) = request.into_parts();
-    let is_write = head.method != "GET" && !head.uri.path().contains("selfsubjectaccessreviews");
+    let is_question = head.uri.path().contains("selfsubjectaccessreviews") || head.uri.to_string().contains("dryRun");
+    let is_write = head.method != "GET" && !is_question;
     let fate =
         proxy.state.lock().unwrap().fate(is_write, head.uri.query().is_some_and(|query| query.contains("watch=true")));
     let status = |code: u16| json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected", "reason": "Injected"});
