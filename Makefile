@@ -69,9 +69,9 @@ test: host image
 test-kueue: image
 	REAL_KUEUE=1 SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),kueue::)
 
-# The tests of limits, policies, sharing and teams, with those that take too long for `make test`.
+# The cluster tests, with those that take too long for `make test`. Faults and guides have targets of their own.
 test-slow: image
-	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),limits::alone policy:: share:: teams:: kueue::parking)
+	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),cli::alone eraser::alone job:: kueue:: limits:: policy:: share:: teams::)
 
 test-guides: image
 	SLOW_TESTS=1 $(if $(KUEUE_BINARY),REAL_KUEUE=1) tests/cluster/run-tests $(or $(TESTS),docs::)

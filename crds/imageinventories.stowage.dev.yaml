@@ -45,6 +45,11 @@ spec:
               cannotPin:
                 description: Set if the node's runtime cannot pin images.
                 type: boolean
+              containerdRoot:
+                description: >-
+                  The folder in which the node's containerd keeps its data. Workers serve layers
+                  from there.
+                type: string
               disk:
                 description: The filesystem that holds the images, as the kernel reports it.
                 properties:

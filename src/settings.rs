@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::ResourceRequirements;
 
 use crate::api::DiskLimit;
+use crate::nodes::InventorySummary;
 use crate::nodes::{LabelSelector, Node};
 use crate::protocol::TrivyOptions;
 
@@ -31,6 +32,7 @@ pub struct Settings {
     pub pod_labels: BTreeMap<String, String>,
     pub selinux_type: Option<String>,
     pub runtime_socket: Option<String>,
+    pub containerd_root: Option<String>,
     /// Nodes in flight over all jobs.
     pub max_nodes: usize,
     pub max_tasks_per_node: usize,
@@ -65,6 +67,7 @@ impl Default for Settings {
             pod_labels: BTreeMap::new(),
             selinux_type: None,
             runtime_socket: None,
+            containerd_root: None,
             max_nodes: DEFAULT_MAX_NODES.into(),
             max_tasks_per_node: DEFAULT_MAX_TASKS_PER_NODE.into(),
             max_disk_percent: DEFAULT_MAX_DISK_PERCENT,
@@ -95,6 +98,16 @@ impl Settings {
     pub fn socket_of<'a>(&'a self, node: &'a Node) -> &'a str {
         let socket = node.annotated_socket.as_deref().or(self.runtime_socket.as_deref()).unwrap_or(node.usual_socket);
         socket.strip_prefix("unix://").unwrap_or(socket)
+    }
+
+    /// The folder in which containerd keeps its data on a node, unless that has another runtime.
+    pub fn containerd_root_of(&self, node: &Node, inventory: Option<&InventorySummary>) -> Option<String> {
+        let usual = node.usual_root?;
+        let reported = inventory.and_then(|inventory| inventory.containerd_root.as_deref());
+        let root = node.annotated_root.as_deref().or(self.containerd_root.as_deref()).or(reported).unwrap_or(usual);
+        // The API server would refuse the whole pod for such a path.
+        let is_valid = root.starts_with('/') && root.split('/').all(|part| part != "..");
+        is_valid.then(|| root.to_owned())
     }
 }
 

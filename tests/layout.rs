@@ -13,10 +13,10 @@ const LAYERS: [&str; 19] = [
     "nodes",
     "protocol",
     "https",
-    "share",
     "settings",
     "protect",
     "pods",
+    "share",
     "limits",
     "cluster",
     "tenants",
@@ -91,25 +91,32 @@ fn every_link_in_the_docs_leads_somewhere() {
     }
 }
 
-/// The files of one folder that a file imports, by module name. `mod` stands for the folder's own `mod.rs`.
-fn sibling_imports(path: &Path) -> BTreeSet<String> {
+/// The modules of `folder` that the file at `path` imports, which may lie deeper. `mod` stands for the folder's own
+/// `mod.rs`.
+fn imports_from(folder: &Path, path: &Path) -> BTreeSet<String> {
     let text = std::fs::read_to_string(path).unwrap();
     let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let is_module = |name: &&str| path.with_file_name(format!("{name}.rs")).exists();
-    let import = Regex::new(r"super::(?:(\w+)|\{([^}]*)\})").unwrap();
+    let is_module = |name: &&str| folder.join(format!("{name}.rs")).exists() || folder.join(name).is_dir();
+    let absolute = folder.to_str().unwrap().replace('/', "::").replacen("src", "crate", 1);
+    let prefix = if path.parent() == Some(folder) { format!("(?:super|{absolute})") } else { absolute };
+    let import = Regex::new(&format!(r"{prefix}::(?:(\w+)|\{{([^}}]*)\}})")).unwrap();
     let names = import.captures_iter(code).flat_map(|found| found.get(1).or(found.get(2)).unwrap().as_str().split(','));
     names.map(|name| Some(name.trim()).filter(is_module).unwrap_or("mod").to_owned()).collect()
 }
 
 #[test]
-fn the_files_of_a_controller_and_of_pods_import_each_other_in_no_circle() {
+fn the_files_of_one_folder_import_each_other_in_no_circle() {
     let controllers = std::fs::read_dir("src/controllers").unwrap().map(|entry| entry.unwrap().path());
-    for folder in controllers.filter(|path| path.is_dir()).chain([PathBuf::from("src/pods")]) {
-        let is_part =
-            |path: &PathBuf| path.parent() == Some(&folder) && !path.ends_with("mod.rs") && !path.ends_with("tests.rs");
-        let name = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
-        let mut left: BTreeMap<_, _> =
-            files(&folder).into_iter().filter(is_part).map(|path| (name(&path), sibling_imports(&path))).collect();
+    let others = ["pods", "kueue", "share", "worker", "worker/containerd", "worker/fetch"];
+    for folder in controllers.filter(|path| path.is_dir()).chain(others.map(|name| Path::new("src").join(name))) {
+        let mut left = BTreeMap::<String, BTreeSet<String>>::new();
+        for path in files(&folder) {
+            let part = path.strip_prefix(&folder).unwrap().iter().next().unwrap().to_str().unwrap();
+            let name = part.trim_end_matches(".rs");
+            if name != "mod" && !path.iter().any(|part| part == "tests" || part == "tests.rs") {
+                left.entry(name.to_owned()).or_default().extend(imports_from(&folder, &path));
+            }
+        }
         // `mod.rs` imports them all, so a file that imports it is in a circle and is never taken away.
         let mut taken = BTreeSet::new();
         while let Some(next) = left.iter().find_map(|(name, imports)| imports.is_subset(&taken).then(|| name.clone())) {

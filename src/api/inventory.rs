@@ -35,6 +35,9 @@ pub struct InventoryStatus {
     /// Set if the node's runtime cannot pin images.
     #[serde(skip_serializing_if = "is_default")]
     pub cannot_pin: bool,
+    /// The folder in which the node's containerd keeps its data. Workers serve layers from there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub containerd_root: Option<String>,
     /// The NodeImagePolicies whose workers may have set pins that `images` does not show yet.
     #[serde(skip_serializing_if = "is_default")]
     pub pending_pins: Vec<String>,

@@ -104,7 +104,10 @@ pub struct NodeTask {
     /// No worker can run on the node, so the kubelet pulls alone and nothing is measured.
     #[serde(skip_serializing_if = "is_default")]
     pub has_no_worker: bool,
-    /// The `serial` of a worker that is done with its own pulls, and runs on beside this task's later pulling pods.
+    /// The node has no folder where containerd's content store was expected, so its workers do not mount that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lacks_content_store: bool,
+    /// The `serial` of a worker that has left images to the kubelet, and runs on to watch and measure that pull.
     #[serde(skip_serializing_if = "is_default")]
     pub companion: Option<u32>,
     /// When the node began to try one image alone.
@@ -133,7 +136,7 @@ pub enum Step {
     #[default]
     Pull,
     KubeletPull,
-    /// Learns the sizes of what the kubelet pulled.
+    /// Learns the sizes and digests of what the kubelet pulled. The companion does that, if the task has one.
     Measure,
     /// Has no pod: another node is asking the registry about an image that this node has.
     AwaitRegistry,

@@ -172,7 +172,9 @@ impl Installation {
     fn findings(&self, status: &ImageJobStatus, disks: &[(String, Disk)]) -> Vec<Finding> {
         let too_full = disks.iter().filter_map(|(node, disk)| self.full_disk(node, disk));
         let mut by_fix = BTreeMap::<String, Finding>::new();
-        for problem in status.failures.iter().chain(&status.skips).cloned().chain(too_full) {
+        let is_of_node = |it: &&Problem| matches!(it.reason, Reason::ContentStoreNotFound | Reason::DiskNotMeasured);
+        let warnings = status.warnings.iter().filter(is_of_node);
+        for problem in status.failures.iter().chain(&status.skips).chain(warnings).cloned().chain(too_full) {
             let Some(fix) = self.fix(&problem) else { continue };
             let words = format!("{}: {}", problem.reason, problem.message);
             by_fix.entry(fix.clone()).or_insert_with(|| Finding::new(words, fix)).nodes.push(problem.node);
@@ -194,6 +196,12 @@ impl Installation {
                 stowage.dev/runtime-socket=PATH`, or for all nodes with the chart's runtimeSocket. Where SELinux is \
                 enforcing, set worker.selinuxType=spc_t"
                 .to_owned(),
+            Reason::ContentStoreNotFound => "name containerd's root folder with `kubectl annotate node NODE \
+                --overwrite stowage.dev/containerd-root=PATH`, or for all nodes with the chart's containerdRoot"
+                .to_owned(),
+            Reason::DiskNotMeasured => {
+                "watch these nodes' image disks yourself, since maxDiskPercent does not hold there".to_owned()
+            }
             Reason::PodRefused if problem.message.contains("PodSecurity") => format!(
                 "let workers mount the runtime's socket with `kubectl label namespace {namespace} --overwrite \
                  pod-security.kubernetes.io/enforce=privileged`"

@@ -3,12 +3,10 @@
 mod activity;
 mod state;
 mod team_jobs;
-mod workers;
 
 pub use activity::NodeActivity;
 pub use state::{Change, ClusterState};
 pub use team_jobs::TeamJobs;
-pub use workers::Workers;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -52,7 +50,8 @@ pub struct Context {
     pub tenants: Tenants,
     /// `None` if the Kueue check is turned off.
     pub kueue: Option<Arc<Kueue>>,
-    pub workers: Workers,
+    /// The manager's channel writes it, and the job controller reads it.
+    pub workers: parking_lot::Mutex<crate::share::Workers>,
     pub activity: NodeActivity,
     pub team_jobs: TeamJobs,
     otlp: otlp::Exporter,
@@ -87,7 +86,7 @@ impl Context {
             eraser,
             tenants,
             kueue,
-            workers: Workers::default(),
+            workers: Default::default(),
             activity: NodeActivity::default(),
             team_jobs: TeamJobs::default(),
             otlp,

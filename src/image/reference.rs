@@ -87,6 +87,13 @@ impl<'a> Name<'a> {
         format!("{}/{}", self.host, self.path)
     }
 
+    /// The repository as containerd records it on what it has downloaded, which is without the registry's port.
+    pub fn source(&self) -> String {
+        let without_port = self.host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
+        let host = without_port.map_or(self.host, |(host, _)| host);
+        format!("{}/{}", host.trim_matches(['[', ']']), self.path)
+    }
+
     /// The name that a runtime lists once this is pulled: a digest wins over a tag.
     fn listed(&self) -> String {
         match self.digest {

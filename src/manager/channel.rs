@@ -1,5 +1,6 @@
 //! Where running workers report to the leading manager, and learn whom to take layers from.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -15,13 +16,18 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::api::ImageJob;
 use crate::context::{Change, Context};
+use crate::controllers::job::names::companion_name;
 use crate::https::{self, Identity};
-use crate::protocol::{Answer, MANAGER_PORT, ManagerEndpoint, REPORTS_PATH, Report};
-use crate::share::Reporter;
+use crate::nodes::Node;
+use crate::pods::Pod;
+use crate::protocol::{MANAGER_PORT, ManagerEndpoint, REPORTS_PATH, Report};
+use crate::share::{Attribution, Reporter};
 
 const CONNECTIONS: usize = 256;
 const LARGEST_REPORT: usize = 4 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+/// A worker waits 5 s for its answer.
+const LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// This replica's address, and a key that lasts as long as its process.
 pub struct Channel {
@@ -74,24 +80,53 @@ async fn take_report(
     job()?;
     let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, LARGEST_REPORT)).await;
     let body = body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?;
-    let report = serde_json::from_slice(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
-    // The job may have changed while the body was read.
-    let answer = answer(&context, &*job()?, &report).ok_or(StatusCode::NOT_FOUND)?;
+    let report: Report = serde_json::from_slice(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
+    // The job may change during each wait.
+    let (pod, node) = sender_of(&report, &*job()?, &context).ok_or(StatusCode::NOT_FOUND)?;
+    let pod_uid = &pod.metadata.uid;
+    let unattributed = context.workers.lock().unattributed(&report, pod_uid);
+    let attributions = attribute(unattributed, &*job()?, &node, &context).await;
+
+    let job = job()?;
+    let mut tasks = job.status.iter().flat_map(|status| &status.progress).flat_map(|progress| &progress.tasks);
+    let task = tasks.find(|task| task.node == node.name);
+    let is_companion = task.and_then(|task| companion_name(&job, task)).is_some_and(|name| name == report.pod);
+    let min_bytes = context.eraser.settings().min_shared_bytes;
+    let reporter = Reporter { job: &job, pod_uid, node: &node, is_companion, min_bytes, attributions };
+    let answer = context.workers.lock().answer(&report, &reporter, Timestamp::now());
+    let has_news = context.workers.lock().take_news(&name);
+    if has_news {
+        context.announce(&Change::WorkerReport(&name));
+    }
     serde_json::to_vec(&answer).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 /// `None` unless the report is from a pod of the job that is still running.
-fn answer(context: &Context, job: &ImageJob, report: &Report) -> Option<Answer> {
+fn sender_of(report: &Report, job: &ImageJob, context: &Context) -> Option<(Arc<Pod>, Arc<Node>)> {
     let pod = context.pods.get(&format!("{}/{}", context.eraser.settings().namespace, report.pod));
     let pod = pod.filter(|pod| pod.metadata.is_owned_by(&job.metadata) && pod.is_live())?;
     let node = context.nodes.get(&pod.node)?;
-    let reporter = Reporter::new(&pod.metadata.uid, &node, job.status.as_ref()?)?;
-    let (answer, has_news) =
-        context.workers.of(job, |workers| (workers.answer(report, &reporter, Timestamp::now()), workers.take_news()));
-    if has_news {
-        context.announce(&Change::WorkerReport(&job.metadata.name));
+    Some((pod, node))
+}
+
+/// The pods are listed after the download has begun, so the one that asked for it is among them.
+async fn attribute(images: Vec<usize>, job: &ImageJob, node: &Node, context: &Context) -> BTreeMap<usize, Attribution> {
+    let spec = job.effective_spec();
+    let images = || images.iter().filter_map(|index| Some((*index, spec.pulling.pull.get(*index)?)));
+    let by_jobs = |(index, image)| (index, Attribution::by_jobs(job, image, node, &context.jobs.all()));
+    let mut attributions: BTreeMap<_, _> = images().map(by_jobs).collect();
+    if attributions.is_empty() {
+        return attributions;
     }
-    Some(answer)
+    let add_pod = |pod: Pod| {
+        images().for_each(|(index, image)| attributions.entry(index).or_default().add_pod(job, image, &pod));
+    };
+    let listed = tokio::time::timeout(LIST_TIMEOUT, context.api.for_each_pod_on(&node.name, add_pod)).await;
+    if !matches!(listed, Ok(Ok(()))) {
+        tracing::warn!(node = node.name, "cannot list the node's pods, so other nodes wait until its kubelet is done");
+        attributions.values_mut().for_each(|attribution| attribution.is_in_doubt = true);
+    }
+    attributions
 }
 
 #[cfg(test)]

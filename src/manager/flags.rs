@@ -35,6 +35,9 @@ pub struct Flags {
     /// The runtime's socket on nodes that have no stowage.dev/runtime-socket annotation [default: by distribution]
     #[arg(long)]
     pub runtime_socket: Option<String>,
+    /// containerd's root folder on nodes that have no stowage.dev/containerd-root annotation [default: as each node reports]
+    #[arg(long)]
+    pub containerd_root: Option<String>,
     /// How many nodes all jobs together may work on at once
     #[arg(long, default_value_t = DEFAULT_MAX_NODES, value_parser = clap::value_parser!(u16).range(1..=1000))]
     pub max_nodes: u16,
@@ -116,6 +119,7 @@ impl Flags {
             priority_class: self.worker_priority_class.clone(),
             selinux_type: self.worker_selinux_type.clone(),
             runtime_socket: self.runtime_socket.clone(),
+            containerd_root: self.containerd_root.clone(),
             max_nodes: self.max_nodes.into(),
             max_tasks_per_node: self.max_tasks_per_node.into(),
             max_disk_percent: self.max_disk_percent,

@@ -70,7 +70,7 @@ async fn lead(context: &Arc<Context>, election: Option<&Election<'_>>, channel: 
             Some(()) = OptionFuture::from(election.map(Election::keep)) => {}
             Some(never) = OptionFuture::from(channel.map(|channel| channel.serve(context.clone()))) => match never {},
         };
-        context.workers.clear();
+        *context.workers.lock() = Default::default();
         context.metrics.leader.set(0);
     }
 }

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::Node;
+use super::node::CONTAINERD_ROOT;
 use crate::api::{Duration, ImageInventory, Mark, Store};
 use crate::image::Fingerprint;
 
@@ -29,6 +30,8 @@ pub struct InventorySummary {
     pub losses: Box<[LostImage]>,
     pub pins: Box<[Pin]>,
     pub cannot_pin: bool,
+    /// `None` if it is containerd's default, or unknown.
+    pub containerd_root: Option<Box<str>>,
 }
 
 /// What a Node's own status says of an image that its inventory lists.
@@ -135,6 +138,7 @@ impl From<ImageInventory> for InventorySummary {
             losses: losses.into(),
             pins: pins.into(),
             cannot_pin: status.cannot_pin,
+            containerd_root: status.containerd_root.as_deref().filter(|root| *root != CONTAINERD_ROOT).map(Box::from),
             node_uid: metadata.controller().map_or("", |node| &node.uid).into(),
             node: metadata.name.into(),
             observed: status.observed_time,

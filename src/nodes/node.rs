@@ -8,6 +8,9 @@ use crate::api::{Labels, Meta, Object, Reason, Toleration};
 use crate::image::Fingerprint;
 
 const SOCKET_ANNOTATION: &str = "stowage.dev/runtime-socket";
+const ROOT_ANNOTATION: &str = "stowage.dev/containerd-root";
+/// Where containerd keeps its data by default.
+pub const CONTAINERD_ROOT: &str = "/var/lib/containerd";
 
 /// The default of the kubelet's `nodeStatusMaxImages`.
 const MOST_LISTED_IMAGES: usize = 50;
@@ -41,6 +44,10 @@ pub struct Node {
     /// Where this node's distribution usually puts the runtime's socket.
     #[serde(skip)]
     pub usual_socket: &'static str,
+    pub annotated_root: Option<Box<str>>,
+    /// Where its distribution usually has containerd keep its data. `None` for another runtime.
+    #[serde(skip)]
+    pub usual_root: Option<&'static str>,
 }
 
 impl Node {
@@ -140,6 +147,7 @@ impl From<Object<Spec, Status>> for Node {
         let names = status.images.iter().flat_map(|image| image.names.iter().flatten());
         let smallest = status.images.iter().map(|image| image.size_bytes).min();
         let system = metadata.labels.get("kubernetes.io/os").unwrap_or(&status.node_info.operating_system);
+        let (usual_socket, usual_root) = usual_paths(&status.node_info, &metadata.labels);
         Self {
             ready: holds("Ready"),
             ready_changed: condition("Ready")
@@ -152,7 +160,9 @@ impl From<Object<Spec, Status>> for Node {
             smallest_listed_bytes: smallest.filter(|_| status.images.len() >= MOST_LISTED_IMAGES).unwrap_or(0),
             images: names.map(|name| Fingerprint::of(name)).collect(),
             annotated_socket: metadata.annotations.get(SOCKET_ANNOTATION).map(str::to_owned),
-            usual_socket: usual_socket(&status.node_info, &metadata.labels),
+            usual_socket,
+            annotated_root: metadata.annotations.get(ROOT_ANNOTATION).map(Box::from),
+            usual_root,
             name: metadata.name,
             uid: metadata.uid,
             created: metadata.creation_timestamp,
@@ -169,20 +179,24 @@ fn minor_version(version: &str) -> Option<u32> {
     version.strip_prefix("v1.")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
-fn usual_socket(info: &Info, labels: &Labels) -> &'static str {
+/// The runtime's socket, and containerd's root folder.
+fn usual_paths(info: &Info, labels: &Labels) -> (&'static str, Option<&'static str>) {
     let (runtime, kubelet) = (&info.container_runtime_version, &info.kubelet_version);
     if runtime.starts_with("cri-o") {
-        "/run/crio/crio.sock"
+        ("/run/crio/crio.sock", None)
     } else if runtime.starts_with("docker") {
-        "/run/cri-dockerd.sock"
+        ("/run/cri-dockerd.sock", None)
     } else if runtime.contains("k3s") || kubelet.contains("+k3s") || kubelet.contains("+rke2") {
-        "/run/k3s/containerd/containerd.sock"
+        let is_rke2 = kubelet.contains("+rke2");
+        let root =
+            if is_rke2 { "/var/lib/rancher/rke2/agent/containerd" } else { "/var/lib/rancher/k3s/agent/containerd" };
+        ("/run/k3s/containerd/containerd.sock", Some(root))
     } else if kubelet.contains("+k0s") {
-        "/run/k0s/containerd.sock"
+        ("/run/k0s/containerd.sock", Some("/var/lib/k0s/containerd"))
     } else if labels.get("microk8s.io/cluster").is_some() {
-        "/var/snap/microk8s/common/run/containerd.sock"
+        ("/var/snap/microk8s/common/run/containerd.sock", Some("/var/snap/microk8s/common/var/lib/containerd"))
     } else {
-        "/run/containerd/containerd.sock"
+        ("/run/containerd/containerd.sock", runtime.starts_with("containerd").then_some(CONTAINERD_ROOT))
     }
 }
 

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{
     ConfigMap, ConfigMapVolumeSource, Container, DownwardAPIProjection, DownwardAPIVolumeSource, HostPathVolumeSource,
     Pod, PodSecurityContext, PodSpec, PodTemplateSpec, ProjectedVolumeSource, SELinuxOptions, SecretProjection,
-    SecretVolumeSource, SecurityContext, Volume, VolumeProjection,
+    SecretVolumeSource, SecurityContext, Volume, VolumeMount, VolumeProjection,
 };
 use kube::ResourceExt;
 
@@ -12,8 +12,8 @@ use super::scanner;
 use super::spec::{self, BINARY, SOCKET_VOLUME, WORKER};
 use crate::nodes::Node;
 use crate::protocol::{
-    CHANNEL_DIR, ChannelTerms, MANAGER_FILE, ORDER_DIR, ORDER_FILE, Order, POD_IP_VARIABLE, SECRETS_DIR, SOCKET_PATH,
-    Task,
+    CHANNEL_DIR, CONTENT_DIR, ChannelTerms, MANAGER_FILE, ORDER_DIR, ORDER_FILE, Order, POD_IP_VARIABLE, PullTask,
+    SECRETS_DIR, SOCKET_PATH, Task,
 };
 use crate::settings::Settings;
 
@@ -26,6 +26,7 @@ const ORDER_VOLUME: &str = "order";
 /// Tells a worker where to report. A new leader rewrites it on the workers that are running.
 pub const MANAGER_ANNOTATION: &str = "stowage.dev/manager";
 const CHANNEL_VOLUME: &str = "channel";
+const CONTENT_VOLUME: &str = "content";
 
 /// Builds a pod that mounts one node's runtime socket.
 pub struct JobPod<'a> {
@@ -85,6 +86,14 @@ impl JobPod<'_> {
         if let Some(channel) = channel {
             volumes.push(channel_volume(channel));
             mounts.push(spec::read_only_mount(CHANNEL_VOLUME, CHANNEL_DIR));
+        }
+        if let Task::Pull(PullTask { containerd_root: Some(path), .. }) = task {
+            // Without the type, a wrong path would leave a new folder on the host.
+            let source = HostPathVolumeSource { path: path.clone(), type_: Some("Directory".to_owned()) };
+            volumes.push(Volume { host_path: Some(source), ..spec::volume(CONTENT_VOLUME) });
+            // containerd makes this folder only for its first image, so on a new node the kubelet has to.
+            let sub_path = Some("io.containerd.content.v1.content".to_owned());
+            mounts.push(VolumeMount { sub_path, ..spec::read_only_mount(CONTENT_VOLUME, CONTENT_DIR) });
         }
         let worker = Container {
             name: WORKER.to_owned(),

@@ -26,6 +26,10 @@ pub const CHANNEL_DIR: &str = "/run/stowage/channel";
 pub const CERTIFICATE_FILE: &str = "tls.crt";
 pub const KEY_FILE: &str = "tls.key";
 pub const MANAGER_FILE: &str = "manager.json";
+/// containerd's content store, read-only.
+pub const CONTENT_DIR: &str = "/run/stowage/content";
+/// Starts the ID of each of Stowage's leases in containerd.
+pub const LEASE_PREFIX: &str = "stowage-";
 pub const POD_IP_VARIABLE: &str = "POD_IP";
 /// The same path as in Eraser's pods, where scanners expect it.
 pub const SOCKET_PATH: &str = "/run/cri/cri.sock";

@@ -41,7 +41,7 @@ impl Order {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
     Pull(PullTask),
-    /// Reports the sizes of images that the kubelet pulled.
+    /// Reports on images that the kubelet pulled. It has a pod of its own only if the pulling worker could not stay.
     Measure {
         images: Vec<ImageToPull>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -69,8 +69,12 @@ pub struct PullTask {
     /// Without it, the disk guard is off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_disk_percent: Option<DiskLimit>,
+    /// Starts the ID of each containerd lease. It is the same for every attempt, so that each clears up after one that
+    /// was killed.
+    pub lease_prefix: String,
+    /// The host folder in which the pod looks for containerd's content store, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lease: Option<LeaseTerms>,
+    pub containerd_root: Option<String>,
     /// Whether the job has no retry left on this node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_last_attempt: bool,
@@ -90,6 +94,8 @@ pub struct ChannelTerms {
     /// The Secret that holds the job's key.
     pub secret: String,
     pub shares: bool,
+    /// A team's worker passes on only the layers that have come from the repositories of the team's own images.
+    pub is_for_team: bool,
     /// An image of which the node lacks less is pulled from the registry.
     pub min_bytes: u64,
 }
@@ -99,14 +105,6 @@ pub struct ChannelTerms {
 pub struct Pins {
     pub policy: String,
     pub images: Vec<Reference>,
-}
-
-/// For the containerd leases that hold a task's downloads.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LeaseTerms {
-    /// Starts each lease's ID. It is the same for every attempt, so that each clears up after one that was killed.
-    pub prefix: String,
-    pub lifetime: Duration,
 }
 
 /// What to do about an image that has to be pulled.
@@ -143,6 +141,12 @@ pub struct ImageToPull {
     /// Its registry has used up the job's retries with 429s, and is not to be asked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_rate_limited: bool,
+}
+
+impl ImageToPull {
+    pub fn new(index: usize, image: Reference) -> Self {
+        Self { index, image, always: false, digest: None, earlier_id: None, bytes: None, is_rate_limited: false }
+    }
 }
 
 /// Which images may be removed.

@@ -258,6 +258,9 @@ pub struct Snapshot {
     pub pins_set_for: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub cannot_pin: bool,
+    /// The folder in which containerd says that it keeps its data.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub containerd_root: Option<String>,
 }
 
 impl Snapshot {

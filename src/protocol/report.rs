@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::ImageIndexes;
+use super::{Fault, ImageIndexes, ImageToPull};
 use crate::api::{Duration, is_default};
 
 pub const MANAGER_PORT: u16 = 8443;
@@ -36,16 +36,22 @@ pub struct ManagerEndpoint {
 pub struct Report {
     pub pod: String,
     pub address: Peer,
+    pub stage: Stage,
     pub pulls: Vec<PullProgress>,
-    /// By digest.
-    pub layers: BTreeMap<String, LayerState>,
-    /// The images that are left to the kubelet, by position in the job's list.
-    pub kubelet_images: BTreeMap<usize, KubeletState>,
-    /// Peers from which this worker could get nothing.
-    pub unreachable: BTreeSet<Peer>,
+    /// In the order in which they are unpacked.
+    pub layers: Vec<LayerReport>,
+    /// Whether its node can download some of an image's layers and leave the others to other nodes.
+    pub can_split: bool,
+    /// Whether it can serve a layer that is still arriving.
+    pub serves_partial: bool,
+    /// Peers from which it gets nothing, or too little.
+    pub avoided: BTreeSet<Peer>,
     /// Peers that sent it a layer which failed its digest.
     pub corrupt: BTreeSet<Peer>,
-    pub stage: Stage,
+    /// The images that are left to the kubelet, by position in the job's list.
+    pub images: BTreeMap<usize, ImageReport>,
+    /// Whether the kubelet is pulling another image, which a helper might keep a pod waiting behind.
+    pub is_kubelet_busy: bool,
     /// Whether any manager has answered this worker before.
     pub has_had_answer: bool,
 }
@@ -56,27 +62,30 @@ impl Report {
         Self {
             pod,
             address,
-            pulls: Vec::new(),
-            layers: BTreeMap::new(),
-            kubelet_images: BTreeMap::new(),
-            unreachable: BTreeSet::new(),
-            corrupt: BTreeSet::new(),
             stage: Stage::Pulling,
+            pulls: Vec::new(),
+            layers: Vec::new(),
+            can_split: false,
+            serves_partial: false,
+            avoided: BTreeSet::new(),
+            corrupt: BTreeSet::new(),
+            images: BTreeMap::new(),
+            is_kubelet_busy: false,
             has_had_answer: false,
         }
     }
 
     pub fn avoids(&self, peer: Peer) -> bool {
-        self.unreachable.contains(&peer) || self.corrupt.contains(&peer)
+        self.avoided.contains(&peer) || self.corrupt.contains(&peer)
     }
 }
 
-/// How far a worker has come. In every stage but the first, its whole record is in its log.
+/// How far a worker has come. In every stage but the first, its record is in its log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     #[default]
     Pulling,
-    /// It keeps layers for the kubelet's pull on its node, and watches that.
+    /// It watches the kubelet's pull on its node, and logs a second record when that has ended.
     BesideHelper,
     Serving,
 }
@@ -92,29 +101,56 @@ pub struct PullProgress {
     pub bytes_total: u64,
 }
 
-/// Whether a worker has a layer.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum LayerState {
-    /// The runtime has checked it against its digest.
-    Held,
-    Lacking(Lack),
+/// One layer of an image.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Layer {
+    pub digest: String,
+    pub size: u64,
+    pub media_type: String,
+    /// The digest of its uncompressed content.
+    pub diff_id: String,
+    /// The name of the snapshot that it and the layers below it unpack to.
+    pub chain_id: String,
 }
 
-/// A worker's efforts to get one layer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// How much a worker has of one layer, and how it gets the rest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Lack {
-    /// What it was last told.
+pub struct LayerReport {
+    pub digest: String,
+    pub size: u64,
+    pub bytes: u64,
+    pub state: LayerState,
+    /// The node has it from another repository, so it must not be passed on to a team's other nodes.
     #[serde(skip_serializing_if = "is_default")]
-    pub feed: Option<Feed>,
-    /// How much has come from that feed.
-    #[serde(skip_serializing_if = "is_default")]
-    pub percent: u8,
-    /// Of the image's download from the registry.
-    pub pace: Pace,
+    pub is_private: bool,
     /// Bytes that were passed on to it unchecked have failed the digest.
     #[serde(skip_serializing_if = "is_default")]
     pub needs_holder: bool,
+}
+
+/// What a worker is doing about a layer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum LayerState {
+    #[default]
+    Wanted,
+    /// Its node takes it from the registry.
+    Downloading(Download),
+    Receiving(Peer),
+    /// The runtime has checked it against its digest.
+    Held,
+}
+
+/// A node's download of one layer from the registry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Download {
+    pub pace: Pace,
+    /// In bytes a second, once that has been measured.
+    pub rate: Option<u64>,
+    /// It cannot give way to another node's, as a kubelet's cannot.
+    pub is_fixed: bool,
 }
 
 /// Whether a download moves.
@@ -127,71 +163,93 @@ pub enum Pace {
     Stalled,
 }
 
-/// Where a worker gets a layer from.
+/// Where a worker is to get a layer from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Feed {
-    Registry,
-    /// A peer that has the whole layer.
-    Holder(Peer),
-    /// A peer that is getting the layer itself. `is_advancing` says whether the download behind that moves.
-    Relay {
-        peer: Peer,
+    /// From the registry, for the other nodes too.
+    Origin,
+    Peer(Parent),
+    /// Another job's worker is bringing it to this node.
+    #[serde(rename_all = "camelCase")]
+    Neighbor {
         is_advancing: bool,
     },
-    /// Every peer that could serve it is busy.
+    /// Nobody can supply it yet.
     Wait,
 }
 
-impl Feed {
-    pub fn peer(self) -> Option<Peer> {
-        match self {
-            Self::Holder(peer) | Self::Relay { peer, .. } => Some(peer),
-            Self::Registry | Self::Wait => None,
-        }
-    }
+/// The peer that a worker takes a layer from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Parent {
+    pub peer: Peer,
+    /// How much of the layer it could serve at its last report.
+    pub bytes: u64,
+    pub is_holder: bool,
+    /// Whether the bytes come from a holder, or from a download that moves.
+    pub is_advancing: bool,
+    /// What the registry was last seen to give for this layer, in bytes a second, or 0.
+    pub origin_rate: u64,
 }
 
 /// Where a node stands with an image that its kubelet has to pull.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum KubeletState {
-    /// For its turn. `lacks` is the digest of a layer that it needs, once it knows of any.
-    Waiting {
-        lacks: Option<String>,
-    },
-    Pulling(Pace),
-    Pulled(Vec<OfferedLayer>),
-    Failed,
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ImageReport {
+    pub state: KubeletState,
+    /// Those of the image that the kubelet has pulled. Before that, those of a pull from the same repository that is
+    /// running on the node, which may be anyone's.
+    pub layers: Option<Vec<Layer>>,
+    /// That pull began before the worker did, so the pod that asked for it may have gone.
+    pub is_earlier: bool,
 }
 
-/// One layer of an image.
+/// How far a kubelet's pull has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum KubeletState {
+    /// The worker waits to learn the image's layers, or that its own kubelet is to find them out.
+    #[default]
+    Waiting,
+    Pulling,
+    Stalled,
+    Pulled,
+    Failed,
+    /// The disk guard has refused or stopped it. `needs` is the room that it is known to take, or 0.
+    NoRoom {
+        fault: Fault,
+        needs: u64,
+    },
+}
+
+/// How a worker learns the layers of an image that kubelets pull.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Resolution {
+    /// Another node's kubelet is about to show them.
+    #[default]
+    Wait,
+    /// From its own kubelet's pull.
+    ByKubelet,
+    /// The registry has confirmed these to the job's requester.
+    Layers(Vec<Layer>),
+}
+
+/// The manager's answer to an [`ImageReport`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageAnswer {
+    pub resolution: Resolution,
+    /// The room that an earlier try on this node has shown the image to need, or 0.
+    pub needs: u64,
+    /// A real pod on the node waits for an image of its repository, so that pull must not be stopped.
+    pub is_awaited_by_pod: bool,
+}
+
+/// Tells a worker that its node's kubelet will pull no more for the job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Layer {
-    pub digest: String,
-    pub size: u64,
-    /// The key of the snapshot that it and the layers below it unpack to.
-    pub chain_id: String,
-}
-
-/// A layer of an image that a kubelet has pulled, and whether that node can serve it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct OfferedLayer {
-    pub layer: Layer,
-    pub is_held: bool,
-}
-
-/// What a waiting node is to do about an image that its kubelet has to pull.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Turn {
-    /// Another node's kubelet is pulling it.
-    Wait,
-    /// Have the kubelet pull it, for the others too.
-    First,
-    /// Have the kubelet pull it. Other nodes have failed at that, so nobody waits any longer.
-    Alone,
-    /// These are its layers: get the missing ones from peers before the kubelet pulls.
-    Receive(Vec<OfferedLayer>),
+pub struct KubeletEnd {
+    pub pulled: ImageIndexes,
+    /// The images that the worker's second record is to report on.
+    pub to_measure: Vec<ImageToPull>,
 }
 
 /// The manager's answer to a [`Report`].
@@ -200,13 +258,10 @@ pub enum Turn {
 pub struct Answer {
     /// For each layer that the worker lacks, by digest.
     pub feeds: BTreeMap<String, Feed>,
-    /// For each image that it waits for, by position in the job's list.
-    pub turns: BTreeMap<usize, Turn>,
-    /// The images that the kubelet of its node has reported as pulled.
-    pub kubelet_pulled: ImageIndexes,
-    /// That kubelet will pull no more for this job.
-    pub has_kubelet_ended: bool,
-    /// Nobody needs this worker once its own pulls are done.
+    /// By position in the job's list.
+    pub images: BTreeMap<usize, ImageAnswer>,
+    pub kubelet_end: Option<KubeletEnd>,
+    /// Nobody needs this worker any more.
     pub may_leave: bool,
     pub next_report_in: Duration,
 }

@@ -2,12 +2,15 @@
 //!
 //! Nothing here is stored. Workers report their whole state again and again, so a new manager learns it all anew.
 
-mod kubelet;
+mod confirmation;
+mod connections;
+mod resolution;
 #[cfg(test)]
 mod tests;
 mod tracker;
 mod tree;
 mod workers;
 
-pub use tracker::{FAN_OUT, MAX_CHILDREN};
-pub use workers::{JobWorkers, Reporter, RunningPull};
+pub use confirmation::Attribution;
+pub use tree::FAN_OUT;
+pub use workers::{JobReports, Reporter, RunningPull, Workers};

@@ -1,48 +1,83 @@
-//! One job's running workers: answers their reports, and keeps what the job's reconcile needs of them.
+//! All running workers: answers their reports, and keeps what each job's reconcile needs of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::kubelet::KubeletTurns;
-use super::tracker::Tracker;
-use crate::api::{Duration, ImageIndexes, ImageJobStatus, ImageState, NodeTask, Step, whole_seconds};
+use super::confirmation::Attribution;
+use super::resolution::{Company, Resolver};
+use super::tracker::{Placement, Tracker};
+use crate::api::{Duration, ImageJob, ImageState, NodeTask, Step, text, whole_seconds};
+use crate::image::Reference;
 use crate::nodes::Node;
-use crate::protocol::{Answer, PROGRESS_AFTER, Peer, PullProgress, Report, Stage, Turn};
+use crate::protocol::{
+    Answer, Fault, Feed, ImageAnswer, ImageReport, ImageToPull, KubeletEnd, KubeletState, PROGRESS_AFTER, Peer,
+    PullProgress, Report, Resolution, Stage,
+};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The pause between a worker's reports grows with the number of workers, which bounds the manager's work.
 const PAUSE_PER_WORKER: u64 = 4;
 const SHORTEST_PAUSE: Duration = Duration::milliseconds(200);
 const LONGEST_PAUSE: Duration = Duration::seconds(4);
+/// Origins are few, and all other workers depend on what they report.
+const ORIGIN_PAUSE: Duration = Duration::milliseconds(400);
 /// For a worker that reports only its progress.
 const PROGRESS_PAUSE: Duration = Duration::seconds(2);
 /// A worker is taken for dead after three pauses and this.
 const SILENCE: Duration = Duration::seconds(4);
+/// How long it is remembered that an image did not fit on a node, and who has had a kubelet download it there.
+const MEMORY: Duration = Duration::seconds(3600);
 
 /// What the manager knows of the worker that sent a report.
 pub struct Reporter<'a> {
+    pub job: &'a ImageJob,
     pub pod_uid: &'a str,
-    pub node: &'a str,
-    pub zone: &'a str,
-    /// Its node's task, unless the node has been counted.
-    pub task: Option<&'a NodeTask>,
-    /// Whether any other node of the job has yet to finish its pulls.
-    pub are_others_to_come: bool,
+    pub node: &'a Node,
+    /// Whether it is the [`NodeTask::companion`] of its node's task.
+    pub is_companion: bool,
+    /// The size from which an image is shared.
+    pub min_bytes: u64,
+    /// For each image of [`Workers::unattributed`].
+    pub attributions: BTreeMap<usize, Attribution>,
 }
 
-impl<'a> Reporter<'a> {
-    /// `None` unless the job is running.
-    pub fn new(pod_uid: &'a str, node: &'a Node, status: &'a ImageJobStatus) -> Option<Self> {
-        let tasks = &status.progress.as_ref()?.tasks;
-        let is_other_pull = |task: &NodeTask| task.node != node.name && task.step.is_pulling();
-        Some(Self {
-            pod_uid,
-            node: &node.name,
-            zone: node.labels.get(ZONE_LABEL).unwrap_or_default(),
-            task: tasks.iter().find(|task| task.node == node.name),
-            are_others_to_come: status.untaken(tasks.len()) > 0 || tasks.iter().any(is_other_pull),
-        })
+impl Reporter<'_> {
+    fn tasks(&self) -> &[NodeTask] {
+        self.job.status.as_ref().and_then(|status| status.progress.as_ref()).map_or(&[], |progress| &progress.tasks)
+    }
+
+    /// Whether any other node of the job has yet to finish its pulls.
+    fn are_others_to_come(&self) -> bool {
+        let has_untaken = self.job.status.as_ref().is_some_and(|status| status.untaken(self.tasks().len()) > 0);
+        has_untaken || self.tasks().iter().any(|task| task.node != self.node.name && task.step.is_pulling())
+    }
+
+    fn kubelet_end(&self) -> Option<KubeletEnd> {
+        let Some(task) = self.tasks().iter().find(|task| task.node == self.node.name) else {
+            return Some(KubeletEnd::default());
+        };
+        let spec = self.job.effective_spec();
+        let measures = self.is_companion && task.step == Step::Measure;
+        let images = task.step_images();
+        let to_measure = images.pick(&spec.pulling.pull).filter(|_| measures).map(|(index, image)| ImageToPull {
+            earlier_id: task.images.get(index).and_then(ImageState::earlier_id),
+            ..ImageToPull::new(index, image.clone())
+        });
+        let end =
+            KubeletEnd { pulled: task.images.positions(ImageState::is_on_node), to_measure: to_measure.collect() };
+        (!matches!(task.step, Step::Pull | Step::KubeletPull)).then_some(end)
+    }
+
+    /// The jobs that an ImagePull makes for one generation have the same annotations, and share what they find out.
+    fn attempt_key(&self, image: &Reference) -> String {
+        let meta = &self.job.metadata;
+        let requester = self.job.request().map_or(meta.uid.as_str(), |request| &request.uid);
+        let annotations = meta.annotations.iter().map(|(_, value)| value);
+        text::digest(
+            &[&self.node.uid, image.as_str(), requester].into_iter().chain(annotations).collect::<Vec<_>>(),
+            16,
+        )
     }
 }
 
@@ -54,147 +89,224 @@ pub struct RunningPull {
     pub progress: PullProgress,
 }
 
-/// The workers of one job that have reported lately.
+/// What the running workers of one job have reported.
+#[derive(Clone, Debug, Default)]
+pub struct JobReports {
+    /// By UID, the pods that have done their own pulls.
+    pub landed: BTreeMap<String, Stage>,
+    /// The UIDs of the pods that only wait for another node's kubelet.
+    pub waiting: BTreeSet<String>,
+    pub pulls: Vec<RunningPull>,
+    /// By node and position in the job's list, the kubelets' pulls that the disk guard has stopped.
+    pub stopped: BTreeMap<(String, usize), Fault>,
+}
+
+/// The workers that have reported lately.
 #[derive(Debug, Default)]
-pub struct JobWorkers {
+pub struct Workers {
     workers: BTreeMap<Peer, Worker>,
+    /// By name.
+    jobs: BTreeMap<String, Job>,
     tracker: Tracker,
-    kubelet: KubeletTurns,
-    /// By node. A task that has gone on no longer shows what the kubelet pulled.
-    kubelet_pulled: BTreeMap<String, ImageIndexes>,
-    /// The UIDs of pods that are to exit, because their logs cannot be read.
-    dismissed: BTreeSet<String>,
+    /// By [`Reporter::attempt_key`], the room that an image has proved to need, and when.
+    needed_room: BTreeMap<String, (u64, Timestamp)>,
+    /// When each namespace last had a kubelet download from a repository, by node and repository. A kubelet goes on
+    /// downloading after the pod that asked for it has gone.
+    downloaders: BTreeMap<(String, String), BTreeMap<String, Timestamp>>,
     has_answered: bool,
     /// Until then, workers that an earlier manager connected may have yet to report.
     recovers_until: Timestamp,
     next_sweep: Timestamp,
+}
+
+#[derive(Debug, Default)]
+struct Job {
+    uid: String,
+    /// By position in the job's list, and platform.
+    resolvers: BTreeMap<(usize, String), Resolver>,
+    /// The UIDs of pods that are to exit, because their logs cannot be read.
+    dismissed: BTreeSet<String>,
     next_progress: Timestamp,
     has_news: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Worker {
+    job: String,
     pod_uid: String,
     node: String,
     expires: Timestamp,
-    pulls: Vec<RunningPull>,
     stage: Stage,
-    /// Whether all that it does is to wait for another node's kubelet.
     is_waiting: bool,
+    pulls: Vec<RunningPull>,
+    stopped: BTreeMap<usize, Fault>,
+    /// By position in the job's list: the download that it last reported, by its top layer, and whose that is.
+    attributed: BTreeMap<usize, (Option<String>, Attribution)>,
 }
 
-impl JobWorkers {
+fn top_layer(image: &ImageReport) -> Option<String> {
+    Some(image.layers.as_ref()?.last()?.chain_id.clone())
+}
+
+impl Workers {
+    /// The images for which a report shows a new download. Its answer needs an [`Attribution`] for each.
+    pub fn unattributed(&self, report: &Report, pod_uid: &str) -> Vec<usize> {
+        let worker = self.workers.get(&report.address).filter(|worker| worker.pod_uid == pod_uid);
+        let is_new = |(index, image): &(&usize, &ImageReport)| {
+            let known = worker.and_then(|worker| worker.attributed.get(index));
+            image.layers.is_some()
+                && image.state != KubeletState::Pulled
+                && known.is_none_or(|(top, _)| *top != top_layer(image))
+        };
+        report.images.iter().filter(is_new).map(|(index, _)| *index).collect()
+    }
+
     pub fn answer(&mut self, report: &Report, reporter: &Reporter<'_>, now: Timestamp) -> Answer {
         let peer = report.address;
+        let meta = &reporter.job.metadata;
+        self.prepare_for(report, reporter, now);
+        let mut worker = self.workers.remove(&peer).unwrap_or_else(|| Worker {
+            job: meta.name.clone(),
+            pod_uid: reporter.pod_uid.to_owned(),
+            node: reporter.node.name.clone(),
+            ..Worker::default()
+        });
+        let fetching_nodes = reporter.tasks().iter().filter(|task| task.step == Step::Pull).count();
+        let images = self.answer_images(report, reporter, &mut worker, fetching_nodes, now);
+        let zone = reporter.node.labels.get(ZONE_LABEL).unwrap_or_default();
+        let placement = Placement { job_uid: &meta.uid, node: &reporter.node.name, zone, fetching_nodes };
+        let feeds = self.tracker.assign(report, &placement, now);
+
+        let job = self.jobs.entry(meta.name.clone()).or_default();
+        let is_needed = match report.stage {
+            Stage::Pulling => true,
+            _ if job.dismissed.contains(reporter.pod_uid) => false,
+            Stage::BesideHelper => true,
+            Stage::Serving => self.tracker.keep(peer, reporter.are_others_to_come()),
+        };
+        if !is_needed {
+            self.tracker.remove(peer);
+        }
+        let mut answer = Answer { feeds, images, may_leave: !is_needed, ..Answer::default() };
+        answer.kubelet_end = reporter.kubelet_end().filter(|_| report.stage == Stage::BesideHelper);
+        answer.next_report_in = pause_after(report, &answer, self.workers.len() + 1);
+        job.has_news |= worker.take_in(report, &answer, now);
+        if !worker.pulls.is_empty() && now >= job.next_progress {
+            job.has_news = true;
+            job.next_progress = PROGRESS_AFTER.after(now);
+        }
+        self.workers.insert(peer, worker);
+        answer
+    }
+
+    /// Forgets what is out of date, and notices that this manager has taken over from another.
+    fn prepare_for(&mut self, report: &Report, reporter: &Reporter<'_>, now: Timestamp) {
+        self.enter_job(reporter.job);
         if now >= self.next_sweep {
             self.next_sweep = SHORTEST_PAUSE.after(now);
             self.retain(|worker| now <= worker.expires);
+            self.needed_room.retain(|_, (_, time)| now < MEMORY.after(*time));
+            self.downloaders.retain(|_, times| times.values().any(|time| now < MEMORY.after(*time)));
         }
         // A new pod may have been given the address of one that has ended.
-        if self.workers.get(&peer).is_some_and(|worker| worker.pod_uid != reporter.pod_uid) {
-            self.remove(peer);
+        if self.workers.get(&report.address).is_some_and(|worker| worker.pod_uid != reporter.pod_uid) {
+            self.remove(report.address);
         }
         if report.has_had_answer && !self.has_answered {
             self.recovers_until = SILENCE.after(LONGEST_PAUSE.after(now));
         }
         self.has_answered = true;
         self.tracker.is_recovering = now < self.recovers_until;
-        reporter.task.into_iter().for_each(|task| self.note_task(task));
-
-        let feeds = self.tracker.assign(report, reporter.zone);
-        let turns = self.kubelet.assign(report, |other| self.tracker.is_sound(other));
-        let is_needed = match report.stage {
-            Stage::Pulling => true,
-            _ if self.dismissed.contains(reporter.pod_uid) => false,
-            Stage::BesideHelper => true,
-            Stage::Serving => self.tracker.keep(peer, reporter.are_others_to_come),
-        };
-        let next_report_in = self.pause_for(report);
-        if is_needed {
-            let is_waiting =
-                report.layers.is_empty() && !turns.is_empty() && turns.values().all(|turn| *turn == Turn::Wait);
-            self.note(report, reporter, is_waiting, next_report_in, now);
-        } else {
-            self.remove(peer);
-        }
-        Answer {
-            feeds,
-            turns,
-            kubelet_pulled: self.kubelet_pulled.get(reporter.node).cloned().unwrap_or_default(),
-            has_kubelet_ended: reporter.task.is_none_or(|task| !matches!(task.step, Step::Pull | Step::KubeletPull)),
-            may_leave: !is_needed,
-            next_report_in,
-        }
     }
 
-    fn pause_for(&self, report: &Report) -> Duration {
-        let is_sharing = !report.layers.is_empty() || !report.kubelet_images.is_empty();
-        let shortest = if is_sharing || report.stage != Stage::Pulling { SHORTEST_PAUSE } else { PROGRESS_PAUSE };
-        Duration::milliseconds(PAUSE_PER_WORKER * self.workers.len() as u64).clamp(shortest, LONGEST_PAUSE)
-    }
+    fn answer_images(
+        &mut self,
+        report: &Report,
+        reporter: &Reporter<'_>,
+        worker: &mut Worker,
+        fetching_nodes: usize,
+        now: Timestamp,
+    ) -> BTreeMap<usize, ImageAnswer> {
+        let spec = reporter.job.effective_spec();
+        let namespace = reporter.job.request().map_or("", |request| &request.namespace);
+        let mut answers = BTreeMap::new();
+        for (index, image) in &report.images {
+            let Some(name) = spec.pulling.pull.get(*index) else { continue };
+            let is_fetching = |other: &&Worker| other.job == worker.job && other.stage == Stage::Pulling;
+            let reported = 1 + self.workers.values().filter(is_fetching).count();
+            let company = Company { nodes: fetching_nodes, have_all_reported: reported >= fetching_nodes };
+            let resolvers = &mut self.jobs.entry(worker.job.clone()).or_default().resolvers;
+            let resolver = resolvers.entry((*index, reporter.node.platform().to_owned())).or_default();
 
-    fn note(&mut self, report: &Report, reporter: &Reporter<'_>, is_waiting: bool, pause: Duration, now: Timestamp) {
-        let old = self.workers.remove(&report.address);
-        let running = |progress: &PullProgress| {
-            let known = old.iter().flat_map(|old| &old.pulls).find(|pull| pull.progress.index == progress.index);
-            let began = whole_seconds(Duration::seconds(progress.seconds.into()).before(now));
-            RunningPull {
-                node: reporter.node.to_owned(),
-                began: known.map_or(began, |it| it.began),
-                progress: *progress,
+            let downloaders = self.downloaders.entry((worker.node.clone(), name.name().source())).or_default();
+            let layers = image.layers.as_deref().unwrap_or_default();
+            if let Some(attribution) = reporter.attributions.get(index) {
+                worker.attributed.insert(*index, (top_layer(image), *attribution));
+                let has_had_stranger = !namespace.is_empty() && downloaders.keys().any(|other| other != namespace);
+                if !(attribution.is_in_doubt || image.is_earlier && has_had_stranger) {
+                    let is_large =
+                        layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add) >= reporter.min_bytes;
+                    resolver.confirm(layers, is_large.then_some(report.address), now);
+                }
+            } else if image.state == KubeletState::Pulled {
+                resolver.confirm(layers, None, now);
             }
-        };
-        let worker = Worker {
-            pod_uid: reporter.pod_uid.to_owned(),
-            node: reporter.node.to_owned(),
-            expires: SILENCE.after(pause.after(pause.after(pause.after(now)))),
-            pulls: report.pulls.iter().map(running).collect(),
-            stage: report.stage,
-            is_waiting,
-        };
-        self.has_news |= is_waiting != old.as_ref().is_some_and(|old| old.is_waiting);
-        self.has_news |= report.stage != old.map_or(Stage::Pulling, |old| old.stage);
-        if !worker.pulls.is_empty() && now >= self.next_progress {
-            (self.has_news, self.next_progress) = (true, PROGRESS_AFTER.after(now));
+            match &image.state {
+                KubeletState::Pulling => drop(downloaders.insert(namespace.to_owned(), now)),
+                KubeletState::NoRoom { fault, needs } if worker.stopped.insert(*index, fault.clone()).is_none() => {
+                    self.needed_room.entry(reporter.attempt_key(name)).insert_entry((*needs, now));
+                }
+                _ => {}
+            }
+            let answer = ImageAnswer {
+                resolution: resolver.answer(report, &image.state, company, now),
+                needs: self.needed_room.get(&reporter.attempt_key(name)).map_or(0, |(needs, _)| *needs),
+                is_awaited_by_pod: worker.attributed.get(index).is_some_and(|(_, it)| it.is_awaited_by_pod),
+            };
+            answers.insert(*index, answer);
         }
-        self.workers.insert(report.address, worker);
+        answers
     }
 
-    /// Whether the job should be reconciled for what has been reported since the last call.
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news)
+    /// Whether a job should be reconciled for what has been reported since the last call.
+    pub fn take_news(&mut self, job: &str) -> bool {
+        self.jobs.get_mut(job).is_some_and(|job| std::mem::take(&mut job.has_news))
     }
 
-    /// Notes which images a task's helper pods have reported as pulled.
-    pub fn note_task(&mut self, task: &NodeTask) {
-        if task.companion.is_some() && matches!(task.step, Step::KubeletPull | Step::Measure) {
-            self.kubelet_pulled.insert(task.node.clone(), task.images.positions(ImageState::is_on_node));
+    /// `is_running` is asked about each pod's UID, so that one which has ended is forgotten sooner than by its silence.
+    pub fn reports_of(&mut self, job: &ImageJob, is_running: impl Fn(&str) -> bool) -> JobReports {
+        let name = &job.metadata.name;
+        self.enter_job(job).dismissed.retain(|uid| is_running(uid));
+        self.retain(|worker| worker.job != *name || is_running(&worker.pod_uid));
+        let mut reports = JobReports::default();
+        for worker in self.workers.values().filter(|worker| worker.job == *name) {
+            reports.landed.extend((worker.stage != Stage::Pulling).then(|| (worker.pod_uid.clone(), worker.stage)));
+            reports.waiting.extend(worker.is_waiting.then(|| worker.pod_uid.clone()));
+            reports.pulls.extend(worker.pulls.iter().cloned());
+            let stopped = worker.stopped.iter().map(|(index, fault)| ((worker.node.clone(), *index), fault.clone()));
+            reports.stopped.extend(stopped);
         }
-    }
-
-    /// Forgets the workers whose pods have ended, sooner than their silence would show it.
-    pub fn retain_pods(&mut self, is_running: impl Fn(&str) -> bool) {
-        self.retain(|worker| is_running(&worker.pod_uid));
-        self.dismissed.retain(|uid| is_running(uid));
+        reports
     }
 
     /// Has a worker exit when it next reports, so that its termination message tells its result.
-    pub fn dismiss(&mut self, pod_uid: &str) {
-        self.dismissed.insert(pod_uid.to_owned());
+    pub fn dismiss(&mut self, job: &ImageJob, pod_uid: &str) {
+        self.enter_job(job).dismissed.insert(pod_uid.to_owned());
     }
 
-    /// The UIDs of the pods that have done their pulls, and run on.
-    pub fn landed(&self) -> BTreeSet<String> {
-        self.workers.values().filter(|it| it.stage != Stage::Pulling).map(|it| it.pod_uid.clone()).collect()
+    pub fn forget(&mut self, job: &str) {
+        if self.jobs.remove(job).is_some() {
+            self.retain(|worker| worker.job != job);
+        }
     }
 
-    /// The UIDs of the pods that only wait for another node's kubelet.
-    pub fn waiting(&self) -> BTreeSet<String> {
-        self.workers.values().filter(|it| it.is_waiting).map(|it| it.pod_uid.clone()).collect()
-    }
-
-    pub fn pulls(&self) -> Vec<RunningPull> {
-        self.workers.values().flat_map(|worker| worker.pulls.iter().cloned()).collect()
+    /// A job never inherits from an earlier one of the same name.
+    fn enter_job(&mut self, job: &ImageJob) -> &mut Job {
+        let meta = &job.metadata;
+        if self.jobs.get(&meta.name).is_some_and(|known| known.uid != meta.uid) {
+            self.forget(&meta.name);
+        }
+        self.jobs.entry(meta.name.clone()).or_insert_with(|| Job { uid: meta.uid.clone(), ..Job::default() })
     }
 
     fn retain(&mut self, is_alive: impl Fn(&Worker) -> bool) {
@@ -203,10 +315,37 @@ impl JobWorkers {
     }
 
     fn remove(&mut self, peer: Peer) {
-        if let Some(worker) = self.workers.remove(&peer).filter(|worker| worker.stage == Stage::Serving) {
-            self.kubelet_pulled.remove(&worker.node);
-        }
+        let job = self.workers.remove(&peer).and_then(|worker| self.jobs.get_mut(&worker.job));
+        job.into_iter().flat_map(|job| job.resolvers.values_mut()).for_each(|resolver| resolver.remove(peer));
         self.tracker.remove(peer);
-        self.kubelet.remove(peer);
     }
+}
+
+impl Worker {
+    /// Returns whether its job's reconcile would see a change besides its progress.
+    fn take_in(&mut self, report: &Report, answer: &Answer, now: Timestamp) -> bool {
+        let running = |progress: &PullProgress| {
+            let known = self.pulls.iter().find(|pull| pull.progress.index == progress.index);
+            let began = whole_seconds(Duration::seconds(progress.seconds.into()).before(now));
+            RunningPull { node: self.node.clone(), began: known.map_or(began, |it| it.began), progress: *progress }
+        };
+        self.pulls = report.pulls.iter().map(running).collect();
+        let pause = answer.next_report_in;
+        self.expires = SILENCE.after(pause.after(pause.after(pause.after(now))));
+        let is_waiting = report.stage == Stage::Pulling
+            && report.layers.is_empty()
+            && !answer.images.is_empty()
+            && answer.images.values().all(|image| image.resolution == Resolution::Wait);
+        let has_changed = (is_waiting, report.stage) != (self.is_waiting, self.stage);
+        self.is_waiting = is_waiting;
+        self.stage = report.stage;
+        has_changed
+    }
+}
+
+fn pause_after(report: &Report, answer: &Answer, workers: usize) -> Duration {
+    let is_sharing = !report.layers.is_empty() || !report.images.is_empty();
+    let shortest = if is_sharing || report.stage != Stage::Pulling { SHORTEST_PAUSE } else { PROGRESS_PAUSE };
+    let longest = if answer.feeds.values().any(|feed| *feed == Feed::Origin) { ORIGIN_PAUSE } else { LONGEST_PAUSE };
+    Duration::milliseconds(PAUSE_PER_WORKER * workers as u64).clamp(shortest, longest)
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response, Status};
 
 use super::containerd::{Containerd, Lease};
+use super::grpc::{call, found, leased, within};
 use super::messages::image_service_client::ImageServiceClient;
 use super::messages::runtime_service_client::RuntimeServiceClient;
 use super::messages::*;
@@ -15,7 +16,6 @@ use crate::image::StoredImage;
 use crate::protocol::{Disk, Fault, Reason};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 const LARGEST_REPLY: usize = 64 << 20;
 
 /// Measures the filesystem that holds the runtime's images.
@@ -25,7 +25,7 @@ pub type MeasureDisk = Box<dyn Fn() -> Option<Disk>>;
 pub struct Runtime {
     channel: Channel,
     host_socket: String,
-    measure_disk: MeasureDisk,
+    pub measure_disk: MeasureDisk,
     pub name: String,
     pub version: String,
     /// containerd's own services, which the same socket serves. Other runtimes have only CRI.
@@ -54,11 +54,12 @@ impl From<Image> for StoredImage {
 
 impl Runtime {
     /// `host_socket` is the same socket's path on the node, which is the one that a user can act on.
-    pub async fn connect(socket: &str, host_socket: &str, measure_disk: MeasureDisk) -> Result<Self, Fault> {
+    pub async fn connect(socket: &str, host_socket: &str) -> Result<Self, Fault> {
         let channel = Endpoint::from_shared(format!("unix://{socket}")).map(|endpoint| endpoint.connect_lazy());
         let channel =
             channel.map_err(|error| Fault::new(Reason::RuntimeUnreachable, format!("{host_socket}: {error}")))?;
         let host_socket = host_socket.to_owned();
+        let measure_disk = Box::new(|| None);
         let mut runtime =
             Self { channel, host_socket, measure_disk, name: String::new(), version: String::new(), containerd: None };
         let version = within(CONNECT_TIMEOUT, runtime.runtime_service().version(Empty {})).await;
@@ -90,10 +91,10 @@ impl Runtime {
     }
 
     /// Takes as long as it takes: the job's `nodeTimeout` ends the pod. Dropping the future cancels the pull.
-    pub async fn pull(&self, name: &str, auth: Option<AuthConfig>, lease: Option<&Lease<'_>>) -> Result<(), Status> {
+    pub async fn pull(&self, name: &str, auth: Option<AuthConfig>, lease: Option<&Lease>) -> Result<(), Status> {
         let pull = PullImageRequest { image: image_request(name, false).image, auth };
         let request = match lease {
-            Some(lease) => lease.adopt(pull),
+            Some(lease) => leased(&lease.id, pull),
             None => Request::new(pull),
         };
         self.image_service().pull_image(request).await.map(drop)
@@ -135,6 +136,22 @@ impl Runtime {
         Ok(text(&document(&reply.info, "config")["sandboxImage"]))
     }
 
+    pub async fn containerd_root(&self) -> Option<String> {
+        self.containerd.as_ref()?;
+        let reply = self.status(self.runtime_service().status(StatusRequest { verbose: true })).await.ok()?;
+        text(&document(&reply.info, "config")["containerdRootDir"])
+    }
+
+    pub async fn filesystems(&self) -> Result<Filesystems, Fault> {
+        self.list(self.image_service().image_fs_info(Empty {})).await
+    }
+
+    /// Whether it is containerd 2.1 or later. There all pulls queue for the same few downloads, and a layer that another
+    /// client is writing takes none of those.
+    pub fn has_download_queue(&self) -> bool {
+        self.containerd.is_some() && version_numbers(&self.version) >= vec![2, 1]
+    }
+
     pub fn unreachable(&self, status: &Status) -> Fault {
         let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
         let cause = causes.last().map_or(status.message().to_owned(), ToString::to_string);
@@ -159,22 +176,10 @@ impl Runtime {
     }
 }
 
-/// Waits for a reply, but not for ever.
-pub(super) async fn call<T>(request: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
-    within(CALL_TIMEOUT, request).await
-}
-
-async fn within<T>(limit: Duration, request: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
-    let late = |_| Status::deadline_exceeded(format!("the runtime took over {} s to answer", limit.as_secs()));
-    tokio::time::timeout(limit, request).await.map_err(late)?.map(Response::into_inner)
-}
-
-/// Turns the error `NotFound` into `None`.
-pub(super) fn found<T>(reply: Result<T, Status>) -> Result<Option<T>, Status> {
-    match reply {
-        Err(status) if status.code() == Code::NotFound => Ok(None),
-        reply => reply.map(Some),
-    }
+/// The first three numbers of a version such as `v1.7.24~ds1`.
+pub fn version_numbers(version: &str) -> Vec<u32> {
+    let numbers = version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
+    numbers.take(3).map_while(|number| number.parse().ok()).collect()
 }
 
 fn image_request(name: &str, verbose: bool) -> ImageRequest {
@@ -199,8 +204,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("dead.sock");
         drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
-        let fault =
-            Runtime::connect(socket.to_str().unwrap(), "/run/dead.sock", Box::new(|| None)).await.err().unwrap();
+        let fault = Runtime::connect(socket.to_str().unwrap(), "/run/dead.sock").await.err().unwrap();
         assert_eq!(fault.reason, Reason::RuntimeUnreachable);
         assert!(fault.message.contains("/run/dead.sock") && fault.message.contains("refused"), "{fault}");
     }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{TERMINATION_LOG, disk};
+use super::disk;
+use super::log::TERMINATION_LOG;
 use crate::limits::disk::DiskLimit;
 use crate::protocol::{MAX_DISK_PERCENT_VARIABLE, Record};
 
@@ -20,7 +21,7 @@ pub struct Install {
 
 impl Install {
     pub fn run(&self) -> Result<(), String> {
-        if let Some((limit, disk)) = DiskLimit::new(self.max_disk_percent).zip(disk::measure())
+        if let Some((limit, disk)) = DiskLimit::new(self.max_disk_percent).zip(disk::measure(disk::ROOT))
             && let Err(fault) = limit.check(&disk, 0)
         {
             let message = Record::stopped_by(fault.clone()).summary.to_message();

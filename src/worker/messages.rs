@@ -10,6 +10,25 @@ impl std::fmt::Debug for AuthConfig {
     }
 }
 
+/// Protobuf's `Timestamp`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, prost::Message)]
+pub struct Time {
+    #[prost(int64, tag = "1")]
+    seconds: i64,
+    #[prost(int32, tag = "2")]
+    nanos: i32,
+}
+
+impl From<Time> for jiff::Timestamp {
+    fn from(time: Time) -> Self {
+        Self::new(time.seconds, time.nanos).unwrap_or_default()
+    }
+}
+
+pub mod diff {
+    tonic::include_proto!("containerd.services.diff.v1");
+}
+
 pub mod containers {
     tonic::include_proto!("containerd.services.containers.v1");
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tonic::Status;
 
 use super::containerd::Containerd;
-use super::cri::Runtime;
+use super::cri::{Runtime, version_numbers};
 use super::messages::Image;
 use crate::protocol::{Fault, Pins, Reason};
 
@@ -19,8 +19,7 @@ pub fn pinning_service(runtime: &Runtime) -> Option<&Containerd> {
 }
 
 fn reports_pins(containerd_version: &str) -> bool {
-    let numbers = containerd_version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
-    match numbers.take(3).map_while(|number| number.parse().ok()).collect::<Vec<u32>>()[..] {
+    match version_numbers(containerd_version)[..] {
         [1, 6, patch] => patch >= 22,
         [1, 7, patch] => patch >= 3,
         [major, ..] => major >= 2,

@@ -5,15 +5,17 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use futures::StreamExt;
-use futures::future::OptionFuture;
 
 use super::credentials::{Keyring, PullSecrets};
 use super::cri::{Inspected, Runtime};
-use super::download::{Downloader, Failure};
-use super::share::{Channel, Sharing};
-use super::{origin, print_line, report, say};
-use crate::image::{PullFailure, Reference};
-use crate::protocol::{Fault, Fetch, ImageFault, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record};
+use super::guard::Guard;
+use super::kubelet_pull::KubeletPulls;
+use super::log::{print_line, report, say, warn};
+use super::provenance;
+use super::runtime_pull::{Failure, RuntimePulls};
+use super::session::{Session, lease_id};
+use crate::image::{Name, PullFailure, Reference};
+use crate::protocol::{Fault, Fetch, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record};
 
 const AT_ONCE: usize = 6;
 
@@ -34,7 +36,9 @@ enum Fetched {
 }
 
 struct Pulls<'a, 's> {
-    downloader: Downloader<'a, 's>,
+    by_runtime: RuntimePulls<'a, 's>,
+    /// The repositories of the node's images.
+    repositories: HashSet<String>,
     /// The IDs of the node's images. A second name for one of them downloads nothing.
     held: RefCell<HashSet<String>>,
     /// Registries that have answered 429 to this task.
@@ -44,22 +48,33 @@ struct Pulls<'a, 's> {
     downloads: Cell<usize>,
 }
 
-pub async fn pull<'s>(
-    runtime: &'s Runtime,
+pub async fn pull(
+    runtime: &Runtime,
     task: &PullTask,
     secrets: &Path,
-    peers: &Peers<'s>,
+    session: &Session<'_>,
     record: &mut Record,
 ) -> Result<(), Fault> {
-    let (channel, sharing) = (peers.channel.and_then(|opened| opened.as_ref().ok()), peers.sharing.as_ref());
+    let kubelet = KubeletPulls::new(runtime, task, session);
+    if let Some(containerd) = &runtime.containerd {
+        // If this fails, they expire.
+        let _ = containerd.leases.clear(&task.images.iter().map(|wanted| lease_id(task, wanted)).collect()).await;
+    }
+    if task.max_disk_percent.is_some() && runtime.disk().is_none() {
+        let message = "the worker cannot measure the filesystem that holds the node's images, so no pull is stopped for lack of room";
+        warn(record, "", Fault::new(Reason::DiskNotMeasured, message));
+    }
     // The kubelet, too, goes on without a Secret that it cannot use.
     let PullSecrets { keyring, faults } = Keyring::read(secrets, &task.secrets);
     for fault in faults {
         warn(record, "", fault);
     }
+    let images = runtime.images().await?;
+    let names = images.iter().flat_map(|image| image.repo_tags.iter().chain(&image.repo_digests));
     let pulls = Pulls {
-        downloader: Downloader { runtime, keyring: &keyring, task, channel, sharing, is_stopping: Cell::new(false) },
-        held: RefCell::new(runtime.images().await?.into_iter().map(|image| image.id).collect()),
+        by_runtime: RuntimePulls { runtime, keyring: &keyring, task, session, is_stopping: Cell::new(false) },
+        repositories: names.map(|name| Name::split(name).repository()).collect(),
+        held: RefCell::new(images.into_iter().map(|image| image.id).collect()),
         rate_limited: RefCell::default(),
         promised_bytes: Cell::new(0),
         downloads: Cell::new(0),
@@ -70,7 +85,7 @@ pub async fn pull<'s>(
     let mut fetches = futures::stream::iter(fetches).buffer_unordered(AT_ONCE);
     let (mut stopped, mut for_kubelet) = (Vec::new(), Vec::new());
     let mut finish = |wanted, fetched| match fetched {
-        Fetched::LeftToKubelet(before) if sharing.is_some() => for_kubelet.push((wanted, before)),
+        Fetched::LeftToKubelet(before) if kubelet.is_some() => for_kubelet.push((wanted, before)),
         fetched => pulls.finish(wanted, fetched, record),
     };
     while let Some((wanted, fetched)) = fetches.next().await {
@@ -83,52 +98,36 @@ pub async fn pull<'s>(
     let ran_together = pulls.downloads.get() > 1;
     stopped.sort_by_key(|(bytes, wanted, _)| (bytes.unwrap_or(u64::MAX), wanted.index));
     for (_, wanted, first_try) in stopped {
-        pulls.downloader.is_stopping.set(false);
-        if let Some(sharing) = sharing {
-            sharing.release_kept().await;
-        }
+        pulls.by_runtime.is_stopping.set(false);
+        session.release_kept().await;
         finish(wanted, if ran_together { pulls.fetch(wanted).await } else { first_try });
     }
-    pulls.downloader.is_stopping.set(false);
-    let prepared =
-        for_kubelet.into_iter().map(async |(wanted, before)| (wanted, pulls.prepare_for_kubelet(wanted, before).await));
-    for (wanted, fetched) in futures::future::join_all(prepared).await {
-        pulls.finish(wanted, fetched, record);
+    if let Some(kubelet) = kubelet.filter(|_| !for_kubelet.is_empty()) {
+        // The helper has its images in this order.
+        for_kubelet.sort_by_key(|(wanted, _)| wanted.index);
+        let mut refused = kubelet.before_helper(for_kubelet.iter().map(|(wanted, _)| *wanted)).await;
+        for (wanted, before) in for_kubelet {
+            let fetched = refused.remove(&wanted.index).map_or(Fetched::LeftToKubelet(before), Fetched::Failed);
+            pulls.finish(wanted, fetched, record);
+        }
     }
-    record.summary.bytes_from_peers = channel.map_or(0, Channel::bytes_from_peers);
-    if let Some(fault) = peers.warning(runtime, task, record) {
+    let bytes_from_peers = session.channel.map(|it| it.shared.read(|state, _| state.scheduler.bytes_from_peers));
+    record.summary.bytes_from_peers = bytes_from_peers.unwrap_or(0);
+    if let Some(fault) = sharing_warning(task, session, record) {
         warn(record, "", fault);
     }
     Ok(())
 }
 
-/// A pulling worker's ways to the manager and to its peers, as far as it has them.
-#[derive(Default)]
-pub struct Peers<'a> {
-    /// With the cause, if it could not be opened.
-    pub channel: Option<&'a Result<Channel, String>>,
-    pub sharing: Option<Sharing<'a>>,
-}
-
-impl Peers<'_> {
-    /// Says why a node took from the registry what it was meant to share.
-    fn warning(&self, runtime: &Runtime, task: &PullTask, record: &Record) -> Option<Fault> {
-        let terms = task.channel.as_ref().filter(|terms| terms.shares)?;
-        let has_pulled_much =
-            record.items.iter().any(|it| it.outcome == Outcome::Pulled && it.bytes >= terms.min_bytes);
-        let may_be_large = |it: &&ImageToPull| it.bytes.is_none_or(|bytes| bytes >= terms.min_bytes);
-        let has_left_much =
-            task.images.iter().filter(may_be_large).any(|it| record.summary.for_kubelet.contains(&it.index));
-        let problem = match self.channel? {
-            _ if runtime.containerd.is_none() => {
-                format!("the runtime is {}, and only containerd can share", runtime.name)
-            }
-            Ok(channel) => channel.problem()?,
-            Err(cause) => format!("the worker has no key: {cause}"),
-        };
-        let message = format!("the node pulls from the registry, and not from other nodes: {problem}");
-        (has_pulled_much || has_left_much).then(|| Fault::new(Reason::SharingUnavailable, message))
-    }
+/// Says why a node took from the registry what it was meant to share.
+fn sharing_warning(task: &PullTask, session: &Session<'_>, record: &Record) -> Option<Fault> {
+    let terms = task.channel.as_ref().filter(|terms| terms.shares)?;
+    let has_pulled_much = record.items.iter().any(|it| it.outcome == Outcome::Pulled && it.bytes >= terms.min_bytes);
+    let may_be_large = |it: &&ImageToPull| it.bytes.is_none_or(|bytes| bytes >= terms.min_bytes);
+    let has_left_much =
+        task.images.iter().filter(may_be_large).any(|it| record.summary.for_kubelet.contains(&it.index));
+    let message = format!("the node pulls from the registry, and not from other nodes: {}", session.problem()?);
+    (has_pulled_much || has_left_much).then(|| Fault::new(Reason::SharingUnavailable, message))
 }
 
 impl Pulls<'_, '_> {
@@ -137,7 +136,7 @@ impl Pulls<'_, '_> {
     }
 
     async fn try_fetch(&self, wanted: &ImageToPull) -> Result<Fetched, Fault> {
-        let Downloader { runtime, task, .. } = self.downloader;
+        let RuntimePulls { runtime, task, .. } = self.by_runtime;
         let before = match (self.usable_image(&wanted.image).await?, task.fetch) {
             (Some(image), _) if !wanted.always || task.fetch == Fetch::Report => return Ok(Fetched::Present(image)),
             (Some(image), _) if wanted.digest.is_some() && image.digest == wanted.digest => {
@@ -153,7 +152,7 @@ impl Pulls<'_, '_> {
             Err(Failure::Error { fault: Fault::new(Reason::PullFailed, message), had_begun: false })
         } else {
             self.downloads.update(|count| count + 1);
-            self.downloader.download(wanted, before.is_some()).await
+            self.by_runtime.pull(wanted, before.is_some()).await
         };
         match (downloaded, before) {
             (Ok(()), before) => {
@@ -184,7 +183,7 @@ impl Pulls<'_, '_> {
 
     /// The image of this name, unless containerd shows that parts of it are gone.
     async fn usable_image(&self, name: &Reference) -> Result<Option<Inspected>, Fault> {
-        let runtime = self.downloader.runtime;
+        let runtime = self.by_runtime.runtime;
         let Some(found) = look_up(runtime, name).await? else { return Ok(None) };
         if let Some(containerd) = &runtime.containerd
             && !found.is_artifact
@@ -197,27 +196,19 @@ impl Pulls<'_, '_> {
         Ok(Some(found))
     }
 
-    /// A kubelet's pull cannot be stopped, so the disk guard can only keep it from starting.
+    /// A kubelet's download cannot be stopped, so one that is known not to fit is kept from starting.
     fn leave_to_kubelet(&self, wanted: &ImageToPull, before: Option<Inspected>) -> Fetched {
-        let Downloader { runtime, task, .. } = self.downloader;
-        let bytes = wanted.bytes.filter(|_| before.is_none()).unwrap_or(0).saturating_add(self.promised_bytes.get());
-        let guard = task.max_disk_percent.zip(runtime.disk());
-        match guard.map_or(Ok(()), |(limit, disk)| limit.check(&disk, bytes)) {
+        let RuntimePulls { runtime, task, session, .. } = self.by_runtime;
+        // Another version may hold most of its layers. The worker then weighs those that are missing, once it knows them.
+        let may_lack_little = session.peers.is_some() && self.repositories.contains(&wanted.image.name().repository());
+        let bytes = wanted.bytes.filter(|_| before.is_none() && !may_lack_little).unwrap_or(0);
+        let bytes = bytes.saturating_add(self.promised_bytes.get());
+        match Guard::start(runtime, task).map_or(Ok(()), |guard| guard.check(bytes)) {
             Ok(()) => {
                 self.promised_bytes.set(bytes);
                 Fetched::LeftToKubelet(before)
             }
             Err(fault) => Fetched::NoRoom { fault, bytes: None, before },
-        }
-    }
-
-    /// Takes from peers what the kubelet would otherwise download.
-    async fn prepare_for_kubelet(&self, wanted: &ImageToPull, before: Option<Inspected>) -> Fetched {
-        let guard = async |bytes| self.downloader.guard_receiving(bytes).await;
-        let prepared = OptionFuture::from(self.downloader.sharing.map(|it| it.prepare_for_kubelet(wanted, guard)));
-        match prepared.await {
-            Some(Err(fault)) => Fetched::Failed(fault),
-            Some(Ok(())) | None => Fetched::LeftToKubelet(before),
         }
     }
 
@@ -277,13 +268,16 @@ fn kubelet_may_succeed(reason: Reason, had_begun: bool, is_last_attempt: bool) -
 
 /// Reports what the kubelet has pulled.
 pub async fn measure(runtime: &Runtime, images: &[ImageToPull], record: &mut Record) -> Result<(), Fault> {
+    let mut counted = HashSet::new();
     for wanted in images {
         match look_up(runtime, &wanted.image).await? {
             Some(found) if wanted.earlier_id.is_some() && wanted.earlier_id == Mark::of(&found.image.id) => {
                 report_image(record, wanted, Outcome::Present, &found);
             }
             Some(found) => {
-                record.summary.bytes_pulled = record.summary.bytes_pulled.saturating_add(found.image.bytes);
+                // A second name for one image downloads nothing.
+                let bytes = if counted.insert(found.image.id.clone()) { found.image.bytes } else { 0 };
+                record.summary.bytes_pulled = record.summary.bytes_pulled.saturating_add(bytes);
                 report_image(record, wanted, Outcome::Pulled, &found);
             }
             None => {
@@ -305,7 +299,7 @@ async fn look_up(runtime: &Runtime, name: &Reference) -> Result<Option<Inspected
         found => found,
     };
     let Some(found) = found else { return Ok(None) };
-    Ok(Some(Inspected { digest: origin::digest_of(runtime, name, &found.image).await, ..found }))
+    Ok(Some(Inspected { digest: provenance::digest_of(runtime, name, &found.image).await, ..found }))
 }
 
 fn report_image(record: &mut Record, wanted: &ImageToPull, outcome: Outcome, found: &Inspected) {
@@ -334,11 +328,6 @@ fn node_architecture() -> Option<&'static str> {
         "aarch64" => Some("arm64"),
         _ => None,
     }
-}
-
-pub fn warn(record: &mut Record, image: &str, fault: Fault) {
-    say(&format!("Warning {image} {fault}"));
-    record.summary.warnings.push(ImageFault { index: None, image: image.to_owned(), fault });
 }
 
 fn fail(record: &mut Record, wanted: &ImageToPull, fault: Fault) {

@@ -8,8 +8,9 @@ use tonic::Status;
 use super::choose::{NodeImages, choose, item};
 use super::containerd::Containerd;
 use super::cri::Runtime;
+use super::log::{report, say};
 use super::usage::{Usage, remove_spent_pullers};
-use super::{artifacts, origin, report, say};
+use super::{artifacts, provenance};
 use crate::image::StoredImage;
 use crate::protocol::{
     Disk, Fault, ImageFault, Item, Outcome, Reason, Record, RemoveTask, Selection, short_id, size, some_of,
@@ -43,7 +44,7 @@ pub async fn node_images(runtime: &Runtime, usage: &mut Usage, selection: &Selec
         return Err(Fault::new(Reason::ProtectionUnknown, message));
     }
     for image in node.images.iter().filter(|image| selection.remove.iter().any(|pattern| pattern.matches(image))) {
-        if origin::is_local(runtime, image).await? {
+        if provenance::is_local(runtime, image).await? {
             node.local.insert(image.id.clone());
         }
     }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tokio::process::Command;
 
 use super::cri::Runtime;
-use super::say;
+use super::log::say;
 use crate::image::StoredImage;
 use crate::protocol::{
     Fault, Reason, Record, SCRATCH_DIR, SECRETS_DIR, SOCKET_PATH, Scan, Scanned, TrivyTask, Verdict, clip, short_id,

@@ -107,6 +107,7 @@ impl Usage {
             pins,
             pins_set_for: None,
             cannot_pin,
+            containerd_root: runtime.containerd_root().await,
         })
     }
 }

@@ -82,21 +82,26 @@ impl Runtimes {
     }
 
     pub fn pull(&self, images: &[String], at_once: usize) {
-        self.for_each("ImageService/PullImage", images, at_once);
+        self.pull_on(nodes().len(), images, at_once);
+    }
+
+    /// On the first `count` nodes.
+    pub fn pull_on(&self, count: usize, images: &[String], at_once: usize) {
+        self.for_each(count, "ImageService/PullImage", images, at_once);
     }
 
     pub fn remove(&self, images: &[String], at_once: usize) {
-        self.for_each("ImageService/RemoveImage", images, at_once);
+        self.for_each(nodes().len(), "ImageService/RemoveImage", images, at_once);
     }
 
-    /// On all nodes together.
-    fn for_each(&self, method: &str, images: &[String], at_once: usize) {
+    /// On the first `count` nodes together.
+    fn for_each(&self, count: usize, method: &str, images: &[String], at_once: usize) {
         let on_node = async |channel| {
             let request = |image: &String| Items { items: vec![Named { name: image.clone() }] };
             let calls = futures::stream::iter(images).map(|image| call::<_, ()>(channel, method, request(image)));
             calls.buffer_unordered(at_once).map(Result::unwrap).count().await
         };
-        connection().0.block_on(join_all(self.channels.iter().map(on_node)));
+        connection().0.block_on(join_all(self.channels[..count].iter().map(on_node)));
     }
 
     /// How many of these images the nodes have in all.

@@ -127,11 +127,15 @@ pub enum Until {
 
 /// A pod on every node at once, of an image that the nodes have.
 pub fn pod_start(image: &str, end: Until) -> f64 {
+    pod_start_on(nodes(), image, end)
+}
+
+pub fn pod_start_on(nodes: &[String], image: &str, end: Until) -> f64 {
     let pod = |labels: &Value, node| {
         let mut spec = brief_pod(node, image);
         spec["automountServiceAccountToken"] = json!(end == Until::ExitWithVolume);
         in_default("v1", "Pod", labels, spec)
     };
     let is_over = if end == Until::Succeeded { has_succeeded } else { has_exited };
-    time_pods(nodes().len(), is_over, |labels| nodes().iter().map(|node| pod(&labels, node)).collect())
+    time_pods(nodes.len(), is_over, |labels| nodes.iter().map(|node| pod(&labels, node)).collect())
 }

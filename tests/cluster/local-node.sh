@@ -57,6 +57,7 @@ version = 3
 [plugins."io.containerd.cri.v1.images"]
 pinned_images = { sandbox = "$sandbox" }
 registry = { config_path = "$1/hosts" }
+image_pull_progress_timeout = "${CLUSTER_NODE_PULL_PATIENCE:-5m}"
 discard_unpacked_layers = $CLUSTER_DISCARD_LAYERS
 [plugins."io.containerd.cri.v1.runtime"]
 cni = { bin_dirs = ["$cni"], conf_dir = "$1/cni" }
@@ -67,6 +68,7 @@ version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "$sandbox"
 registry = { config_path = "$1/hosts" }
+image_pull_progress_timeout = "${CLUSTER_NODE_PULL_PATIENCE:-5m}"
 containerd = { discard_unpacked_layers = $CLUSTER_DISCARD_LAYERS }
 cni = { bin_dir = "$cni", conf_dir = "$1/cni" }
 E

@@ -46,7 +46,7 @@ impl Sim {
             pass.chains.push(Chain::new([strays]));
             return Some(pass);
         };
-        for log in job::view::logs_to_read(job, job::view::task_pods(state, job), &reports.landed, self.now()) {
+        for log in job::view::logs_to_read(job, job::view::task_pods(state, job), &reports.workers.landed, self.now()) {
             let uid = &log.pod.metadata.uid;
             let record = self.manager.logs.get(uid).cloned().unwrap_or_else(|| self.read_log(name, &log.pod));
             if matches!(log.state, WorkerState::Exited(_)) {
@@ -125,7 +125,15 @@ impl Sim {
         }
         let referenced = job::protection::referenced(&state, job);
         let (sizes, limit_ranges) = (&BTreeMap::new(), &state.tenants.limits);
-        let inputs = Inputs { protection, inventory: None, template: None, sizes, referenced, limit_ranges };
+        let inputs = Inputs {
+            protection,
+            inventory: None,
+            template: None,
+            sizes,
+            referenced,
+            limit_ranges,
+            containerd_root: None,
+        };
         match builder.build(inputs, now) {
             Ok(built) => {
                 if builder.needs_protection() {

@@ -1,6 +1,7 @@
 //! What the tests share. Everything here panics on failure, with what it saw.
 
 mod api;
+pub mod crafted;
 mod failing_registry;
 mod gate;
 mod manager;

@@ -1,4 +1,4 @@
-//! A way to a registry that limits the total rate of its layers, and counts its bytes. Local driver only.
+//! A way to a registry that limits the rate of its layers, and counts its bytes. Local driver only.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -24,6 +24,7 @@ struct State {
     is_private: bool,
     /// In bytes a second.
     rate: Option<u64>,
+    rate_of_each_connection: Option<u64>,
     trickle_after: Option<u64>,
     served: u64,
     /// When the bytes that have been let through will have been paid for.
@@ -39,6 +40,11 @@ impl SlowRegistry {
     /// In front of the open registry. `rate` is in bytes a second.
     pub fn open(rate: Option<u64>) -> Self {
         Self::take(State { rate, ..State::default() })
+    }
+
+    /// As a cloud's registry, it limits each connection and not their sum.
+    pub fn per_connection(rate: u64) -> Self {
+        Self::take(State { rate_of_each_connection: Some(rate), ..State::default() })
     }
 
     /// In front of the registry whose password only the kubelets have.
@@ -95,14 +101,19 @@ impl State {
     }
 
     /// Returns how long to wait before sending these bytes.
-    fn pay_for(&mut self, bytes: usize) -> Duration {
-        let Some(rate) = self.is_trickling().then_some(TRICKLE).or(self.rate) else { return Duration::ZERO };
-        // A thread that wakes late must not lower the rate.
-        let earliest = Instant::now() - Duration::from_millis(50);
-        let paid_until = self.paid_until.map_or(earliest, |time| time.max(earliest));
-        let paid_until = *self.paid_until.insert(paid_until + Duration::from_secs_f64(bytes as f64 / rate as f64));
-        paid_until.saturating_duration_since(Instant::now())
+    fn pay_for(&mut self, bytes: usize, connection_paid_until: &mut Option<Instant>) -> Duration {
+        let rate = self.is_trickling().then_some(TRICKLE).or(self.rate);
+        pay(&mut self.paid_until, bytes, rate).max(pay(connection_paid_until, bytes, self.rate_of_each_connection))
     }
+}
+
+fn pay(paid_until: &mut Option<Instant>, bytes: usize, rate: Option<u64>) -> Duration {
+    let Some(rate) = rate else { return Duration::ZERO };
+    // A thread that wakes late must not lower the rate.
+    let earliest = Instant::now() - Duration::from_millis(50);
+    let start = paid_until.map_or(earliest, |time| time.max(earliest));
+    let end = *paid_until.insert(start + Duration::from_secs_f64(bytes as f64 / rate as f64));
+    end.saturating_duration_since(Instant::now())
 }
 
 fn listen(number: usize) -> Arc<Mutex<State>> {
@@ -121,7 +132,7 @@ fn listen(number: usize) -> Arc<Mutex<State>> {
 fn forward(client: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let is_private = state.lock().unwrap().is_private;
     let registry = &TcpStream::connect(if is_private { PRIVATE_REGISTRY } else { OPEN_REGISTRY })?;
-    let response_bytes = AtomicUsize::new(0);
+    let (response_bytes, paid_until) = (AtomicUsize::new(0), Mutex::new(None));
     let pump = |mut from: &TcpStream, mut to: &TcpStream, before_sending: &dyn Fn(usize)| {
         let mut buffer = vec![0; 32 << 10];
         while let Ok(count @ 1..) = from.read(&mut buffer) {
@@ -135,7 +146,7 @@ fn forward(client: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     };
     let respond = |count| {
         if response_bytes.fetch_add(count, Ordering::Relaxed) + count > FREE_BYTES {
-            let pause = state.lock().unwrap().pay_for(count);
+            let pause = state.lock().unwrap().pay_for(count, &mut paid_until.lock().unwrap());
             std::thread::sleep(pause);
         }
         state.lock().unwrap().served += count as u64;

@@ -23,6 +23,9 @@ maxDiskPercent: 83
 # The runtime's socket on nodes that have no stowage.dev/runtime-socket annotation. If empty, it follows from each
 # node's version strings.
 runtimeSocket: ""
+# containerd's root folder on nodes that have no stowage.dev/containerd-root annotation. If empty, it is what the node
+# last reported, or the usual one for its distribution.
+containerdRoot: ""
 
 share:
   # Let the nodes of a job take layers from each other, unless the job or policy says otherwise.

@@ -33,7 +33,7 @@ pub fn tidy_pods(
     let (mut effects, mut spare) = (Vec::new(), Vec::new());
     for pod in view.pods.values().copied().filter(|pod| !pod.metadata.is_deleting()) {
         let is_labelled = Work::of_worker(&pod.metadata) == Work::Serve;
-        let may_serve = pod.is_live() && (is_labelled || view.reports.landed.contains(&pod.metadata.uid));
+        let may_serve = pod.is_live() && (is_labelled || view.reports.workers.landed.contains_key(&pod.metadata.uid));
         if pod.role() == HELPER {
             // It may hold a part of the team's ResourceQuota, and its log says nothing.
             effects.extend((!needed.contains(&pod.metadata.name)).then(|| force_delete(pod)));

@@ -138,6 +138,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
         image_count: visit.snapshot.images().count() as u64,
         disk: visit.snapshot.disk,
         cannot_pin: visit.snapshot.cannot_pin,
+        containerd_root: visit.snapshot.containerd_root.as_ref().map(|root| crate::api::text::clip(root, 600)),
         pending_pins,
         images: images(old, visit),
         removals,

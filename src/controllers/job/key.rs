@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::ObjectMeta;
 
+use super::logs::with_retries;
 use super::names::secret_name;
 use crate::api::{ImageJob, Kind};
 use crate::cluster::ApiClient;
@@ -30,6 +31,11 @@ pub async fn create(api: &ApiClient, job: &ImageJob, namespace: &str) -> Result<
         ),
         data: None,
     };
-    api.create(Kind::SECRET, &secret).await?;
+    // A try that timed out may have created it.
+    let create = async || match api.create(Kind::SECRET, &secret).await {
+        Err(error) if !error.is_conflict() => Err(error),
+        _ => Ok(()),
+    };
+    with_retries(create).await?;
     Ok(token_hash)
 }

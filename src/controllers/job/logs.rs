@@ -110,7 +110,11 @@ async fn collect(context: &Context, job: &str, WorkerLog { pod, state }: &Worker
     let read = async || {
         let log = with_timeout(pods.logs(&meta.name, &params)).await?;
         // A worker's report can overtake its log line.
-        let is_early = *state == WorkerState::Landed && Record::from_log(&log).is_none();
+        let is_early = match state {
+            WorkerState::Landed => Record::from_log(&log).is_none(),
+            WorkerState::Measured => !Record::from_log(&log).is_some_and(|it| it.summary.for_kubelet.is_empty()),
+            WorkerState::Exited(_) | WorkerState::Overdue => false,
+        };
         if is_early { Err(Error::Unanswered("the log has no record yet".to_owned())) } else { Ok(log) }
     };
     let log = match with_retries(read).await {
@@ -122,7 +126,7 @@ async fn collect(context: &Context, job: &str, WorkerLog { pod, state }: &Worker
     };
     let (ended, mut record) = match (state, Record::from_log(&log)) {
         (WorkerState::Exited(time), Some(record)) => (*time, record),
-        (WorkerState::Landed, Some(record)) => (Timestamp::now(), record),
+        (WorkerState::Landed | WorkerState::Measured, Some(record)) => (Timestamp::now(), record),
         _ => return Some(Record::from_partial_lines(&log)),
     };
     drop(log);
@@ -137,7 +141,9 @@ async fn collect(context: &Context, job: &str, WorkerLog { pod, state }: &Worker
 }
 
 /// For reads and writes that a job can do without, and so must not wait long for.
-async fn with_retries<T, F: Future<Output = Result<T, Error>>>(attempt: impl FnMut() -> F) -> Result<T, Error> {
+pub(super) async fn with_retries<T, F: Future<Output = Result<T, Error>>>(
+    attempt: impl FnMut() -> F,
+) -> Result<T, Error> {
     let backoff =
         ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_factor(5.0).with_max_times(2);
     let mut failures = 0;

@@ -42,7 +42,7 @@ use self::view::{PodReports, View, WorkerState, asker};
 use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason};
 use crate::cluster::{Applied, Effect, Error, ObjectKey, Requeue, Triggers, with_timeout};
 use crate::context::Context;
-use crate::nodes::Node;
+use crate::nodes::{InventorySummary, Node};
 use crate::pods::{Pod, WorkerPod};
 use crate::protect::{Protection, TenantImages};
 use crate::protocol::Fault;
@@ -79,7 +79,7 @@ async fn reconcile(job: Arc<ObjectKey>, context: Arc<JobContext>) -> Result<Acti
         let jobs = context.shared.jobs.all();
         context.reports.lock().retain(|uid, _| jobs.values().any(|job| job.metadata.uid == *uid && !job.is_finished()));
         context.logs.forget(job.name());
-        context.shared.workers.forget(job.name());
+        context.shared.workers.lock().forget(job.name());
         context.shared.api.slots.write().withdraw(&asker(job.name()));
     }
     outcome
@@ -110,10 +110,6 @@ async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue,
         (planned, sizes)
     };
     planned.plan.log();
-
-    if let Some(progress) = planned.plan.status.as_ref().and_then(|status| status.progress.as_ref()) {
-        shared.workers.of(&job, |workers| progress.tasks.iter().for_each(|task| workers.note_task(task)));
-    }
 
     // The status records each task before its pod is created, so that a restart loses no pod.
     if let Some(status) = &planned.plan.status {
@@ -157,15 +153,10 @@ async fn read_reports(job: &ImageJob, context: &JobContext) -> Result<PodReports
         context.reports.lock().insert(job.metadata.uid.clone(), reports.clone());
     }
     let live = view::live_pods(&context.shared.state(), job);
-    context.shared.workers.of(job, |workers| {
-        workers.retain_pods(|uid| live.contains(uid));
-        reports.landed = workers.landed();
-        reports.waiting = workers.waiting();
-        reports.pulls = workers.pulls();
-    });
-    for (log, record) in context.logs.read(name, view::logs_to_read(job, pods, &reports.landed, now)).await {
-        if log.state == WorkerState::Landed && record.is_none() {
-            context.shared.workers.of(job, |workers| workers.dismiss(&log.pod.metadata.uid));
+    reports.workers = context.shared.workers.lock().reports_of(job, |uid| live.contains(uid));
+    for (log, record) in context.logs.read(name, view::logs_to_read(job, pods, &reports.workers.landed, now)).await {
+        if matches!(log.state, WorkerState::Landed | WorkerState::Measured) && record.is_none() {
+            context.shared.workers.lock().dismiss(job, &log.pod.metadata.uid);
         }
         reports.add_record(&log, record);
     }
@@ -193,8 +184,11 @@ impl PodStarter<'_> {
         let builder = PodBuilder { job: self.job, status: self.status, task, node: &node, settings: &settings };
         let (protection, template) = (Protection::Known(Vec::new()), self.reports.template.as_ref());
         let limit_ranges = &self.context.tenants.limits.all();
+        let containerd_root =
+            settings.containerd_root_of(&node, InventorySummary::of(&self.context.inventories.all(), &node));
+        let sizes = self.sizes;
         let mut inputs =
-            Inputs { protection, inventory: None, template, sizes: self.sizes, referenced: None, limit_ranges };
+            Inputs { protection, inventory: None, template, sizes, referenced: None, limit_ranges, containerd_root };
         if let Some(policy) = builder.pinning_policy(&self.context.inventories.all()) {
             // The policy may be deleted, and this pod with it, after the worker has pinned and before its log is read.
             inventory::announce_pins(api, &node, policy).await?;

@@ -5,8 +5,12 @@ use crate::settings::Settings;
 
 /// It follows from what the status records, so creating the pod twice is harmless, and a new manager finds it.
 pub fn pod_name(job: &ImageJob, task: &NodeTask) -> String {
-    let (meta, serial) = (&job.metadata, task.serial.to_string());
-    text::child_name(&[&meta.name, &task.node, task.step.name()], &[&meta.uid, &task.node, &serial])
+    let companion = companion_name(job, task).filter(|_| task.step == Step::Measure);
+    companion.unwrap_or_else(|| name_of(job, &task.node, task.step, task.serial))
+}
+
+fn name_of(job: &ImageJob, node: &str, step: Step, serial: u32) -> String {
+    text::child_name(&[&job.metadata.name, node, step.name()], &[&job.metadata.uid, node, &serial.to_string()])
 }
 
 /// A team's helper runs in the team's namespace, and every other pod in Stowage's.
@@ -24,8 +28,7 @@ pub fn pod_key(job: &ImageJob, task: &NodeTask, settings: &Settings) -> String {
 
 /// The pod of the task's [`NodeTask::companion`].
 pub fn companion_name(job: &ImageJob, task: &NodeTask) -> Option<String> {
-    let serial = task.companion?;
-    Some(pod_name(job, &NodeTask { node: task.node.clone(), step: Step::Pull, serial, ..NodeTask::default() }))
+    Some(name_of(job, &task.node, Step::Pull, task.companion?))
 }
 
 /// The Secret that holds the job's key. The manager cannot read it, so the name says which key it is.

@@ -12,9 +12,9 @@ use super::scans::ScanSteps;
 use super::verification::{self, Check};
 use super::view::{STALL, View};
 use crate::api::{
-    Duration, ImageJobSpec, ImageState, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds,
+    Duration, ImageJobSpec, ImageState, Kind, Mode, NodeTask, Outcome, PullMethod, Reason, Step, whole_seconds,
 };
-use crate::cluster::Requeue;
+use crate::cluster::{Effect, Requeue};
 use crate::nodes::Node;
 use crate::pods::{Pod, PodOutcome, State, WORKER, pull_states, template_outcome, worker_outcome};
 use crate::protocol::{Fault, Item, ORDER_LIFE, Record, Summary};
@@ -23,6 +23,8 @@ use crate::protocol::{Fault, Item, ORDER_LIFE, Record, Summary};
 const UNREADY_GRACE: Duration = Duration::seconds(60);
 /// How long the kubelet may keep complaining of a pod before it is given up.
 const START_GRACE: Duration = Duration::seconds(60);
+/// How long a companion has to report on the kubelet's pull, before another pod is made for that.
+const MEASURE_GRACE: Duration = Duration::seconds(20);
 const LOG_POLL: Duration = Duration::seconds(1);
 const FIRST_BACKOFF: Duration = Duration::seconds(4);
 const LONGEST_BACKOFF: Duration = Duration::seconds(300);
@@ -136,6 +138,9 @@ impl TaskPlanner<'_> {
     }
 
     fn next_for(&mut self, task: &mut NodeTask) -> Next {
+        if task.step == Step::Measure && task.companion.is_some() && !self.can_companion_measure(task) {
+            task.companion = None;
+        }
         let (node, pod) = (self.view.nodes.get(&task.node), self.view.pod_of(task));
         if node.is_some_and(|node| !self.results.progress.members.contains(&node.uid)) {
             return Next::skip(Reason::NodeGone, "the node was replaced by another of its name");
@@ -149,7 +154,16 @@ impl TaskPlanner<'_> {
             return Next::skip(Reason::NodeNotReady, "the node stopped being Ready");
         }
         let Some(pod) = pod else { return self.without_pod(task, node) };
+        if task.step == Step::Measure && task.companion.is_some() {
+            return Next::Wait;
+        }
         if !pod.has_started() {
+            let warning = self.view.reports.warnings.get(&pod.metadata.name).filter(|_| task.step == Step::Pull);
+            // A worker can do without the content store, at the cost of serving only whole layers.
+            if warning.is_some_and(|warning| warning.contains("is not a directory")) && !task.lacks_content_store {
+                task.lacks_content_store = true;
+                return Next::Step(Step::Pull);
+            }
             // No watch reports the Events that say why, so they are read again and again.
             let first_look = STALL.after(pod.metadata.creation_timestamp);
             self.requeue.by(if self.now < first_look { first_look } else { STALL.after(self.now) });
@@ -160,6 +174,33 @@ impl TaskPlanner<'_> {
             }
         }
         Next::Wait
+    }
+
+    /// A companion's first record leaves images to the kubelet, and its second does not.
+    fn can_companion_measure(&mut self, task: &NodeTask) -> bool {
+        let Some(pod) = self.view.companion_of(task) else { return false };
+        match worker_outcome(pod, self.now) {
+            PodOutcome::Done(summary) => summary.for_kubelet.is_empty(),
+            PodOutcome::Open(_) => {
+                pod.is_live() && !self.requeue.reached_or_requeue(MEASURE_GRACE.after(task.due), self.now)
+            }
+            PodOutcome::Failed(_) => false,
+        }
+    }
+
+    /// The kubelet can pull without the companion, so on a node that has room for only one of them the helper has it.
+    fn make_room_for_helper(&mut self, task: &mut NodeTask) -> Next {
+        match self.view.companion_of(task).filter(|companion| !companion.is_finished()) {
+            Some(companion) => {
+                let delete = Effect::Delete(Kind::POD.target(&companion.metadata));
+                self.results.effects.extend((!companion.metadata.is_deleting()).then_some(delete));
+                Next::Wait
+            }
+            None => {
+                task.companion = None;
+                Next::Step(Step::KubeletPull)
+            }
+        }
     }
 
     /// Asks for the task's pod, unless something has settled the step without one.
@@ -249,6 +290,9 @@ impl TaskPlanner<'_> {
                 }
                 return match pull_states(pod) {
                     Ok(states) => self.pulls(task).after_kubelet_pod(pod, states),
+                    Err(fault) if fault.reason == Reason::NodeFull && task.companion.is_some() => {
+                        Some(self.make_room_for_helper(task))
+                    }
                     Err(fault) => Some(self.after_fault(task, fault)),
                 };
             }
@@ -259,7 +303,9 @@ impl TaskPlanner<'_> {
             PodOutcome::Open(look_again) => {
                 // A worker that runs on to serve its layers has its result in its log already.
                 if let Some(Some(record)) = self.view.reports.landed_records.get(&pod.metadata.name) {
-                    task.companion = Some(task.serial);
+                    if !record.summary.for_kubelet.is_empty() {
+                        task.companion = Some(task.serial);
+                    }
                     return Some(self.after_worker(task, pod, record.summary.clone(), Some(record)));
                 }
                 if let Some(time) = look_again {

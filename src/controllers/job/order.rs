@@ -9,8 +9,8 @@ use super::names::{pod_key, pod_name, pod_namespace, secret_name};
 use super::rate_limit::Allowance;
 use super::{scans, verification};
 use crate::api::{
-    Duration, ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, ImageState, InventoryImage, Kind, NodeTask,
-    PullMethod, Request, Resolved, Scanner, Step, Store, short_id,
+    ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, ImageState, InventoryImage, Kind, NodeTask, PullMethod,
+    Request, Resolved, Scanner, Step, Store, short_id,
 };
 use crate::image::{Pattern, StoredImage};
 use crate::limits::{Requester, TaskPod, Work, is_urgent};
@@ -20,14 +20,11 @@ use crate::pods::{
 };
 use crate::protect::Protection;
 use crate::protocol::{
-    ChannelTerms, Fetch, ImageToPull, LeaseTerms, Matcher, Order, Pins, PullTask, Referenced, RemoveTask, Rule,
+    ChannelTerms, Fetch, ImageToPull, LEASE_PREFIX, Matcher, Order, Pins, PullTask, Referenced, RemoveTask, Rule,
     Selection, Task, TrivyTask, VERSION,
 };
 use crate::settings::{Settings, TYPE_LABEL};
 use crate::tenants::{HelperSize, LimitRange, least_resources};
-
-const SHORTEST_LEASE: Duration = Duration::seconds(3600);
-const LONGEST_LEASE: Duration = Duration::seconds(24 * 3600);
 
 /// A task's next pod, as the limits see it.
 pub fn task_pod(job: &ImageJob, task: &NodeTask, node: &Node, settings: &Settings) -> TaskPod {
@@ -87,6 +84,8 @@ pub struct Inputs<'a> {
     pub sizes: &'a BTreeMap<usize, u64>,
     pub referenced: Option<Referenced>,
     pub limit_ranges: &'a Store<LimitRange>,
+    /// See [`Settings::containerd_root_of`].
+    pub containerd_root: Option<String>,
 }
 
 impl PodBuilder<'_> {
@@ -124,7 +123,10 @@ impl PodBuilder<'_> {
             Some(ImageToPull {
                 index,
                 image: image.clone(),
-                always: verification::asks_registry(&spec, self.status, image, state),
+                // A worker has found the image absent or incomplete. Had it come meanwhile, the kubelet's word would
+                // not show that the registry gives it to this requester.
+                always: matches!(state, ImageState::WithKubelet { .. }) && !task.has_no_worker
+                    || verification::asks_registry(&spec, self.status, image, state),
                 digest: Resolved::digest_of(&self.status.resolved, image).map(str::to_owned),
                 earlier_id: state.earlier_id(),
                 bytes: inputs.sizes.get(&index).copied(),
@@ -151,16 +153,8 @@ impl PodBuilder<'_> {
                 fetch: fetch(&spec),
                 is_anonymous: spec.pulling.pull_method == PullMethod::Auto && self.node.may_check_credentials,
                 max_disk_percent: self.settings.disk_limit(spec.pulling.max_disk_percent),
-                lease: Some(LeaseTerms {
-                    prefix: format!("stowage-{}", self.job.metadata.uid),
-                    // It must outlast a pull whose `nodeTimeout` is raised while it runs.
-                    lifetime: spec
-                        .pace
-                        .node_timeout
-                        .doubled(2, LONGEST_LEASE)
-                        .max(spec.pace.node_timeout)
-                        .max(SHORTEST_LEASE),
-                }),
+                lease_prefix: format!("{LEASE_PREFIX}{}", self.job.metadata.uid),
+                containerd_root: inputs.containerd_root.filter(|_| !task.lacks_content_store),
                 is_last_attempt: task.attempt >= spec.retries,
                 channel: self.channel(&spec),
                 pins: pins(&spec),
@@ -197,6 +191,7 @@ impl PodBuilder<'_> {
             pod: pod_name(self.job, self.task),
             secret: secret_name(self.job, token_hash),
             shares: spec.pulling.share.unwrap_or(self.settings.share) && self.status.desired > 1,
+            is_for_team: spec.requested_by.is_some(),
             min_bytes: self.settings.min_shared_bytes,
         })
     }

@@ -44,7 +44,7 @@ pub fn plan(view: &View<'_>, slots: &mut Slots, now: Timestamp) -> JobPlan {
         }
         turns = advance(view, &spec, &mut results, slots, &mut requeue, now);
     }
-    pulling::update(&mut results, &spec, &view.reports.pulls, &mut requeue, now);
+    pulling::update(&mut results, &spec, &view.reports.workers.pulls, &mut requeue, now);
     let pod_changes =
         cleanup::tidy_pods(view, &results.progress.tasks, results.status.completion_time, &mut requeue, now);
     let Results { mut status, progress, mut effects, metrics, target, .. } = results;

@@ -40,9 +40,15 @@ impl PullSteps<'_> {
         if is_busy {
             return None;
         }
+        let stopped = &self.view.reports.workers.stopped;
         let mut result = Summary::default();
         for ((index, image), (_, state)) in tried.pick(&self.spec.pulling.pull).zip(states) {
             match (state, self.task.images.get(index)) {
+                // The kubelet's error says only that its snapshot has gone, and another try would fill the disk again.
+                (PullState::Failed(_), _) if let Some(fault) = stopped.get(&(self.task.node.clone(), index)) => {
+                    result.note_failed_pull(index, image.as_str(), fault.clone());
+                    self.task.lacked_room = true;
+                }
                 (PullState::Failed(fault), _) => {
                     result.rate_limited.extend(PullFailure::is_rate_limit(&fault.message).then_some(index));
                     result.note_failed_pull(index, image.as_str(), fault);

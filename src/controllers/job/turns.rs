@@ -84,11 +84,11 @@ impl Turns {
     ) {
         let pod_of = |task: &NodeTask| {
             let pod = task_pod(view.job, task, view.nodes.get(&task.node)?, view.settings);
-            Some(TaskPod { has_slot: view.has_live_companion(task), ..pod })
+            Some(TaskPod { has_slot: view.companion_of(task).is_some_and(|companion| companion.is_live()), ..pod })
         };
         let wanted: Vec<_> = self.starts.iter().filter_map(pod_of).collect();
         let asker = asker(&view.job.metadata.name);
-        let waiting = view.pods.values().filter(|pod| view.reports.waiting.contains(&pod.metadata.uid));
+        let waiting = view.pods.values().filter(|pod| view.reports.workers.waiting.contains(&pod.metadata.uid));
         slots.note_waiting_workers(&asker, waiting.map(|pod| pod.metadata.key()).collect());
         let decision = slots.request(&asker, wanted.clone(), view.all_pods, view.settings, now);
         for pod in wanted {

@@ -13,9 +13,9 @@ use crate::context::{Change, ClusterState};
 use crate::limits::Slots;
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::{HELPER, Pod, State, WORKER};
-use crate::protocol::Record;
+use crate::protocol::{Record, Stage};
 use crate::settings::Settings;
-use crate::share::RunningPull;
+use crate::share::JobReports;
 use crate::tenants::LimitRange;
 
 /// A pod that has not started by now may have an Event that says why.
@@ -84,9 +84,8 @@ impl<'a> View<'a> {
         Some(*pod).filter(|pod| is_helper || pod.role() != HELPER)
     }
 
-    pub fn has_live_companion(&self, task: &NodeTask) -> bool {
-        let companion = companion_name(self.job, task).and_then(|name| self.pods.get(name.as_str()));
-        companion.is_some_and(|pod| pod.is_live() && pod.role() != HELPER)
+    pub fn companion_of(&self, task: &NodeTask) -> Option<&'a Pod> {
+        self.pods.get(companion_name(self.job, task)?.as_str()).copied().filter(|pod| pod.role() != HELPER)
     }
 }
 
@@ -99,11 +98,7 @@ pub struct PodReports {
     pub overdue_records: BTreeMap<String, Option<Record>>,
     /// The same for a worker that has done its pulls, and runs on.
     pub landed_records: BTreeMap<String, Option<Record>>,
-    /// The UIDs of the pods that have reported that.
-    pub landed: BTreeSet<String>,
-    /// The UIDs of the pods that only wait for another node's kubelet.
-    pub waiting: BTreeSet<String>,
-    pub pulls: Vec<RunningPull>,
+    pub workers: JobReports,
     /// For a job that is about to begin: the hash of its new key's token, or why it has no key.
     pub key: Option<Result<String, String>>,
     /// The latest Warning about each pod that has not started.
@@ -117,7 +112,7 @@ impl PodReports {
     pub fn add_record(&mut self, log: &WorkerLog, record: Option<Record>) {
         let records = match log.state {
             WorkerState::Exited(_) => &mut self.records,
-            WorkerState::Landed => &mut self.landed_records,
+            WorkerState::Landed | WorkerState::Measured => &mut self.landed_records,
             WorkerState::Overdue => &mut self.overdue_records,
         };
         records.insert(log.pod.metadata.name.clone(), record);
@@ -135,8 +130,10 @@ pub struct WorkerLog {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WorkerState {
     Exited(Timestamp),
-    /// It has done its pulls, and runs on to serve their layers.
+    /// It has done its own pulls, and runs on.
     Landed,
+    /// It has logged a second record, on what the kubelet has pulled.
+    Measured,
     /// It is still pulling at its `nodeTimeout`, so the log has only the pulls that have ended so far.
     Overdue,
 }
@@ -159,11 +156,11 @@ pub fn live_pods(state: &ClusterState, job: &ImageJob) -> BTreeSet<String> {
         .collect()
 }
 
-/// `landed` is [`PodReports::landed`].
+/// `landed` is [`JobReports::landed`].
 pub fn logs_to_read(
     job: &ImageJob,
     task_pods: Vec<(Step, Arc<Pod>)>,
-    landed: &BTreeSet<String>,
+    landed: &BTreeMap<String, Stage>,
     now: Timestamp,
 ) -> Vec<WorkerLog> {
     let timeout = job.effective_spec().pace.node_timeout;
@@ -171,7 +168,11 @@ pub fn logs_to_read(
         _ if step == Step::KubeletPull => None,
         State::Exited { at, .. } => Some(WorkerLog { pod, state: WorkerState::Exited(at) }),
         // The API server gives no log before the kubelet has reported the container as running.
-        State::Running if landed.contains(&pod.metadata.uid) => Some(WorkerLog { pod, state: WorkerState::Landed }),
+        State::Running if step == Step::Measure => {
+            let has_measured = landed.get(&pod.metadata.uid) == Some(&Stage::Serving);
+            has_measured.then_some(WorkerLog { pod, state: WorkerState::Measured })
+        }
+        State::Running if landed.contains_key(&pod.metadata.uid) => Some(WorkerLog { pod, state: WorkerState::Landed }),
         State::Running if step == Step::Pull && now >= timeout.after(pod.metadata.creation_timestamp) => {
             Some(WorkerLog { pod, state: WorkerState::Overdue })
         }

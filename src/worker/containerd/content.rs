@@ -1,6 +1,6 @@
 //! containerd's content store: manifests, configs and compressed layers, each under its digest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Bytes, BytesMut};
 use futures::channel::mpsc;
@@ -10,13 +10,14 @@ use sha2::{Digest, Sha256};
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
-use super::lease::Lease;
-use super::{SOURCE_LABEL, request};
-use crate::image::Name;
 use crate::protocol::Layer;
-use crate::worker::cri::{call, found};
+use crate::worker::grpc::{call, found, leased, request, unless};
 use crate::worker::messages::content::content_client::ContentClient;
 use crate::worker::messages::content::*;
+use crate::worker::store::{Claim, ResolvedImage, Writer};
+
+/// On every blob that a pull has fetched, followed by the registry's host. Its value lists the repositories.
+const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
 
 /// A larger blob is a layer. Registries take manifests of up to 4 MiB, but one of 500 layers is under 200 KiB.
 const LARGEST_MANIFEST: u64 = 512 << 10;
@@ -37,22 +38,26 @@ pub struct Manifest {
     pub(super) manifests: Vec<Descriptor>,
 }
 
+impl Manifest {
+    /// The compressed size of its layers.
+    pub fn bytes(&self) -> u64 {
+        self.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
+    }
+}
+
 /// A manifest's reference to a blob.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(super) struct Descriptor {
+    pub media_type: String,
     pub digest: String,
     pub size: u64,
 }
 
-impl Manifest {
-    pub fn bytes(&self) -> u64 {
-        self.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
-    }
-
-    pub fn has_layer(&self, digest: &str) -> bool {
-        self.layers.iter().any(|layer| layer.digest == digest)
-    }
+/// The repositories that pulls have named a blob in.
+pub fn sources(blob: &Blob) -> BTreeSet<String> {
+    let hosts = blob.labels.iter().filter_map(|(label, paths)| Some((label.strip_prefix(SOURCE_LABEL)?, paths)));
+    hosts.flat_map(|(host, paths)| paths.split(',').map(move |path| format!("{host}/{path}"))).collect()
 }
 
 #[derive(Deserialize)]
@@ -110,27 +115,27 @@ impl Content {
         }
         let config: Option<Config> = self.document(&manifest.config.digest, LARGEST_CONFIG).await?;
         let diff_ids = config.map(|config| config.rootfs.diff_ids).filter(|ids| ids.len() == manifest.layers.len());
-        let layer =
-            |(it, chain_id): (&Descriptor, String)| Layer { digest: it.digest.clone(), size: it.size, chain_id };
-        Ok(diff_ids.map(|ids| manifest.layers.iter().zip(chain_ids(ids)).map(layer).collect()))
+        let layer = |(it, (diff_id, chain_id)): (&Descriptor, (&String, String))| Layer {
+            digest: it.digest.clone(),
+            size: it.size,
+            media_type: it.media_type.clone(),
+            diff_id: diff_id.clone(),
+            chain_id,
+        };
+        Ok(diff_ids.map(|ids| manifest.layers.iter().zip(ids.iter().zip(chain_ids(&ids))).map(layer).collect()))
     }
 
-    /// The manifests that any pull has fetched from a repository.
-    pub async fn manifests_from(&self, name: Name<'_>) -> Result<Vec<Manifest>, Status> {
-        // The label's key has the host without its port, and its value lists repositories.
-        let host =
-            name.host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(name.host, |(host, _)| host);
-        let label = format!("{SOURCE_LABEL}{}", host.trim_matches(['[', ']']));
-        let list = request(ListRequest { filters: vec![format!("labels.{label:?}~={:?}", name.path)] });
-        let (mut pages, mut small) = (call(self.service().list(list)).await?, Vec::new());
-        while let Some(page) = pages.message().await? {
-            small.extend(page.info.into_iter().filter(|blob| blob.size <= LARGEST_MANIFEST).map(|blob| blob.digest));
+    /// The image whose manifest is among these blobs, once its config is in.
+    pub async fn resolve(&self, digests: impl Iterator<Item = &str>) -> Result<Option<ResolvedImage>, Status> {
+        for digest in digests {
+            if let Some(manifest) = self.manifest(digest).await?
+                && let Some(layers) = self.layers(&manifest).await?
+                && let Some(sources) = self.blob(digest).await?.as_ref().map(sources).filter(|it| !it.is_empty())
+            {
+                return Ok(Some(ResolvedImage { layers, sources }));
+            }
         }
-        let mut manifests = Vec::new();
-        for digest in small {
-            manifests.extend(self.manifest(&digest).await?);
-        }
-        Ok(manifests)
+        Ok(None)
     }
 
     /// By digest, how much has arrived of each blob that anyone on the node has begun and not finished.
@@ -158,30 +163,27 @@ impl Content {
         Ok(sum)
     }
 
-    /// Opens the download that is called `name`, under `lease`. `None` if the node has the layer.
-    pub(super) async fn writer(
-        &self,
-        lease: &Lease<'_>,
-        name: String,
-        layer: &Layer,
-    ) -> Result<Option<Writer>, Status> {
+    /// See [`Store::claim`](crate::worker::store::Store::claim).
+    pub async fn claim(&self, lease: &str, layer: &Layer) -> Result<Claim<ContentWriter>, Status> {
         let (requests, stream) = mpsc::unbounded();
-        let stat = WriteRequest {
-            r#ref: name.clone(),
-            total: layer.size,
-            expected: layer.digest.clone(),
-            ..Default::default()
-        };
+        let (total, expected) = (layer.size, layer.digest.clone());
+        let stat = WriteRequest { r#ref: download_name(layer), total, expected, ..Default::default() };
         requests.unbounded_send(stat).map_err(|_| closed())?;
         let open = async {
-            let mut responses = call(self.service().write(lease.adopt(stream))).await?;
+            let mut responses = call(self.service().write(leased(lease, stream))).await?;
             let offset = responses.message().await?.ok_or_else(closed)?.offset;
-            Ok(Writer { content: self.clone(), name, layer: layer.clone(), requests, responses, unanswered: 0, offset })
+            Ok(Claim::Open(ContentWriter { layer: layer.clone(), requests, responses, unanswered: 0, offset }))
         };
-        match open.await {
-            Err::<_, Status>(status) if status.code() == Code::AlreadyExists => Ok(None),
-            writer => writer.map(Some),
-        }
+        open.await.or_else(|status: Status| match status.code() {
+            Code::AlreadyExists => Ok(Claim::Held),
+            Code::Unavailable => Ok(Claim::Busy),
+            _ => Err(status),
+        })
+    }
+
+    /// Drops what has been written of a layer. If that fails, it goes with its lease.
+    pub async fn abort(&self, layer: &Layer) {
+        let _ = call(self.service().abort(request(AbortRequest { r#ref: download_name(layer) }))).await;
     }
 
     fn service(&self) -> ContentClient<Channel> {
@@ -189,10 +191,13 @@ impl Content {
     }
 }
 
-/// An open download of one layer. Dropping it keeps what has been written, for as long as its lease lasts.
-pub struct Writer {
-    content: Content,
-    name: String,
+/// Every pull of a layer writes under this name, and waits while another does.
+fn download_name(layer: &Layer) -> String {
+    format!("layer-{}", layer.digest)
+}
+
+/// An open download of one layer.
+pub struct ContentWriter {
     layer: Layer,
     requests: mpsc::UnboundedSender<WriteRequest>,
     responses: Streaming<WriteResponse>,
@@ -200,14 +205,19 @@ pub struct Writer {
     offset: u64,
 }
 
-impl Writer {
-    /// How much has been written.
-    pub fn offset(&self) -> u64 {
+impl Writer for ContentWriter {
+    fn offset(&self) -> u64 {
         self.offset
     }
 
-    /// If this is cancelled, nothing of `data` has been written.
-    pub async fn write(&mut self, data: Bytes) -> Result<(), Status> {
+    async fn truncate(&mut self) -> Result<(), Status> {
+        if std::mem::take(&mut self.offset) > 0 {
+            self.send(WriteRequest { action: WriteAction::Write.into(), ..Default::default() })?;
+        }
+        self.await_answers(0).await
+    }
+
+    async fn write(&mut self, data: Bytes) -> Result<(), Status> {
         self.await_answers(WRITES_IN_FLIGHT - 1).await?;
         let (offset, length) = (self.offset, data.len() as u64);
         self.send(WriteRequest { action: WriteAction::Write.into(), offset, data, ..Default::default() })?;
@@ -215,25 +225,26 @@ impl Writer {
         Ok(())
     }
 
-    /// Makes it a blob. If that fails, as it does with `FailedPrecondition` for a wrong digest, the bytes are dropped.
-    pub async fn commit(mut self) -> Result<(), Status> {
-        let (total, expected, offset) = (self.layer.size, self.layer.digest.clone(), self.offset);
-        self.send(WriteRequest { action: WriteAction::Commit.into(), total, expected, offset, ..Default::default() })?;
-        let outcome = self.await_answers(0).await;
-        if outcome.is_err() {
-            self.abort().await;
-        }
-        outcome.or_else(|status| if status.code() == Code::AlreadyExists { Ok(()) } else { Err(status) })
+    async fn commit(mut self, source: &str) -> Result<(), Status> {
+        let label = source.split_once('/').map(|(host, path)| (format!("{SOURCE_LABEL}{host}"), path.to_owned()));
+        self.send(WriteRequest {
+            action: WriteAction::Commit.into(),
+            total: self.layer.size,
+            expected: self.layer.digest.clone(),
+            offset: self.offset,
+            labels: label.into_iter().collect(),
+            ..Default::default()
+        })?;
+        unless(Code::AlreadyExists, self.await_answers(0).await).map(drop)
     }
+}
 
-    /// Drops what has been written. If that fails, it goes with the lease.
-    pub async fn abort(self) {
-        let _ = call(self.content.service().abort(request(AbortRequest { r#ref: self.name.clone() }))).await;
-    }
-
+impl ContentWriter {
     fn send(&mut self, request: WriteRequest) -> Result<(), Status> {
         self.unanswered += 1;
-        self.requests.unbounded_send(WriteRequest { r#ref: self.name.clone(), ..request }).map_err(|_| closed())
+        self.requests
+            .unbounded_send(WriteRequest { r#ref: download_name(&self.layer), ..request })
+            .map_err(|_| closed())
     }
 
     async fn await_answers(&mut self, until_left: usize) -> Result<(), Status> {
@@ -250,8 +261,8 @@ fn closed() -> Status {
 }
 
 /// The OCI image specification's name for each layer together with those below it.
-fn chain_ids(diff_ids: Vec<String>) -> impl Iterator<Item = String> {
-    diff_ids.into_iter().scan(None, |below: &mut Option<String>, diff_id| {
+fn chain_ids(diff_ids: &[String]) -> impl Iterator<Item = String> {
+    diff_ids.iter().cloned().scan(None, |below: &mut Option<String>, diff_id| {
         let combined = below.as_ref().map(|below| format!("sha256:{:x}", Sha256::digest(format!("{below} {diff_id}"))));
         Some(below.insert(combined.unwrap_or(diff_id)).clone())
     })

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tonic::Status;
 
-use super::{Containerd, request};
-use crate::worker::cri::{call, found};
+use super::client::Containerd;
+use crate::worker::grpc::{call, found, request};
 use crate::worker::messages::images::images_client::ImagesClient;
 use crate::worker::messages::images::{Descriptor, FieldMask, ImageRecord, ListRequest, UpdateRequest};
 

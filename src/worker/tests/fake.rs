@@ -20,7 +20,7 @@ use crate::worker::messages::*;
 pub const MIB: u64 = 1 << 20;
 pub const DISK_MIB: u64 = 1000;
 
-const NO_SHARING: &str = "sharing is tested against a real containerd";
+const NO_SHARING: &str = "sharing is tested against a store in memory, and a real containerd";
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -62,6 +62,10 @@ pub struct Node {
     /// The names that were asked of the registry, in order.
     pub pulls: Vec<String>,
     pub leases: BTreeMap<String, Lease>,
+    /// The blobs that have lost their last lease.
+    pub collected: Vec<String>,
+    /// The IDs of the leases that were made, in order.
+    pub leases_made: Vec<String>,
     /// How many calls are waiting for ever.
     pub hanging: usize,
     /// The names whose pull is always cancelled too late, so that the image lands.
@@ -81,6 +85,7 @@ pub struct Lease {
     written_mib: u64,
     /// What the garbage collector frees once the lease has gone.
     garbage_mib: u64,
+    pub held: Vec<leases::Resource>,
 }
 
 #[derive(Clone)]
@@ -100,7 +105,9 @@ impl Fake {
         tokio::spawn(server.serve_with_incoming(futures::stream::unfold(UnixListener::bind(&socket).unwrap(), accept)));
         let measured = fake.clone();
         let disk = move || Some(Disk::new(measured.node().used_mib * MIB, DISK_MIB * MIB));
-        (fake, Runtime::connect(socket.to_str().unwrap(), "/run/fake.sock", Box::new(disk)).await.unwrap())
+        let mut runtime = Runtime::connect(socket.to_str().unwrap(), "/run/fake.sock").await.unwrap();
+        runtime.measure_disk = Box::new(disk);
+        (fake, runtime)
     }
 
     pub fn node(&self) -> MutexGuard<'_, Node> {
@@ -163,6 +170,10 @@ fn name_in(spec: Option<ImageSpec>) -> String {
 impl ImageService for Fake {
     async fn list_images(&self, _: Request<Empty>) -> Reply<Images> {
         Ok(Response::new(Images { images: self.node().images.clone() }))
+    }
+
+    async fn image_fs_info(&self, _: Request<Empty>) -> Reply<Filesystems> {
+        Ok(Response::new(Default::default()))
     }
 
     async fn image_status(&self, request: Request<ImageRequest>) -> Reply<ImageStatusResponse> {
@@ -263,12 +274,18 @@ impl RuntimeService for Fake {
 
 #[tonic::async_trait]
 impl Leases for Fake {
+    async fn list(&self, _: Request<leases::Empty>) -> Reply<leases::ListResponse> {
+        let lease = |id: &String| leases::Lease { id: id.clone(), ..Default::default() };
+        Ok(Response::new(leases::ListResponse { leases: self.node().leases.keys().map(lease).collect() }))
+    }
+
     async fn create(&self, request: Request<leases::CreateRequest>) -> Reply<leases::Empty> {
         let leases::CreateRequest { id, labels } = request.into_inner();
         assert!(labels["containerd.io/gc.expire"].parse::<jiff::Timestamp>().unwrap() > jiff::Timestamp::now());
         if self.node().leases.contains_key(&id) {
             return Err(Status::already_exists(id));
         }
+        self.node().leases_made.push(id.clone());
         self.node().leases.insert(id, Lease::default());
         Ok(Response::new(Default::default()))
     }
@@ -277,11 +294,16 @@ impl Leases for Fake {
         let mut node = self.node();
         let lease = node.leases.remove(&request.get_ref().id).ok_or(Status::not_found("no such lease"))?;
         node.used_mib -= lease.garbage_mib;
+        let is_held = |resource| node.leases.values().any(|other| other.held.contains(resource));
+        let collected: Vec<_> = lease.held.iter().filter(|it| !is_held(it)).map(|it| it.id.clone()).collect();
+        node.collected.extend(collected);
         Ok(Response::new(Default::default()))
     }
 
-    async fn add_resource(&self, _: Request<leases::AddResourceRequest>) -> Reply<leases::Empty> {
-        Err(Status::unimplemented(NO_SHARING))
+    async fn add_resource(&self, request: Request<leases::AddResourceRequest>) -> Reply<leases::Empty> {
+        let leases::AddResourceRequest { id, resource } = request.into_inner();
+        self.node().leases.get_mut(&id).unwrap().held.extend(resource);
+        Ok(Response::new(Default::default()))
     }
 
     /// Each pull has a manifest and one layer, which are named after its lease.
@@ -292,20 +314,16 @@ impl Leases for Fake {
             resource("content", format!("manifest:{id}")),
             resource("ingests", format!("layer-{}", layer_of(&id))),
         ];
-        let has_begun = self.node().leases[&id].compressed_mib.is_some();
-        Ok(Response::new(leases::Resources { resources: if has_begun { resources } else { Vec::new() } }))
+        let lease = &self.node().leases[&id];
+        let resources = if lease.compressed_mib.is_some() { resources } else { lease.held.clone() };
+        Ok(Response::new(leases::Resources { resources }))
     }
 }
 
 #[tonic::async_trait]
 impl Content for Fake {
     type ReadStream = BoxStream<'static, Result<content::Chunk, Status>>;
-    type ListStream = BoxStream<'static, Result<content::Blobs, Status>>;
     type WriteStream = BoxStream<'static, Result<content::WriteResponse, Status>>;
-
-    async fn list(&self, _: Request<content::ListRequest>) -> Reply<Self::ListStream> {
-        Err(Status::unimplemented(NO_SHARING))
-    }
 
     async fn write(&self, _: Request<tonic::Streaming<content::WriteRequest>>) -> Reply<Self::WriteStream> {
         Err(Status::unimplemented(NO_SHARING))

@@ -23,7 +23,10 @@ fn image(id: u8, tags: &[&str]) -> Image {
 }
 
 async fn run(fake: &Fake, runtime: &Runtime, task: Task) -> Record {
-    carry_out(runtime, &task, fake.folder(), &Default::default()).await
+    match task {
+        Task::Pull(task) => super::pull(runtime, &task, fake.folder(), &Default::default()).await,
+        task => carry_out(runtime, &task).await,
+    }
 }
 
 /// The images with this outcome, sorted.

@@ -2,30 +2,23 @@ use serde_json::json;
 
 use super::fake::{Fake, MIB, Node, Remote};
 use super::*;
-use crate::api::{DiskLimit, Duration};
-use crate::protocol::{Fetch, ImageToPull, LeaseTerms, PullTask};
+use crate::api::DiskLimit;
+use crate::protocol::{Fetch, ImageToPull, PullTask};
 use crate::worker::run_until;
 
 /// Where the kubelet begins to evict pods.
 const EVICTION_MIB: u64 = 850;
 
 fn task(images: &[&str], fetch: Fetch) -> PullTask {
-    let wanted = |(index, image): (usize, &&str)| ImageToPull {
-        index,
-        image: image.parse().unwrap(),
-        always: false,
-        digest: None,
-        earlier_id: None,
-        bytes: None,
-        is_rate_limited: false,
-    };
+    let wanted = |(index, image): (usize, &&str)| ImageToPull::new(index, image.parse().unwrap());
     PullTask {
         images: images.iter().enumerate().map(wanted).collect(),
         secrets: Vec::new(),
         fetch,
         is_anonymous: false,
         max_disk_percent: DiskLimit::new(83),
-        lease: Some(LeaseTerms { prefix: "job".to_owned(), lifetime: Duration::seconds(3600) }),
+        lease_prefix: "job".to_owned(),
+        containerd_root: None,
         is_last_attempt: false,
         channel: None,
         pins: None,
@@ -197,4 +190,25 @@ async fn a_look_after_the_kubelet_reports_what_is_there_under_the_name_that_crio
     assert_eq!(with(&record, Outcome::Pulled), ["docker.io/library/short:1"]);
     assert_eq!(with(&record, Outcome::Present), ["a.io/old:1"]);
     assert_eq!(faults(&record), [("a.io/absent:1", Reason::PullFailed)]);
+}
+
+#[tokio::test]
+async fn two_tags_of_one_image_that_the_kubelet_has_pulled_count_once() {
+    let tags = ["a.io/app:1", "a.io/app:latest"];
+    let (fake, runtime) = Fake::start(Node { images: vec![image(1, &tags)], ..Node::default() }).await;
+    let record = run(&fake, &runtime, Task::Measure { images: task(&tags, Fetch::Leave).images, pins: None }).await;
+    assert_eq!((with(&record, Outcome::Pulled), record.summary.bytes_pulled), (tags.to_vec(), 100));
+}
+
+#[tokio::test]
+async fn a_lease_is_renewed_under_its_id_and_never_lets_go_of_a_layer() {
+    let (fake, runtime) = Fake::start(node(true, 0, &[])).await;
+    let leases = &runtime.containerd.as_ref().unwrap().leases;
+    let lease = leases.open("job-0".to_owned(), true).await.unwrap();
+    leases.hold(&lease.id, "sha256:1").await.unwrap();
+    leases.renew_all().await;
+    assert_eq!(fake.node().leases_made, ["job-0", "job-0-renewal", "job-0"]);
+    assert!(fake.node().collected.is_empty() && lease.renewals() == 1);
+    leases.release_all().await;
+    assert!(fake.node().leases.is_empty() && fake.node().collected == ["sha256:1"]);
 }

@@ -10,7 +10,7 @@ use crate::figures::{Page, Series, alternate, rounds};
 use crate::meters::{Writes, worker_peak};
 use crate::runtime::Runtimes;
 use crate::support::*;
-use crate::timing::{new_name, time_job};
+use crate::timing::{Until, Watch, new_name, pod_start_on, seconds, time_job};
 
 const IMAGE_MIB: u64 = 128;
 const SLOW: Option<u64> = Some(8 * MIB);
@@ -19,7 +19,8 @@ const SLOW: Option<u64> = Some(8 * MIB);
 struct Method<'a> {
     race: &'a Race,
     nodes: usize,
-    spec: Value,
+    /// That of an ImageJob. With none, it is an ImagePull.
+    spec: Option<Value>,
     copies: RefCell<Series>,
     writes: RefCell<Series>,
 }
@@ -41,8 +42,10 @@ impl Race {
         Self { runtimes: Runtimes::connect(), registry, images, bytes }
     }
 
-    fn on(&self, count: usize, mut spec: Value) -> Method<'_> {
-        (spec["pull"], spec["nodeNames"]) = (json!(self.images), json!(nodes()[..count]));
+    fn on(&self, count: usize, mut spec: Option<Value>) -> Method<'_> {
+        if let Some(spec) = &mut spec {
+            (spec["pull"], spec["nodeNames"]) = (json!(self.images), json!(nodes()[..count]));
+        }
         Method { race: self, nodes: count, spec, copies: RefCell::default(), writes: RefCell::default() }
     }
 }
@@ -58,12 +61,30 @@ impl Method<'_> {
         let Race { runtimes, registry, images, bytes } = self.race;
         runtimes.wipe(images);
         registry.take_copies(*bytes);
-        let (writes, (time, job)) = (Writes::from_now(), time_job(self.spec.clone(), self.nodes));
-        job.until_event(&["Completed"]);
+        let writes = Writes::from_now();
+        let (time, _object) = match &self.spec {
+            Some(spec) => {
+                let (time, job) = time_job(spec.clone(), self.nodes);
+                job.until_event(&["Completed"]);
+                (time, job)
+            }
+            None => self.time_image_pull(),
+        };
         self.writes.borrow_mut().0.push(writes.count());
         self.copies.borrow_mut().0.push(registry.take_copies(*bytes));
         assert_eq!(runtimes.count(images), images.len() * self.nodes);
         time
+    }
+
+    /// From creation to `Ready`.
+    fn time_image_pull(&self) -> (f64, Object) {
+        let selector = if self.nodes == 1 { json!({"kubernetes.io/hostname": node(1)}) } else { json!({}) };
+        let spec = json!({"images": self.race.images, "nodeSelector": selector, "successPercent": 100});
+        let (name, api_version) = (new_name("bench"), tenant::IMAGE_PULLS);
+        let watch = Watch::open(api_version, "ImagePull", "default", &format!("fieldSelector=metadata.name={name}"));
+        let (started, pull) = (Instant::now(), create(manifest_of(api_version, "ImagePull", "default", &name, spec)));
+        let (ended, _) = watch.until(|pull| pull.condition("Ready")["status"] == "True");
+        ((ended - started).as_secs_f64(), pull)
     }
 
     fn most_copies(&self) -> f64 {
@@ -82,48 +103,62 @@ fn compare(page: &mut Page, heading: &str, rounds: usize, methods: [(&str, &Meth
     times[1].median() / times[0].median()
 }
 
-fn beside_one_node(name: &'static str, heading: &str, race: &Race, spec: &Value, time_goal: Option<f64>) {
-    let (mut page, one, six) = (Page::new(name), race.on(1, spec.clone()), race.on(6, spec.clone()));
+fn beside_one_node(name: &'static str, heading: &str, race: &Race, spec: Option<Value>, time_goal: f64) {
+    let (mut page, one, six) = (Page::new(name), race.on(1, spec.clone()), race.on(6, spec));
     let ratio = compare(&mut page, heading, rounds(), [("1 node", &one), ("6 nodes", &six)]);
-    let time = time_goal.map(|limit| ("6 nodes over 1", ratio, AtMost(limit)));
-    page.goals(&Vec::from_iter(time.into_iter().chain([(
-        "copies, the most in any run",
-        six.most_copies(),
-        AtMost(1.1),
-    )])));
+    let copies = ("copies, the most in any run", six.most_copies(), AtMost(1.1));
+    page.goals(&[("6 nodes over 1", ratio, AtMost(time_goal)), copies]);
+}
+
+#[test]
+fn connections() {
+    let race = Race::new(SlowRegistry::per_connection(3 * MIB / 2), 1, 12, 120);
+    let heading = "120 MiB in 12 layers, at 1.5 MiB/s for each connection";
+    beside_one_node("share-connections", heading, &race, Some(json!({})), 0.5);
 }
 
 #[test]
 fn four_layers() {
     let race = Race::new(SlowRegistry::open(SLOW), 1, 4, IMAGE_MIB);
-    beside_one_node("share-four-layers", "128 MiB in 4 layers, at 8 MiB/s", &race, &json!({}), Some(1.35));
+    beside_one_node("share-four-layers", "128 MiB in 4 layers, at 8 MiB/s", &race, Some(json!({})), 1.2);
 }
 
 #[test]
 fn one_layer() {
     let race = Race::new(SlowRegistry::open(SLOW), 1, 1, IMAGE_MIB);
-    beside_one_node("share-one-layer", "128 MiB in 1 layer, at 8 MiB/s", &race, &json!({}), Some(1.5));
+    beside_one_node("share-one-layer", "128 MiB in 1 layer, at 8 MiB/s", &race, Some(json!({})), 1.2);
 }
 
 #[test]
 fn kubelet() {
-    let (race, spec) = (Race::new(SlowRegistry::cloud(SLOW), 1, 4, IMAGE_MIB), json!({"pullMethod": "Kubelet"}));
-    beside_one_node("share-kubelet", "128 MiB in 4 layers, at 8 MiB/s, by the kubelet", &race, &spec, None);
+    let race = Race::new(SlowRegistry::cloud(SLOW), 1, 1, IMAGE_MIB);
+    beside_one_node("share-kubelet", "128 MiB in 1 layer, at 8 MiB/s, by an ImagePull", &race, None, 1.3);
 }
 
 #[test]
 fn unlimited() {
-    let (mut page, race) = (Page::new("share-unlimited"), Race::new(SlowRegistry::open(None), 1, 4, IMAGE_MIB));
-    let (off, on) = (race.on(6, json!({"share": false})), race.on(6, json!({})));
-    let methods = [("`share: false`", &off), ("sharing", &on)];
-    let ratio = compare(&mut page, "128 MiB in 4 layers to 6 nodes, with no limit", 2 * rounds(), methods);
-    page.goals(&[("sharing over `share: false`", ratio, AtMost(1.35))]);
+    let (mut page, race) = (Page::new("share-unlimited"), Race::new(SlowRegistry::open(None), 1, 2, 400));
+    let (off, on) = (race.on(3, Some(json!({"share": false}))), race.on(3, Some(json!({}))));
+    let floor = || {
+        race.runtimes.wipe(&race.images);
+        pod_start_on(&nodes()[..3], &race.runtimes.resident, Until::Exit)
+            + seconds(|| race.runtimes.pull_on(3, &race.images, 1))
+    };
+    let [floor, unshared, shared] = alternate(rounds(), [&floor, &|| off.time(), &|| on.time()]);
+    page.table(&["400 MiB in 2 layers to 3 nodes, with no limit", "seconds", "copies served"]);
+    page.row("CRI, plus a pod start", format!("{floor} | 3"));
+    page.row("`share: false`", format!("{unshared} | {}", off.copies.borrow()));
+    page.row("sharing", format!("{shared} | {}", on.copies.borrow()));
+    page.goals(&[
+        ("sharing over `share: false`", shared.median() / unshared.median(), AtMost(1.1)),
+        ("`share: false` over CRI, plus a pod start", unshared.median() / floor.median(), AtMost(1.25)),
+    ]);
 }
 
 #[test]
 fn small() {
     let (mut page, race) = (Page::new("share-small"), Race::new(SlowRegistry::open(None), 20, 1, 5));
-    let (off, on) = (race.on(3, json!({"share": false})), race.on(3, json!({})));
+    let (off, on) = (race.on(3, Some(json!({"share": false}))), race.on(3, Some(json!({}))));
     let methods = [("`share: false`", &off), ("sharing", &on)];
     let ratio = compare(&mut page, "20 images of 5 MiB to 3 nodes", 3 * rounds(), methods);
     let more_writes = on.writes.borrow().median() - off.writes.borrow().median();
@@ -148,9 +183,8 @@ fn relay_to_three(race: &Race, third_pauses: Duration) -> f64 {
     race.runtimes.wipe(&race.images);
     race.registry.trickle_after(4 * MIB);
     let job = start_job(&new_name("relay"), json!({"pull": race.images, "nodeNames": nodes()[..2]}));
-    let rows = until_all_pull(&job, 2);
-    let relay = rows.iter().min_by_key(|row| row["bytesDone"].as_u64()).unwrap();
-    let pod = pods_of(&job.uid).into_iter().find(|pod| pod["spec"]["nodeName"] == relay["node"]).unwrap();
+    until_all_pull(&job, 2);
+    let pod = pods_of(&job.uid).into_iter().find(|pod| !log_of(pod, "worker").contains("Downloading")).unwrap();
     let (key, layer) = (key_of(&job), image_manifest(&race.images[0])["layers"][0].take());
     let url = format!("https://{}:8444/v1/blobs/{}", pod["status"]["podIP"].text(), layer["digest"].text());
     let times = std::thread::scope(|scope| {

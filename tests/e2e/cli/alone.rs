@@ -12,6 +12,7 @@ const TEAM: &str = "flags-team";
 const SOCKET: &str = "/run/containerd/./containerd.sock";
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn doctor_notes_a_disk_with_little_room_and_a_tolerated_node_there_still_pulls() {
     local_only!();
     let shell = Shell::default();
@@ -53,6 +54,7 @@ pub fn manager_flags<'a>(image: &'a str, address: &'a str) -> Vec<(&'static str,
         ("worker-priority-class", "system-node-critical"),
         ("worker-selinux-type", "spc_t"),
         ("runtime-socket", SOCKET),
+        ("containerd-root", "/var/lib/./containerd"),
         ("max-disk-percent", "77"),
         ("share", "false"),
         ("share-min-size", "1Ki"),
@@ -129,6 +131,7 @@ fn assert_worker_obeys(pod: &Value, image: &str) {
     assert_eq!(spec["priorityClassName"], "system-node-critical");
     assert_eq!(spec["securityContext"]["seLinuxOptions"]["type"], "spc_t");
     assert!(spec["volumes"].items().iter().any(|volume| volume["hostPath"]["path"] == SOCKET), "{spec:#}");
+    assert_says(&spec["volumes"].to_string(), &["/var/lib/./containerd"]);
     assert_says(pod["metadata"]["annotations"]["stowage.dev/manager"].text(), &["10.88.0.1:"]);
     assert_says(order_of(pod), &[r#""maxDiskPercent":77"#, r#""shares":false"#, r#""minBytes":1024"#]);
 }

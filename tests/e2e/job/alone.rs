@@ -38,6 +38,7 @@ fn a_star_removes_exactly_what_a_dry_run_names() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn counts_stay_exact_through_kills_and_deleted_pods_and_then_all_is_quiet() {
     local_only!();
     let (gate, second) = (Gate::shut(), Gate::shut());
@@ -71,6 +72,7 @@ fn counts_stay_exact_through_kills_and_deleted_pods_and_then_all_is_quiet() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn nodes_that_cannot_run_a_worker_fail_in_bounded_time() {
     local_only!();
     let image = sample("unable/app:1");
@@ -135,6 +137,7 @@ fn a_worker_that_is_refused_or_cannot_start_fails_its_node() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn odd_nodes_are_served_or_skipped() {
     local_only!();
     let long = ["n".repeat(63), "o".repeat(63), "d".repeat(63), "e".repeat(61)].join(".");

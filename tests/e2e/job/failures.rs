@@ -51,9 +51,9 @@ fn a_registry_that_hangs_ends_at_the_node_timeout() {
     fails(
         "hang",
         node(2),
-        json!({"pull": [gate.sample("hang/app:1")], "nodeTimeout": "8s", "retries": 0}),
+        json!({"pull": [gate.sample("hang/app:1")], "nodeTimeout": "25s", "retries": 0}),
         "Timeout",
-        "within 8s",
+        "within 25s",
     );
 }
 

@@ -46,6 +46,7 @@ mod alone {
     }
 
     #[test]
+    #[ignore = "slow: run by `make test-slow`"]
     fn after_a_429_the_whole_job_backs_off_and_one_node_asks_again() {
         local_only!();
         let registry = FailingRegistry::answering("429 Too Many Requests");

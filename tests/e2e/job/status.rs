@@ -57,6 +57,14 @@ fn an_image_that_has_lost_its_content_is_pulled_again() {
     ctr(node(3), &["content", "remove", manifest]);
     assert_eq!(images_with(&complete("hollow", on_node_3(json!({"pull": [image]}))), "Pulled"), [image.as_str()]);
     run_pod("hollow", node(3), &image, "Never");
+
+    // A kubelet would take the image for present. The second image gives the ImagePull a reason to visit the node.
+    ctr(node(3), &["content", "remove", manifest]);
+    let team = tenant::Tenant::new("hollow");
+    let (images, selector) = ([image, sample("hollow/other:1")], json!({"kubernetes.io/hostname": node(3)}));
+    let spec = json!({"images": images, "nodeSelector": selector, "imagePullPolicy": "IfNotPresent"});
+    until_true(&team.pull("app", spec), "Ready");
+    assert!(ctr(node(3), &["content", "list", "--quiet"]).contains(manifest));
 }
 
 #[test]

@@ -34,6 +34,7 @@ fn pods_go_with_their_job_while_the_manager_is_down_and_a_pull_resumes_after() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_node_that_is_not_ready_or_vanishes_holds_nothing_up() {
     let team = Team::new("vanish", Setup::default());
     let fake = |name: &str| {
@@ -81,6 +82,7 @@ fn kueue_can_go_and_come_back_as_v1beta1_with_no_restart() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_stale_cache_is_reported_and_holds_a_workload_only_until_the_timeout() {
     const STALE: &str = r#"stowage_cache_stale{resource="namespaces"} 1"#;
     let team = Team::new("stale", Setup { config: json!({"timeout": "5s", "onTimeout": "Retry"}), ..Setup::default() });

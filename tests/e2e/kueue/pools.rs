@@ -27,6 +27,7 @@ mod alone {
     use super::*;
 
     #[test]
+    #[ignore = "slow: run by `make test-slow`"]
     fn a_job_that_asks_for_an_extended_resource_is_warmed_on_nodes_tainted_with_its_name() {
         local_only!();
         let (team, image) = (Team::new("gpu", Setup { nodes: &[2, 3], ..Setup::default() }), sample("gpu/app:1"));
@@ -42,6 +43,7 @@ mod alone {
 
     /// The real Kueue gets six nodes and five runs. The stand-in gets three nodes and one run, which takes less time.
     #[test]
+    #[ignore = "slow: run by `make test-slow`"]
     fn in_a_full_pool_the_nodes_that_come_free_first_are_warmed() {
         local_only!();
         skip_unless!(version() != BETA1, "this Kueue does not label a Job's pods, so their nodes are not known");

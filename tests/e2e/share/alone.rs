@@ -40,6 +40,7 @@ fn six_nodes_in_waves_take_one_copy_and_a_node_that_is_denied_keeps_nothing() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn where_pods_cannot_reach_each_other_each_node_pulls_and_the_job_says_so_once() {
     local_only!();
     let rule = |verb: &str| {
@@ -98,4 +99,71 @@ fn a_worker_that_only_serves_gives_its_slot_to_another_job() {
     assert_eq!(pods_of(&job.uid)[0]["status"]["phase"], "Running");
     other(server["spec"]["nodeName"].text());
     until_nothing_is_left(&job, &image, nodes());
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn with_a_wrong_content_store_a_job_takes_one_copy_and_doctor_names_the_setting() {
+    local_only!();
+    let values = helm_values(json!({"containerdRoot": "/var/lib/elsewhere", "share": {"minSize": "4Mi"}}));
+    let registry = SlowRegistry::open(Some(8 * MIB));
+    let image = layered(&registry.name("share/elsewhere:1"), &layers::<1>(24));
+    let job = start_job("share-elsewhere", json!({"pull": [image]}));
+    ends(&job, "Completed");
+    assert_landed(&image, nodes());
+    assert_copies(&registry, 24, 1.0..1.1);
+    until_nothing_is_left(&job, &image, nodes());
+    let report = tenant::stowage(&["doctor"]).unwrap_err();
+    assert_says(&report, &["ContentStoreNotFound", "containerd's root is /var/lib/containerd", "containerdRoot"]);
+
+    let annotate = |root: Value| {
+        let patch = json!({"metadata": {"annotations": {"stowage.dev/containerd-root": root}}});
+        nodes().iter().for_each(|node| drop(node_object(node).patch(patch.clone())));
+    };
+    let annotated = (annotate(json!("/var/lib/containerd")), undo(move || annotate(Value::Null)));
+    assert_says(&tenant::stowage(&["doctor"]).unwrap(), &["works on all 3 nodes"]);
+    drop((annotated, values));
+}
+
+#[test]
+fn a_node_with_room_for_one_pod_gets_a_teams_image() {
+    local_only!();
+    let _node = add_node(8, &["CLUSTER_NODE_PODS=1"]);
+    let (team, image) = (tenant::Tenant::new("share-one-slot"), sample("share/one-slot:1"));
+    until_true(
+        &team.pull("app", json!({"images": [image], "nodeSelector": {"kubernetes.io/hostname": "node8"}})),
+        "Ready",
+    );
+    assert!(has("node8", &image));
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn a_layer_may_take_longer_than_containerd_waits_for_progress() {
+    local_only!();
+    let _nodes = [4, 5, 6].map(|number| add_node(number, &["CLUSTER_NODE_PULL_PATIENCE=10s"]));
+    let (registry, all) = (SlowRegistry::per_connection(5 * MIB / 2), ["node4", "node5", "node6"]);
+    let image = layered(&registry.name("share/patience:1"), &layers::<1>(100));
+    let job = start_job("share-patience", json!({"pull": [image], "nodeNames": all, "retries": 0}));
+    ends(&job, "Completed");
+    assert_landed(&image, &all);
+    assert_copies(&registry, 100, 1.0..1.1);
+    until_nothing_is_left(&job, &image, &all);
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn killing_containerd_under_a_teams_pull_leaves_no_lease() {
+    local_only!();
+    let (team, registry) = (tenant::Tenant::new("share-crash"), SlowRegistry::open(FAST));
+    let image = layered(&registry.name("share/crash:1"), &layers::<1>(70));
+    registry.trickle_after(8 * MIB);
+    let pull = team.pull("app", json!({"images": [image], "successPercent": 100}));
+    registry.until_trickling();
+    nodes().iter().for_each(|node| drop(cluster(&["crash", &format!("{node}-containerd")])));
+    registry.go_on();
+    until_true(&pull, "Ready");
+    for node in nodes() {
+        eventually("the leases to go", || !ctr(node, &["leases", "list", "--quiet"]).contains("stowage"));
+    }
 }

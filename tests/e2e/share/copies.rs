@@ -27,7 +27,9 @@ fn three_nodes_take_one_copy_and_show_their_progress() {
     assert_copies(&registry, 16, 1.0..1.3);
     assert_eq!(status["bytesFromPeers"].as_u64().unwrap() / MIB, 32, "{status:#}");
     assert!(status["pulling"].is_null() && status["warnings"].is_null(), "{status:#}");
-    assert!(!manager_page("metrics").contains("stowage_peer_bytes_total 0\n"));
+    let metrics = manager_page("metrics");
+    let from_peers = metrics.lines().find_map(|line| line.strip_prefix("stowage_peer_bytes_total ")).unwrap();
+    assert!(from_peers.parse::<u64>().unwrap() >= 32 * MIB);
     until_nothing_is_left(&job, &image, nodes());
 }
 
@@ -106,24 +108,20 @@ fn a_tag_that_moves_during_a_job_leaves_each_node_with_one_whole_version() {
 }
 
 #[test]
-fn two_jobs_with_a_layer_in_common_both_finish_and_a_pod_starts_meanwhile() {
+fn a_base_with_two_compressed_forms_is_downloaded_twice_at_most() {
     local_only!();
-    let (registry, [first, common, a, b]) = (SlowRegistry::open(RATE), [1, 8, 1, 1].map(Layer::of));
-    let images = [("a", a), ("b", b)]
-        .map(|(name, top)| layered(&registry.name(&format!("share/{name}:1")), &[first, common, top]));
-    // The first layer lands, so that workers hold claims on the others.
-    registry.trickle_after(6 * MIB);
-    let jobs = [0, 1].map(|n| start_job(&format!("share-both-{n}"), json!({"pull": [images[n]]})));
-    registry.until_trickling();
-    jobs.iter().for_each(|job| drop(until_all_pull(job, 3)));
-
-    // That node's kubelet pulls one image at a time.
-    let _pod = run_pod("share-meanwhile", node(1), &sample("share/meanwhile:1"), "IfNotPresent");
-    assert!(jobs.iter().all(|job| job.get()["status"]["phase"] == "Running"));
-    registry.go_on();
-    for (job, image) in jobs.iter().zip(&images) {
-        ends(job, "Completed");
+    let registry = SlowRegistry::open(RATE);
+    let base = crafted::tar("head -c 8M /dev/urandom >base", &[]);
+    let images = [("gzip", crafted::Compression::Gzip), ("zstd", crafted::Compression::Zstd)].map(|(name, form)| {
+        let layers = [base.clone(), crafted::tar(&format!("echo >{name}"), &[])].map(|tar| crafted::layer(&tar, form));
+        crafted::push(&registry.name(&format!("share/{name}-base:1")), &layers)
+    });
+    let job = start_job("share-forms", json!({"pull": images}));
+    let status = ends(&job, "Completed");
+    assert_copies(&registry, 8, 1.0..2.1);
+    assert!(status["warnings"].is_null(), "{status:#}");
+    for image in &images {
         assert_landed(image, nodes());
+        until_nothing_is_left(&job, image, nodes());
     }
-    jobs.iter().zip(&images).for_each(|(job, image)| until_nothing_is_left(job, image, nodes()));
 }

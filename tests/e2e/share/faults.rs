@@ -3,11 +3,10 @@
 use super::*;
 use crate::local_only;
 
-/// The pod of the node that has downloaded the most.
+/// The pod of the node that downloads from the registry.
 fn source_of(job: &Object) -> Value {
-    let rows = until_all_pull(job, 3);
-    let furthest = rows.iter().max_by_key(|row| row["bytesDone"].as_u64()).unwrap();
-    pods_of(&job.uid).into_iter().find(|pod| pod["spec"]["nodeName"] == furthest["node"]).unwrap()
+    until_all_pull(job, 3);
+    pods_of(&job.uid).into_iter().find(|pod| log_of(pod, "worker").contains("Downloading")).unwrap()
 }
 
 #[test]

@@ -3,7 +3,10 @@
 mod alone;
 mod copies;
 mod faults;
+mod files;
 mod pins;
+mod pods;
+mod tenants;
 
 use crate::support::*;
 
@@ -44,6 +47,13 @@ fn until_nothing_is_left(job: &Object, image: &str, nodes: &[impl AsRef<str>]) {
 fn blobs_on(node: &str, digests: &[String]) -> Vec<String> {
     let all = ctr(node, &["content", "list", "--quiet"]);
     digests.iter().filter(|digest| all.contains(*digest)).cloned().collect()
+}
+
+/// A pod that has its node's kubelet pull an image, which need not have a program.
+fn pulling_pod(namespace: &str, node: &str, image: &str) -> Object {
+    let containers = json!([{"name": "main", "image": image, "command": ["/none"]}]);
+    let spec = json!({"nodeName": node, "restartPolicy": "Never", "containers": containers});
+    create(manifest_of("v1", "Pod", namespace, &format!("pulling-{}", fastrand::u32(..)), spec))
 }
 
 #[track_caller]

@@ -4,6 +4,7 @@ use super::*;
 use crate::local_only;
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_node_that_joins_gets_the_image_and_one_that_is_too_full_for_teams_fails_no_release() {
     local_only!();
     let _values = helm_values(json!({"imagePull": {"maxDiskPercent": 50}}));
@@ -11,11 +12,12 @@ fn a_node_that_joins_gets_the_image_and_one_that_is_too_full_for_teams_fails_no_
         (Tenant::new("joining"), ["joining/app:1", "joining/app:2"].map(|it| sample_at(&reference(it), 8)));
     let pull = team.pull("app", json!({"images": [images[0]], "successPercent": 75}));
     until_true(&pull, "Ready");
-    let _node = add_node(8, &["CLUSTER_NODE_DISK=600M"]);
+    let _node = add_node(8, &["CLUSTER_NODE_DISK=1G"]);
     pull.until("the new node", |it| it["status"]["ready"] == 4);
     assert!(has("node8", &images[0]));
 
-    fill_disk("node8", 60);
+    // The last helper's copy of the binary may still be on the disk, and goes.
+    fill_disk("node8", 70);
     pull.patch(json!({"spec": {"images": [images[1]]}}));
     assert_says(until_true(&pull, "Ready")["message"].text(), &["3 of 4 nodes", "node8", "DiskFull"]);
     assert!(!has("node8", &images[1]));

@@ -5,6 +5,7 @@ mod alone {
     use crate::teams::*;
 
     #[test]
+    #[ignore = "slow: run by `make test-slow`"]
     fn teams_never_keep_an_administrator_off_a_node_and_one_that_waits_is_told_why() {
         local_only!();
         let (teams, gate) = (["stalled-a", "stalled-b"].map(Tenant::new), Gate::shut());

@@ -16,7 +16,7 @@ use stowage::pods::{Pod, WORKER};
 use stowage::protect::Protection;
 use stowage::protocol::{Answer, Record, Report, Summary};
 use stowage::settings::Settings;
-use stowage::share::{JobWorkers, Reporter};
+use stowage::share::{Reporter, Workers};
 
 use super::{Scenario, timestamp};
 use crate::sim::{NAMESPACE, decode};
@@ -40,7 +40,7 @@ pub struct Manager {
 #[derive(Default)]
 struct Memory {
     slots: Slots,
-    workers: JobWorkers,
+    workers: Workers,
     /// The pods whose logs have been read.
     read: BTreeSet<String>,
     /// Workers find a new manager only once it has reconciled their job.
@@ -87,8 +87,14 @@ impl Manager {
 
     /// `None` if there is no manager. A pod that it no longer knows is told to leave.
     pub fn answer(&mut self, report: &Report, clock: f64) -> Option<Answer> {
-        let (pod, status) = (self.pods.get(&key(&report.pod)), self.job.status.as_ref()?);
-        let reporter = pod.and_then(|pod| Reporter::new(&report.pod, &self.nodes[&pod.node], status));
+        let reporter = self.pods.get(&key(&report.pod)).map(|pod| Reporter {
+            job: &self.job,
+            pod_uid: &report.pod,
+            node: &self.nodes[&pod.node],
+            is_companion: false,
+            min_bytes: 1,
+            attributions: BTreeMap::new(),
+        });
         self.memory.is_reachable.then(|| match reporter {
             Some(reporter) => self.memory.workers.answer(report, &reporter, timestamp(clock)),
             None => Answer { may_leave: true, ..Answer::default() },
@@ -133,17 +139,17 @@ impl Manager {
     }
 
     fn read_reports(&mut self, clock: f64) -> PodReports {
-        let workers = &mut self.memory.workers;
-        workers.retain_pods(|uid| self.pods.get(&key(uid)).is_some_and(|pod| pod.is_live()));
-        let key_hash = Some(Ok("0".repeat(64)));
-        let mut reports =
-            PodReports { landed: workers.landed(), pulls: workers.pulls(), key: key_hash, ..Default::default() };
+        let is_running = |uid: &str| self.pods.get(&key(uid)).is_some_and(|pod| pod.is_live());
+        let workers = self.memory.workers.reports_of(&self.job, is_running);
+        let mut reports = PodReports { workers, key: Some(Ok("0".repeat(64))), ..Default::default() };
         let tasks = self.job.status.iter().flat_map(|status| &status.progress).flat_map(|progress| &progress.tasks);
         let with_pod = |task: &NodeTask| {
             let name = pod_name(&self.job, task);
             Some((task.step, self.pods.get(&key(&name))?.clone()))
         };
-        for log in logs_to_read(&self.job, tasks.filter_map(with_pod).collect(), &reports.landed, timestamp(clock)) {
+        for log in
+            logs_to_read(&self.job, tasks.filter_map(with_pod).collect(), &reports.workers.landed, timestamp(clock))
+        {
             let name = &log.pod.metadata.name;
             let is_whole = self.logged.contains(name) && log.state != WorkerState::Overdue;
             // The node's inventory is written.
@@ -158,7 +164,15 @@ impl Manager {
         let builder = PodBuilder { job: &self.job, status, task, node, settings: &self.settings };
         let (protection, sizes) = (Protection::Known(Vec::new()), &BTreeMap::new());
         let limit_ranges = &Default::default();
-        let inputs = Inputs { protection, inventory: None, template: None, sizes, referenced: None, limit_ranges };
+        let inputs = Inputs {
+            protection,
+            inventory: None,
+            template: None,
+            sizes,
+            referenced: None,
+            limit_ranges,
+            containerd_root: None,
+        };
         let pod = builder.build(inputs, now).unwrap().pod;
         let name = pod.metadata.name.clone().unwrap();
         self.manifests.insert(name.clone(), json!(pod));

@@ -1,5 +1,5 @@
-//! One job whose nodes share layers, with time and bandwidth. The job's planner and the manager's answers to workers
-//! are the real ones. The workers and the network are models. See `docs/simulation.md`.
+//! One job whose nodes share layers, with time and bandwidth. The job's planner, the manager's answers and each
+//! worker's scheduler are the real ones. The runtimes and the network are models. See `docs/simulation.md`.
 
 mod manager;
 mod network;
@@ -17,8 +17,7 @@ use self::network::{Network, Speeds};
 use self::worker::{Health, Worker};
 
 const MIB: f64 = (1 << 20) as f64;
-/// Times are in seconds.
-const TICK: f64 = 0.1;
+// Times are in seconds.
 /// The lease of a manager that is killed has to run out.
 const TAKEOVER: f64 = 15.0;
 const TIME_LIMIT: f64 = 3000.0;
@@ -31,6 +30,8 @@ struct Scenario {
     layers: usize,
     layer_bytes: f64,
     speeds: Speeds,
+    /// How far the clock moves in one step.
+    tick: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,7 +58,7 @@ impl Scenario {
         let (mut rng, mut manager, mut network) = (Rng::with_seed(seed), Manager::new(self), Network::new(self));
         let (mut workers, mut started, mut ended) = (BTreeMap::<Peer, Worker>::new(), 0u32, None);
         let mut has_image = vec![false; self.nodes];
-        for clock in (0..).map(|tick| f64::from(tick) * TICK) {
+        for clock in (0..).map(|tick| f64::from(tick) * self.tick) {
             assert!(clock < TIME_LIMIT, "the job or a worker never ends: {:?}", workers.values().next());
             for (_, fault) in faults.extract_if(.., |(time, _)| *time <= clock) {
                 match fault {
@@ -104,8 +105,16 @@ fn victim<'a>(workers: &'a mut BTreeMap<Peer, Worker>, rng: &mut Rng) -> Option<
 #[test]
 fn a_thousand_nodes_take_little_longer_than_one() {
     // The nodes have links of 10 Gbit/s.
-    let speeds = Speeds { registry: 100.0 * MIB, link: 1.25e9, unpacking: 200.0 * MIB };
-    let all = Scenario { nodes: 1000, zones: 3, parallelism: 1000, layers: 10, layer_bytes: 2048.0 * MIB, speeds };
+    let speeds = Speeds { registry: 100.0 * MIB, connection: f64::MAX, link: 1.25e9, unpacking: 200.0 * MIB };
+    let all = Scenario {
+        nodes: 1000,
+        zones: 3,
+        parallelism: 1000,
+        layers: 10,
+        layer_bytes: 2048.0 * MIB,
+        speeds,
+        tick: 0.25,
+    };
     let (one, many) = (Scenario { nodes: 1, ..all }.run(0, Vec::new()), all.run(0, Vec::new()));
     println!("20 GiB to one node: {one:.2?}\nand to 1,000: {many:.2?}");
     assert!(many.seconds <= 1.3 * one.seconds && many.registry_copies <= 1.1);
@@ -113,17 +122,29 @@ fn a_thousand_nodes_take_little_longer_than_one() {
 }
 
 #[test]
+fn where_each_connection_is_limited_a_thousand_nodes_take_half_as_long_as_one() {
+    let speeds = Speeds { registry: f64::MAX, connection: 50.0 * MIB, link: 1.25e9, unpacking: 400.0 * MIB };
+    let all =
+        Scenario { nodes: 1000, zones: 3, parallelism: 1000, layers: 40, layer_bytes: 512.0 * MIB, speeds, tick: 0.25 };
+    let (one, many) = (Scenario { nodes: 1, ..all }.run(0, Vec::new()), all.run(0, Vec::new()));
+    println!("20 GiB in 40 layers to one node: {one:.2?}\nand to 1,000: {many:.2?}");
+    assert!(many.seconds <= 0.5 * one.seconds && many.registry_copies <= 1.1);
+}
+
+#[test]
 fn a_fault_costs_only_time_and_at_most_two_more_copies() {
     use Health::{Dead, Lying, Mute, Stalled};
     let faults = [Dead, Stalled, Lying, Mute].map(Fault::Worker).into_iter().chain([Fault::ManagerRestart]);
-    let (faults, speeds) =
-        (Vec::from_iter(faults), Speeds { registry: 20.0 * MIB, link: 1.25e8, unpacking: 100.0 * MIB });
+    let (faults, speeds) = (
+        Vec::from_iter(faults),
+        Speeds { registry: 20.0 * MIB, connection: f64::MAX, link: 1.25e8, unpacking: 100.0 * MIB },
+    );
     let mut failures = Vec::new();
     for seed in crate::number("SIMULATION_SEED").map_or(0..300, |seed| seed..seed + 1) {
         let mut rng = Rng::with_seed(seed);
         let (nodes, zones, layers) = (rng.usize(2..=24), rng.usize(1..=3), rng.usize(1..=5));
         let (parallelism, layer_bytes) = (rng.usize(1..=2 * nodes), 600.0 * MIB / layers as f64);
-        let scenario = Scenario { nodes, zones, parallelism, layers, layer_bytes, speeds };
+        let scenario = Scenario { nodes, zones, parallelism, layers, layer_bytes, speeds, tick: 0.1 };
         let chosen = Vec::from_iter((0..rng.usize(0..=2)).map(|_| (45.0 * rng.f64(), *rng.choice(&faults).unwrap())));
         let what = format!("SIMULATION_SEED={seed}: {scenario:?} with {chosen:.1?}");
         // Workers that start while there is no manager download for themselves until there is one.

@@ -1,13 +1,14 @@
-//! A model of a worker that shares, and of its node's runtime. It keeps the rules of `src/worker/share`.
+//! A worker's real scheduler, on a model of its node's runtime.
 
-use stowage::protocol::{Answer, Feed, Lack, LayerState, Pace, Peer, PullProgress, Report, Stage};
+use std::time::Duration;
 
+use stowage::protocol::{Answer, Layer, Peer, PullProgress, Report, Stage};
+use stowage::worker::scheduler::{Observation, Puller, Scheduler, Step};
+
+use super::Scenario;
 use super::manager::Manager;
-use super::{Scenario, TICK};
 
-pub const STALL: f64 = 10.0;
-const MANAGER_PATIENCE: f64 = 60.0;
-const FAILURES: u32 = 3;
+const PAUSE_AFTER_FAILURE: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Health {
@@ -22,18 +23,17 @@ pub enum Health {
 }
 
 /// One layer on one node.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Blob {
-    pub is_held: bool,
-    pub feed: Option<Feed>,
-    pub downloaded: f64,
-    pub received: f64,
+    pub step: Step,
+    pub bytes: f64,
     pub is_corrupt: bool,
-    /// Whether any byte has come from another peer than the present one, or from a relay.
-    pub is_mixed: bool,
-    /// Since when it has expected bytes from a holder, and got none.
-    pub silent_since: Option<f64>,
-    needs_holder: bool,
+    /// Whether the worker has the download open, and whether it has written all that is in it.
+    is_claimed: bool,
+    is_own: bool,
+    /// The peer that a request is open to, and when the next may be sent.
+    request: Option<Peer>,
+    next_request: f64,
 }
 
 #[derive(Debug)]
@@ -41,35 +41,43 @@ pub struct Worker {
     pub node: usize,
     pub health: Health,
     pub blobs: Vec<Blob>,
-    pub starts: f64,
     pub has_exited: bool,
+    starts: f64,
     scenario: Scenario,
+    layers: Vec<Layer>,
+    scheduler: Scheduler,
     report: Report,
     next_report: f64,
-    unanswered_since: Option<f64>,
-    failures: u32,
     unpacked: f64,
     is_running: bool,
 }
 
-fn digest(position: usize) -> String {
-    format!("sha256:{position}")
-}
-
 impl Worker {
     pub fn new(scenario: Scenario, pod: String, node: usize, address: Peer, starts: f64) -> Self {
+        let layer = |n| Layer { digest: format!("sha256:{n}"), size: scenario.layer_bytes as u64, ..Layer::default() };
+        let layers: Vec<_> = (0..scenario.layers).map(layer).collect();
+        let mut scheduler = Scheduler::new(Puller::Runtime { can_split: true });
+        scheduler.set_layers(0, layers.iter(), Duration::ZERO);
+        let blob = Blob {
+            step: Step::Wait,
+            bytes: 0.0,
+            is_corrupt: false,
+            is_claimed: false,
+            is_own: false,
+            request: None,
+            next_request: 0.0,
+        };
         Self {
             node,
             health: Health::Sound,
-            blobs: vec![Blob::default(); scenario.layers],
-            starts,
+            blobs: vec![blob; scenario.layers],
             has_exited: false,
+            starts,
             scenario,
-            report: Report::new(pod, address),
-            // Its own pull has begun by the time that it has read the manifest.
-            next_report: starts + TICK,
-            unanswered_since: None,
-            failures: 0,
+            layers,
+            scheduler,
+            report: Report { serves_partial: true, ..Report::new(pod, address) },
+            next_report: starts,
             unpacked: 0.0,
             is_running: false,
         }
@@ -79,22 +87,49 @@ impl Worker {
         self.report.stage == Stage::Serving
     }
 
-    /// Where a layer that is not held comes from now.
-    pub fn feed(&self, blob: &Blob, clock: f64) -> Option<Feed> {
-        let feed = match blob.feed {
-            Some(_) if self.failures >= FAILURES || self.has_lost_manager(clock) => Feed::Registry,
-            Some(feed) if feed.peer().is_some_and(|peer| self.report.avoids(peer)) => Feed::Wait,
-            feed => feed.unwrap_or(Feed::Registry),
-        };
-        (!blob.is_held && clock >= self.starts).then_some(feed)
+    fn time(&self, clock: f64) -> Duration {
+        Duration::from_secs_f64(clock - self.starts)
     }
 
-    fn has_lost_manager(&self, clock: f64) -> bool {
-        self.unanswered_since.is_some_and(|since| clock - since > MANAGER_PATIENCE)
+    /// The open requests, each with its layer.
+    pub fn requests(&self) -> impl Iterator<Item = (usize, Peer)> {
+        self.blobs.iter().enumerate().filter_map(|(layer, blob)| Some((layer, blob.request?)))
     }
 
-    pub fn avoid(&mut self, peer: Peer) {
-        self.failures += u32::from(self.report.unreachable.insert(peer));
+    pub fn download(&mut self, layer: usize, bytes: f64, clock: f64) {
+        let (now, digest, blob) = (self.time(clock), &self.layers[layer].digest, &mut self.blobs[layer]);
+        (blob.bytes, blob.is_own) = (bytes, false);
+        self.scheduler.observed(digest, Observation { bytes: bytes as u64, ..Observation::default() }, now);
+        if bytes >= self.scenario.layer_bytes {
+            // The runtime has resumed what a peer began, and starts again if that was wrong.
+            if std::mem::take(&mut blob.is_corrupt) {
+                blob.bytes = 0.0;
+            } else {
+                self.scheduler.found(digest, now);
+                self.next_report = 0.0;
+            }
+        }
+    }
+
+    pub fn receive(&mut self, layer: usize, bytes: f64, is_corrupt: bool, clock: f64) {
+        let (now, digest, blob) = (self.time(clock), &self.layers[layer].digest, &mut self.blobs[layer]);
+        (blob.bytes, blob.is_corrupt) = (bytes, blob.is_corrupt || is_corrupt);
+        self.scheduler.written(digest, bytes as u64, now);
+        if bytes >= self.scenario.layer_bytes {
+            (blob.request, blob.is_claimed) = (None, false);
+            self.scheduler.set_claimed(digest, false);
+            if std::mem::take(&mut blob.is_corrupt) {
+                self.scheduler.rejected(digest);
+                (blob.bytes, self.next_report) = (0.0, 0.0);
+            } else {
+                self.scheduler.accepted(digest, now);
+            }
+        }
+    }
+
+    pub fn fail_request(&mut self, layer: usize, peer: Peer, clock: f64) {
+        self.scheduler.request_failed(&self.layers[layer].digest, peer, "connection refused");
+        (self.blobs[layer].request, self.blobs[layer].next_request) = (None, clock + PAUSE_AFTER_FAILURE);
         self.next_report = 0.0;
     }
 
@@ -106,38 +141,49 @@ impl Worker {
         if !std::mem::replace(&mut self.is_running, true) {
             manager.note_start(&self.report.pod);
         }
-        self.commit_layers();
-        self.unpack(manager);
+        let now = self.time(clock);
+        if self.scheduler.drop_slow_peers(now) {
+            self.next_report = 0.0;
+        }
         let answer = if clock >= self.next_report { self.post(manager, clock) } else { None };
+        self.take_steps(clock);
+        self.unpack(manager);
         let may_leave =
-            answer.is_some_and(|answer| answer.may_leave) || self.has_landed() && self.has_lost_manager(clock);
+            answer.is_some_and(|answer| answer.may_leave) || self.has_landed() && self.scheduler.has_lost_manager(now);
         if may_leave || self.health == Health::Dead {
             self.has_exited = true;
             manager.note_exit(&self.report.pod, self.health == Health::Dead, clock);
         }
     }
 
-    fn commit_layers(&mut self) {
-        let size = self.scenario.layer_bytes;
-        for blob in self.blobs.iter_mut().filter(|blob| !blob.is_held) {
-            if blob.downloaded >= size {
-                blob.is_held = true;
-            } else if blob.received >= size && !blob.is_corrupt {
-                (blob.is_held, self.failures) = (true, 0);
-            } else if blob.received >= size {
-                let to_blame = blob.feed.and_then(Feed::peer).filter(|_| !blob.is_mixed);
-                let counts = to_blame.map_or(blob.needs_holder, |peer| self.report.corrupt.insert(peer));
-                *blob = Blob { needs_holder: true, feed: Some(Feed::Wait), ..Blob::default() };
-                (self.failures, self.next_report) = (self.failures + u32::from(counts), 0.0);
+    /// As `receiver.rs` does.
+    fn take_steps(&mut self, clock: f64) {
+        let now = self.time(clock);
+        let steps: Vec<_> = self.scheduler.steps(0, now).map(|(_, step)| step).collect();
+        for ((step, blob), Layer { digest, .. }) in steps.into_iter().zip(&mut self.blobs).zip(&self.layers) {
+            if std::mem::replace(&mut blob.step, step) != step {
+                (blob.request, blob.next_request) = (None, 0.0);
+            }
+            let claims = matches!(step, Step::Claim | Step::Receive(_));
+            if std::mem::replace(&mut blob.is_claimed, claims) != claims {
+                blob.is_own = false;
+                self.scheduler.set_claimed(digest, claims);
+            }
+            if let (Step::Receive(peer), None, true) = (step, blob.request, clock >= blob.next_request) {
+                if !std::mem::replace(&mut blob.is_own, true) {
+                    (blob.bytes, blob.is_corrupt) = (0.0, false);
+                }
+                blob.request = Some(peer);
+                self.scheduler.requesting(digest, peer, blob.bytes as u64, now);
             }
         }
     }
 
-    /// A runtime unpacks layers in order, while later ones still arrive.
+    /// Layers are unpacked in order, while later ones still arrive.
     fn unpack(&mut self, manager: &mut Manager) {
-        let Scenario { layers, layer_bytes, speeds, .. } = self.scenario;
-        let ready = self.blobs.iter().take_while(|blob| blob.is_held).count() as f64 * layer_bytes;
-        self.unpacked = ready.min(self.unpacked + speeds.unpacking * TICK);
+        let Scenario { layers, layer_bytes, speeds, tick, .. } = self.scenario;
+        let ready = self.blobs.iter().take_while(|blob| blob.step == Step::Done).count() as f64 * layer_bytes;
+        self.unpacked = ready.min(self.unpacked + speeds.unpacking * tick);
         if self.unpacked >= layers as f64 * layer_bytes && !self.has_landed() {
             manager.note_record(&self.report.pod);
             (self.report.stage, self.next_report) = (Stage::Serving, 0.0);
@@ -145,41 +191,21 @@ impl Worker {
     }
 
     fn post(&mut self, manager: &mut Manager, clock: f64) -> Option<Answer> {
-        self.describe(clock);
-        let answer = (self.health != Health::Mute).then(|| manager.answer(&self.report, clock)).flatten();
-        let Some(answer) = answer else {
-            self.unanswered_since.get_or_insert(clock);
-            self.next_report = clock + 0.5;
-            return None;
-        };
-        (self.unanswered_since, self.report.has_had_answer) = (None, true);
-        self.next_report = clock + answer.next_report_in.as_std().as_secs_f64();
-        for (position, blob) in self.blobs.iter_mut().enumerate() {
-            let Some(feed) = answer.feeds.get(&digest(position)).copied() else { continue };
-            if blob.feed.and_then(Feed::peer) != feed.peer() {
-                (blob.is_mixed, blob.silent_since) = (blob.received > 0.0, None);
-            }
-            blob.feed = Some(feed);
-        }
-        Some(answer)
-    }
-
-    fn describe(&mut self, clock: f64) {
-        let size = self.scenario.layer_bytes;
-        let pace = if self.blobs.iter().any(|blob| blob.downloaded > 0.0) { Pace::Advancing } else { Pace::Starting };
-        let state = |(position, blob): (usize, &Blob)| {
-            let bytes = if blob.feed.and_then(Feed::peer).is_some() { blob.received } else { blob.downloaded };
-            let percent = (100.0 * bytes / size).ceil() as u8;
-            let lack = Lack { feed: blob.feed, percent, pace, needs_holder: blob.needs_holder };
-            (digest(position), if blob.is_held { LayerState::Held } else { LayerState::Lacking(lack) })
-        };
-        self.report.layers = self.blobs.iter().enumerate().filter(|_| self.failures < FAILURES).map(state).collect();
+        let now = self.time(clock);
+        self.scheduler.describe(&mut self.report, now);
         let progress = PullProgress {
             index: 0,
-            seconds: (clock - self.starts) as u32,
-            bytes_done: self.blobs.iter().map(|blob| blob.downloaded.max(blob.received)).sum::<f64>() as u64,
-            bytes_total: (size * self.blobs.len() as f64) as u64,
+            seconds: now.as_secs() as u32,
+            bytes_done: self.blobs.iter().map(|blob| blob.bytes).sum::<f64>() as u64,
+            bytes_total: (self.scenario.layer_bytes * self.blobs.len() as f64) as u64,
         };
         self.report.pulls = Vec::from_iter((progress.seconds >= 5 && !self.has_landed()).then_some(progress));
+        let answer = (self.health != Health::Mute).then(|| manager.answer(&self.report, clock)).flatten();
+        match &answer {
+            Some(answer) => self.scheduler.answered(&answer.feeds, now),
+            None => self.scheduler.unanswered("no route".to_owned(), now),
+        }
+        self.next_report = clock + answer.as_ref().map_or(0.25, |it| it.next_report_in.as_std().as_secs_f64());
+        answer
     }
 }

@@ -75,6 +75,7 @@ spec:
               "max-nodes" .Values.maxNodes
               "max-tasks-per-node" .Values.maxTasksPerNode
               "runtime-socket" .Values.runtimeSocket
+              "containerd-root" .Values.containerdRoot
               "worker-priority-class" .Values.worker.priorityClassName
               "worker-selinux-type" (.Values.worker.selinuxType | default (empty (include "stowage.openshift" .) | ternary "" "spc_t"))
               "trivy-image" .Values.trivy.image

@@ -145,7 +145,15 @@ fn no_inputs() -> Inputs<'static> {
     static SIZES: BTreeMap<usize, u64> = BTreeMap::new();
     static LIMIT_RANGES: Store<LimitRange> = Store::new();
     let protection = Protection::Known(Vec::new());
-    Inputs { protection, inventory: None, template: None, sizes: &SIZES, referenced: None, limit_ranges: &LIMIT_RANGES }
+    Inputs {
+        protection,
+        inventory: None,
+        template: None,
+        sizes: &SIZES,
+        referenced: None,
+        containerd_root: None,
+        limit_ranges: &LIMIT_RANGES,
+    }
 }
 
 fn faulty(reason: Reason) -> Summary {

@@ -1,14 +1,14 @@
 //! Workers that run on after their pulls, and what running workers report.
 
 use super::*;
-use crate::protocol::PullProgress;
+use crate::protocol::{PullProgress, Stage};
 use crate::share::RunningPull;
 
 impl Bench {
     /// The task's worker logs its record, and runs on.
     fn land(&mut self, task: &NodeTask, summary: Summary) -> String {
         let name = self.set_pod(task, State::Running);
-        self.reports.landed.insert(name.clone());
+        self.reports.workers.landed.insert(name.clone(), Stage::Serving);
         self.reports.landed_records.insert(name.clone(), Some(Record { summary, ..Record::default() }));
         name
     }
@@ -57,7 +57,8 @@ fn the_twenty_oldest_pulls_are_written_every_five_seconds_at_most() {
     let mut writes = Vec::new();
     for second in 100..120 {
         let progress = PullProgress { bytes_done: second as u64, bytes_total: 1000, ..PullProgress::default() };
-        bench.reports.pulls = (0..30).map(|n| RunningPull { node: format!("n{n}"), began: at(-n), progress }).collect();
+        bench.reports.workers.pulls =
+            (0..30).map(|n| RunningPull { node: format!("n{n}"), began: at(-n), progress }).collect();
         bench.now = second;
         writes.extend(bench.pass().plan.status.map(|_| second));
     }

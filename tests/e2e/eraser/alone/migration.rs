@@ -24,6 +24,7 @@ fn erasers_job(name: &str, status: Value) -> Object {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn the_migration_page_loses_nothing() {
     let [listed, excluded, unlisted] = ["migrate/listed:1", "migrate/excluded:1", "migrate/unlisted:1"].map(sample);
     complete("migrate-pull", json!({"pull": [listed, excluded, unlisted]}));

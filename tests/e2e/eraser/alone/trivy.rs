@@ -148,6 +148,7 @@ fn trivy_condemns_once_for_all_nodes_and_never_without_its_database() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_node_that_discards_layers_condemns_nothing_and_says_why() {
     local_only!();
     let _node = add_node(14, &["CLUSTER_DISCARD_LAYERS=true"]);

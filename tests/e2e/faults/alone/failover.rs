@@ -59,6 +59,7 @@ fn assert_only_leaders_wrote(start: Timestamp) {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-faults`"]
 fn a_job_outlives_an_upgrade_and_two_changes_of_leader() {
     local_only!();
     let start = Timestamp::now();

@@ -61,6 +61,7 @@ fn pull(name: &str, images: &[String]) -> Value {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn what_fits_lands_and_the_rest_fails_with_disk_full() {
     local_only!();
     let node = SmallNode::start();
@@ -178,4 +179,90 @@ fn a_workload_whose_image_has_no_room_is_let_through_and_told_why() {
     assert!(condition["status"] == "False" && condition["message"].text().contains("DiskFull"), "{condition}");
     assert!(!has(NODE, &image));
     node.assert_unharmed();
+}
+
+/// Waits until an ImagePull has given the small node up, and its worker there has gone.
+fn until_refused(pull: &Object) {
+    pull.until("the node to be refused", |pull| pull["status"]["failures"].to_string().contains("DiskFull"));
+    let on_node = format!("fieldSelector=spec.nodeName={NODE},status.phase=Running");
+    eventually("its worker to go", || list("v1", "Pod", NAMESPACE, &on_node).is_empty());
+}
+
+/// 45 MiB that unpack to 450, in this many files.
+fn bomb(name: &str, files: u64) -> String {
+    let kibibytes = 45 * 1024 / files;
+    let fill = format!("head -c {kibibytes}K /dev/urandom >$n; truncate -s {}K $n", 10 * kibibytes);
+    let tar = crafted::tar(&format!("for n in $(seq {files}); do {fill}; done"), &[]);
+    crafted::push(name, &[crafted::layer(&tar, crafted::Compression::Zstd)])
+}
+
+fn on_small_node(image: &str) -> Value {
+    json!({"images": [image], "nodeSelector": {"kubernetes.io/hostname": NODE}})
+}
+
+#[test]
+fn a_teams_image_that_unpacks_to_ten_times_its_size_evicts_nobody() {
+    local_only!();
+    let (node, team) = (SmallNode::start(), tenant::Tenant::new("small-bomb"));
+    let image = bomb(&reference("small/bomb:1"), 1);
+    until_refused(&team.pull("app", on_small_node(&image)));
+    assert!(!has(NODE, &image));
+    node.assert_unharmed();
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn nor_does_one_of_many_files_or_one_that_peers_feed() {
+    local_only!();
+    let _values = helm_values(json!({"share": {"minSize": "4Mi"}}));
+    let (small, team) = (SmallNode::start(), tenant::Tenant::new("small-bombs"));
+    until_refused(&team.pull("first", on_small_node(&bomb(&reference("small/bombs:1"), 4500))));
+    small.assert_unharmed();
+    for files in [1, 4500] {
+        let registry = SlowRegistry::open(None);
+        let image = bomb(&registry.name(&format!("small/fed-bomb:{files}")), files);
+        let on_both = [label(NODE, "bomb", "true"), label(node(2), "bomb", "true")];
+        // The team's own pod makes the other node the origin.
+        registry.trickle_after(8 * MIB);
+        let pod = team.deploy("app", &image, 1, json!({"nodeName": node(2)}));
+        registry.until_trickling();
+        let pull = team.pull("fed", json!({"images": [image], "nodeSelector": {"bomb": "true"}}));
+        eventually("the small node to be fed", || ctr(NODE, &["content", "active"]).contains("MB"));
+        registry.go_on();
+        until_refused(&pull);
+        assert!(registry.take_copies(45 * MIB) < 1.1 && !has(NODE, &image));
+        small.assert_unharmed();
+        drop((pull, pod, on_both));
+    }
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn a_teams_image_that_has_been_refused_is_not_downloaded_again() {
+    local_only!();
+    let (node, team, registry) =
+        (SmallNode::start(), tenant::Tenant::new("small-large"), SlowRegistry::open(Some(40 * MIB)));
+    let pull = team.pull("app", on_small_node(&layered(&registry.name("small/large:1"), &[Layer::of(280)])));
+    until_refused(&pull);
+    let first = tenant::jobs_of("small-large").len();
+    eventually("another try", || {
+        tenant::jobs_of("small-large").iter().filter(|it| it["status"]["phase"] == "Failed").count() > first
+    });
+    assert!(registry.take_copies(280 * MIB) < 1.1);
+    node.assert_unharmed();
+}
+
+#[test]
+#[ignore = "slow: run by `make test-slow`"]
+fn a_nearly_full_node_takes_a_version_of_which_it_lacks_little() {
+    local_only!();
+    let (small, team, base) = (SmallNode::start(), tenant::Tenant::new("small-version"), Layer::of(100));
+    let [old, new] = [1, 2].map(|tag| layered(&reference(&format!("small/version:{tag}")), &[base, Layer::of(2)]));
+    complete("small-old", json!({"pull": [old], "nodeNames": [NODE]}));
+    complete("small-new", json!({"pull": [new], "nodeNames": [node(2)]}));
+    fill_disk(NODE, 81);
+    until_true(&team.pull("app", on_small_node(&new)), "Ready");
+    assert!(has(NODE, &new));
+    eventually("its lease to go", || !ctr(NODE, &["leases", "list", "--quiet"]).contains("stowage"));
+    small.assert_unharmed();
 }

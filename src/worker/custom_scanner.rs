@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::choose::choose;
 use super::cri::Runtime;
+use super::log::say;
 use super::remove::node_images;
-use super::say;
 use super::usage::Usage;
 use crate::protocol::{Fault, PIPES_DIR, Reason, Record, Scanned, Selection, Verdict};
 

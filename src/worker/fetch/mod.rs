@@ -1,0 +1,14 @@
+//! Brings layers to a node, from the registry or from peers, and serves them to other peers. See `docs/sharing.md`.
+
+mod channel;
+mod fetcher;
+mod receiver;
+pub mod scheduler;
+mod server;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use channel::Channel;
+pub use fetcher::{Fetcher, Peers};
+pub use state::State;

@@ -1,0 +1,64 @@
+//! The scheduler's rules that depend on time.
+
+use std::time::Duration;
+
+use crate::protocol::{Feed, Layer, Parent, Peer};
+use crate::worker::fetch::scheduler::{Observation, Puller, Scheduler, Step, Time};
+
+const LAYER: &str = "sha256:a";
+const MIB: u64 = 1 << 20;
+
+fn second(number: u64) -> Time {
+    Duration::from_secs(number)
+}
+
+fn peer() -> Peer {
+    Peer::from(([10, 0, 0, 1], 1))
+}
+
+/// A scheduler that has been told to take its layer from a peer which has this many MiB of it.
+fn fed(parents_mebibytes: u64) -> Scheduler {
+    let mut scheduler = Scheduler::new(Puller::Runtime { can_split: true });
+    let layer = Layer { digest: LAYER.to_owned(), size: 1000 * MIB, ..Layer::default() };
+    scheduler.set_layers(0, [layer].iter(), second(0));
+    let bytes = parents_mebibytes * MIB;
+    let parent = Parent { peer: peer(), bytes, is_holder: false, is_advancing: true, origin_rate: 10 * MIB };
+    scheduler.answered(&[(LAYER.to_owned(), Feed::Peer(parent))].into(), second(0));
+    scheduler.set_claimed(LAYER, true);
+    scheduler.requesting(LAYER, peer(), 0, second(0));
+    scheduler
+}
+
+#[test]
+fn a_peer_is_dropped_if_it_has_more_and_sends_under_half_of_the_registrys_rate_for_ten_seconds() {
+    for (parents_mebibytes, received, seconds, is_dropped) in
+        [(500, 49, 10, true), (500, 51, 10, false), (500, 1, 9, false), (5, 5, 10, false)]
+    {
+        let mut scheduler = fed(parents_mebibytes);
+        scheduler.written(LAYER, received * MIB, second(seconds));
+        assert_eq!(scheduler.drop_slow_peers(second(seconds)), is_dropped, "{received} MiB in {seconds} s");
+        let expected = if is_dropped { Step::Claim } else { Step::Receive(peer()) };
+        assert_eq!(scheduler.step(0, LAYER, second(seconds)), expected);
+    }
+}
+
+#[test]
+fn a_claim_that_stands_still_for_five_seconds_is_released_only_if_a_pod_waits_for_it() {
+    for (is_awaited, seconds, expected) in
+        [(true, 4, Step::Receive(peer())), (true, 6, Step::Wait), (false, 6, Step::Receive(peer()))]
+    {
+        let mut scheduler = fed(0);
+        scheduler.observed(LAYER, Observation { is_awaited, ..Observation::default() }, second(1));
+        assert_eq!(scheduler.step(0, LAYER, second(seconds)), expected);
+    }
+}
+
+#[test]
+fn a_worker_downloads_for_itself_after_a_minute_with_no_manager_and_no_bytes() {
+    for (last_bytes, expected) in [(0, Step::Download), (30, Step::Receive(peer()))] {
+        let mut scheduler = fed(500);
+        scheduler.unanswered("no route".to_owned(), second(0));
+        scheduler.written(LAYER, MIB, second(last_bytes));
+        assert_eq!(scheduler.step(0, LAYER, second(61)), expected);
+    }
+}

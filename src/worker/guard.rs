@@ -1,0 +1,62 @@
+//! The disk guard, for one pull by anyone.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::cri::Runtime;
+use crate::limits::disk::{DiskLimit, DiskWatch, Next};
+use crate::protocol::{Disk, Fault, PullTask};
+
+/// A runtime that has freed nothing for this long after a pull was stopped has finished cleaning up.
+const CLEAN_UP_PAUSE: Duration = Duration::from_millis(300);
+
+/// The limit, and the disk as it was when the pull began.
+#[derive(Clone, Copy)]
+pub struct Guard<'a> {
+    runtime: &'a Runtime,
+    pub limit: DiskLimit,
+    pub before: Disk,
+}
+
+impl<'a> Guard<'a> {
+    /// `None` if the guard is off, or the disk cannot be measured.
+    pub fn start(runtime: &'a Runtime, task: &PullTask) -> Option<Self> {
+        Some(Self { runtime, limit: task.max_disk_percent?, before: runtime.disk()? })
+    }
+
+    pub fn room(&self) -> u64 {
+        self.limit.room(&self.before)
+    }
+
+    /// Whether a pull may start that has `bytes` to write. Pass 0 if its size is unknown.
+    pub fn check(&self, bytes: u64) -> Result<(), Fault> {
+        self.limit.check(&self.before, bytes)
+    }
+
+    /// Returns only if the pull must stop. The pulls that have `is_stopping` in common stop together.
+    pub async fn watch(self, is_stopping: &Cell<bool>) -> Fault {
+        let (started, mut watch) = (Instant::now(), DiskWatch::new(self.limit, &self.before));
+        let disk = || self.runtime.disk().unwrap_or(self.before);
+        while !is_stopping.get() {
+            match watch.measured(started.elapsed(), &disk()) {
+                Next::MeasureIn(pause) => sleep(pause).await,
+                Next::Stop => is_stopping.set(true),
+            }
+        }
+        self.limit.stopped(&self.before, &disk())
+    }
+
+    /// A runtime cleans up after a cancelled pull in its own time, and the next pull needs that room.
+    pub async fn until_freed(self) {
+        let used = || self.runtime.disk().map(|disk| disk.used_bytes);
+        for _ in 0..100 {
+            let before = used();
+            sleep(CLEAN_UP_PAUSE).await;
+            if used() >= before {
+                break;
+            }
+        }
+    }
+}

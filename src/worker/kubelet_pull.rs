@@ -1,0 +1,387 @@
+//! The worker's part in pulls by the kubelet.
+//!
+//! Before the helper, it learns each image's layers from the manager, and fetches and unpacks what peers have. Beside
+//! the helper, it guards the disk, and offers to peers what the kubelet downloads.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::{OptionFuture, join, join_all};
+use futures::stream::FuturesUnordered;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+
+use super::containerd::NodeStore;
+use super::cri::Runtime;
+use super::fetch::scheduler::{KUBELET_STALL, Puller, Step, Time};
+use super::fetch::{Fetcher, Peers, State};
+use super::growth;
+use super::guard::Guard;
+use super::log::say;
+use super::session::{KubeletImage, Session};
+use super::store::{self, Owner, Pull, Store};
+use crate::protocol::{Fault, ImageReport, ImageToPull, KubeletEnd, KubeletState, Layer, PullTask, Resolution};
+
+/// A small layer from a near registry can be here and unpacked within a few of these.
+const LOOK: Duration = Duration::from_millis(40);
+
+/// The kubelet's pulls for one task, on a node that can share.
+pub struct KubeletPulls<'a, 's> {
+    runtime: &'a Runtime,
+    task: &'a PullTask,
+    session: &'a Session<'s>,
+    peers: &'s Peers<'s, NodeStore>,
+    began: Timestamp,
+}
+
+/// The disk guard's verdict, with the room that the image is known to need, or 0.
+struct NoRoom {
+    fault: Fault,
+    needs: u64,
+}
+
+impl<'a, 's> KubeletPulls<'a, 's> {
+    pub fn new(runtime: &'a Runtime, task: &'a PullTask, session: &'a Session<'s>) -> Option<Self> {
+        Some(Self { runtime, task, session, peers: session.peers?, began: Timestamp::now() })
+    }
+
+    /// Returns once the helper may start, with the images that have no room, by position.
+    pub async fn before_helper(&self, wanted: impl Iterator<Item = &ImageToPull>) -> BTreeMap<usize, Fault> {
+        let mut images = Vec::new();
+        for wanted in wanted {
+            let Some(lease) = self.session.lease(self.runtime, self.task, wanted).await else { continue };
+            let (fetcher, top_layer, missing) = Default::default();
+            images.push(KubeletImage { wanted: wanted.clone(), lease, fetcher, top_layer, missing });
+        }
+        let shared = &self.peers.channel.shared;
+        shared.change_and_report(|state, _| {
+            state.scheduler.puller = Puller::KubeletToCome;
+            state.report.images.extend(images.iter().map(|image| (image.wanted.index, ImageReport::default())));
+        });
+        let outcomes = tokio::select! {
+            outcomes = join_all(images.iter().map(|image| self.receive(image, &images))) => outcomes,
+            never = self.follow_pulls(&images, false) => match never {},
+        };
+        shared.change_and_report(|state, now| state.scheduler.leave_to_kubelet(now));
+        let mut refused = BTreeMap::new();
+        for (image, outcome) in images.into_iter().zip(outcomes) {
+            if let Err(NoRoom { fault, needs }) = outcome {
+                refused.insert(image.wanted.index, fault.clone());
+                self.set_state(&image, KubeletState::NoRoom { fault, needs });
+                drop(image.fetcher);
+                image.lease.release_and_collect().await;
+            } else {
+                self.set_state(&image, KubeletState::Pulling);
+                self.session.kubelet_images.borrow_mut().push(image);
+            }
+        }
+        refused
+    }
+
+    /// Takes from peers what they have of one image.
+    async fn receive(&self, image: &KubeletImage<'s>, all: &[KubeletImage<'s>]) -> Result<(), NoRoom> {
+        let (channel, index) = (self.peers.channel, image.wanted.index);
+        let first_answer = |state: &State, now| {
+            let needs = state.answer.images.get(&index).map(|answer| answer.needs);
+            needs.or(channel.has_lost_manager(state, now).then_some(0))
+        };
+        let needs = channel.shared.until(first_answer).await;
+        let guard = Guard::start(self.runtime, self.task);
+        let check =
+            |bytes, needs| guard.map_or(Ok(()), |guard| guard.check(bytes)).map_err(|fault| NoRoom { fault, needs });
+        check(needs, needs)?;
+        if !self.may_be_shared(image) {
+            return Ok(());
+        }
+        let layers = tokio::select! {
+            biased;
+            layers = self.confirmed_layers(image) => layers,
+            () = channel.shared.until_true(|state, now| self.must_start_helper(all, state, now)) => return Ok(()),
+        };
+        if !self.peers.is_worth_fetching(&layers).await {
+            return Ok(());
+        }
+        let Some(fetcher) = self.start_fetcher(image, layers).await else { return Ok(()) };
+        let (arrived, total) = fetcher.progress();
+        check(total - arrived, total)?;
+
+        let is_left_to_kubelet = |state: &State, now| {
+            let is_little = state.scheduler.lacking_bytes(index) < channel.terms.min_bytes;
+            !fetcher.is_fetched(state)
+                && (is_little && !state.scheduler.is_arriving(index, now) || self.must_start_helper(all, state, now))
+        };
+        let is_stopping = Cell::new(false);
+        tokio::select! {
+            () = fetcher.unpack() => Ok(()),
+            () = channel.shared.until_true(is_left_to_kubelet) => Ok(()),
+            Some(fault) = OptionFuture::from(guard.map(|guard| guard.watch(&is_stopping))) => {
+                Err(self.after_stop(guard, fault, &image.lease.id).await)
+            }
+            never = fetcher.run() => match never {},
+            never = channel.show_progress(index, async || Some(fetcher.progress())) => match never {},
+        }
+    }
+
+    fn may_be_shared(&self, image: &KubeletImage<'_>) -> bool {
+        let terms = &self.peers.channel.terms;
+        terms.shares && image.wanted.bytes.is_none_or(|bytes| bytes >= terms.min_bytes)
+    }
+
+    /// One helper pulls all of a node's images. So a node that others wait for waits only for bytes that are on their
+    /// way, and never for another node that may be waiting in turn.
+    fn must_start_helper(&self, all: &[KubeletImage<'_>], state: &State, now: Time) -> bool {
+        let indexes = || all.iter().filter(|image| self.may_be_shared(image)).map(|image| image.wanted.index);
+        let is_origin = |index| {
+            state.answer.images.get(&index).is_some_and(|answer| answer.resolution == Resolution::ByKubelet)
+                || state.scheduler.steps(index, now).any(|(_, step)| step == Step::Download)
+        };
+        state.scheduler.is_alone(now)
+            || indexes().any(is_origin) && !indexes().any(|index| state.scheduler.is_arriving(index, now))
+    }
+
+    async fn confirmed_layers(&self, image: &KubeletImage<'_>) -> Vec<Layer> {
+        self.peers.channel.shared.until(|state, _| confirmed(state, image).map(<[Layer]>::to_vec)).await
+    }
+
+    async fn start_fetcher<'i>(
+        &self,
+        image: &'i KubeletImage<'s>,
+        layers: Vec<Layer>,
+    ) -> Option<&'i Fetcher<'s, NodeStore>> {
+        image.top_layer.borrow_mut().get_or_insert(layers.last()?.chain_id.clone());
+        let fetcher = self.session.start_fetcher(&image.wanted, &image.lease, layers).await?;
+        Some(image.fetcher.get_or_init(|| fetcher))
+    }
+
+    /// Watches the kubelet's pulls until `end` comes, and then keeps for peers what has landed.
+    pub async fn beside_helper(&self, end: impl Future<Output = KubeletEnd>) -> KubeletEnd {
+        let images = self.session.kubelet_images.take();
+        let offers = join_all(images.iter().map(|image| join(self.offer(image), self.show_progress(image))));
+        let end = tokio::select! {
+            end = end => end,
+            (never, _) = join(self.follow_pulls(&images, true), offers) => match never {},
+        };
+        for image in images {
+            let is_pulled = end.pulled.contains(&image.wanted.index);
+            self.settle(image, is_pulled).await;
+        }
+        end
+    }
+
+    async fn offer(&self, image: &KubeletImage<'s>) {
+        if image.fetcher.get().is_none() {
+            let layers = self.confirmed_layers(image).await;
+            if self.peers.can_share(&layers) {
+                self.start_fetcher(image, layers).await;
+            }
+        }
+        OptionFuture::from(image.fetcher.get().map(Fetcher::run)).await;
+    }
+
+    async fn show_progress(&self, image: &KubeletImage<'s>) {
+        let channel = self.peers.channel;
+        let has_download = || !image.missing.borrow().is_empty();
+        let bytes = async || {
+            let missing = image.missing.borrow().clone();
+            let layers = missing.iter().map(|layer| (layer.digest.as_str(), layer.size));
+            let size = self.peers.store.containerd.content.pull_size(layers).await.ok()?;
+            Some((size.total - size.remaining, size.total))
+        };
+        channel.shared.until_true(|_, _| has_download()).await;
+        tokio::select! {
+            () = channel.shared.until_true(|_, _| !has_download()) => {}
+            never = channel.show_progress(image.wanted.index, bytes) => match never {},
+        }
+    }
+
+    /// Finds the kubelet's pulls from the images' repositories. With `is_beside_helper`, new ones are taken for the
+    /// helper's, and guarded.
+    async fn follow_pulls(&self, images: &[KubeletImage<'s>], is_beside_helper: bool) -> Infallible {
+        let since = Timestamp::now();
+        let mut known = BTreeSet::new();
+        let mut followed = FuturesUnordered::new();
+        let mut downloads = BTreeMap::new();
+        let mut last_moved = Instant::now();
+        loop {
+            let follow = async {
+                while followed.next().await.is_some() {}
+                std::future::pending::<Infallible>().await
+            };
+            let look = async {
+                let activity = self.peers.store.activity().await;
+                if activity
+                    .as_ref()
+                    .map_or(true, |it| it.pulls.iter().all(|pull| pull.image.is_none() || known.contains(&pull.lease)))
+                {
+                    sleep(LOOK).await;
+                }
+                activity
+            };
+            // If the runtime does not answer, the kubelet's pull fails too, and the manager says so.
+            let Ok(activity) = (tokio::select! { activity = look => activity, never = follow => match never {} })
+            else {
+                continue;
+            };
+            let mut is_busy = false;
+            for pull in activity.pulls.iter().filter(|pull| pull.image.is_some()) {
+                let image = image_of(images, pull).filter(|_| pull.owner != Owner::SharingWorker);
+                is_busy |= pull.owner == Owner::Kubelet && image.is_none();
+                if let (true, Some(image)) = (known.insert(pull.lease.clone()), image) {
+                    let is_helpers = is_beside_helper && pull.owner == Owner::Kubelet && pull.began >= since;
+                    followed.push(self.follow(image, pull.clone(), is_helpers));
+                }
+            }
+            if activity.downloads != downloads {
+                downloads.clone_from(&activity.downloads);
+                last_moved = Instant::now();
+            }
+            let pace = if last_moved.elapsed() > KUBELET_STALL { KubeletState::Stalled } else { KubeletState::Pulling };
+            self.peers.channel.shared.change_quietly(|state, _| {
+                state.report.is_kubelet_busy = is_busy;
+                let states = state.report.images.values_mut().map(|image| &mut image.state);
+                states
+                    .filter(|it| matches!(it, KubeletState::Pulling | KubeletState::Stalled))
+                    .for_each(|it| *it = pace.clone());
+            });
+        }
+    }
+
+    /// Reports one pull and holds its layers, for as long as it runs.
+    async fn follow(&self, image: &KubeletImage<'s>, pull: Pull, is_helpers: bool) -> Result<(), Status> {
+        let (store, shared) = (&self.peers.store, &self.peers.channel.shared);
+        let layers = pull.image.as_ref().map_or(&[][..], |resolved| &resolved.layers);
+        let guard = Guard::start(self.runtime, self.task).filter(|_| is_helpers);
+        let missing = store::missing(store, layers).await?;
+        let is_tight = guard.is_some_and(|guard| growth::could_exceed(missing, guard.room()));
+        image.missing.replace(missing.to_vec());
+        shared.change_and_report(|state, _| {
+            // The manager lists the node's pods for each such report.
+            let is_news = self.peers.channel.terms.shares && confirmed(state, image) != Some(layers);
+            if let Some(report) = state.report.images.get_mut(&image.wanted.index).filter(|_| is_news || is_tight) {
+                report.layers = Some(layers.to_vec());
+                report.is_earlier = pull.began < self.began;
+            }
+        });
+        let hold = async {
+            for layer in missing.iter().filter(|_| self.peers.can_share(layers)) {
+                let _ = store.hold(&image.lease.id, &layer.digest).await;
+            }
+        };
+        let guard = guard.filter(|_| !missing.is_empty()).map(|guard| self.guard(guard, image, &pull, missing));
+        let until_ended = async {
+            while store.activity().await?.pulls.iter().any(|other| other.lease == pull.lease) {
+                sleep(5 * LOOK).await;
+            }
+            Ok(())
+        };
+        let outcome = tokio::select! {
+            outcome = until_ended => outcome,
+            (_, Some(never)) = join(hold, OptionFuture::from(guard)) => match never {},
+        };
+        image.missing.take();
+        outcome
+    }
+
+    /// Stops the helper's pull if it would fill the disk, unless a real pod waits for it too.
+    async fn guard(&self, guard: Guard<'_>, image: &KubeletImage<'s>, pull: &Pull, missing: &[Layer]) -> Infallible {
+        let store = &self.peers.store;
+        let size = store.containerd.content.pull_size(missing.iter().map(|it| (it.digest.as_str(), it.size))).await;
+        let size = size.unwrap_or_default();
+        let unpacked = async {
+            match guard.room().checked_sub(size.remaining) {
+                None => 0,
+                Some(room) if growth::could_exceed(missing, room) => growth::until_larger(store, missing, room).await,
+                Some(_) => std::future::pending().await,
+            }
+        };
+        let is_stopping = Cell::new(false);
+        let NoRoom { fault, needs } = tokio::select! {
+            unpacked = unpacked => {
+                let needs = size.total.saturating_add(unpacked);
+                NoRoom { fault: guard.limit.too_large(&guard.before, needs), needs }
+            }
+            fault = guard.watch(&is_stopping) => self.after_stop(Some(guard), fault, &pull.lease).await,
+        };
+        let is_awaited =
+            |state: &State, _| state.answer.images.get(&image.wanted.index).is_some_and(|it| it.is_awaited_by_pod);
+        if self.peers.channel.shared.read(is_awaited) {
+            say(&format!("Not stopping {}, since a pod waits for it. {fault}", image.wanted.image));
+            return std::future::pending().await;
+        }
+        say(&format!("Stopping {} {fault}", image.wanted.image));
+        self.set_state(image, KubeletState::NoRoom { fault, needs });
+        loop {
+            let _ = store.containerd.stop_unpacking(&pull.lease, &format!("{}-stop", image.lease.id)).await;
+            sleep(LOOK).await;
+        }
+    }
+
+    /// A pull that has filled the disk by itself needs more room than there was. Beside another, nothing is known.
+    async fn after_stop(&self, guard: Option<Guard<'_>>, fault: Fault, lease: &str) -> NoRoom {
+        let is_other = |pull: &Pull| pull.lease != lease && !pull.lease.starts_with(&self.task.lease_prefix);
+        let was_alone = self.peers.store.activity().await.is_ok_and(|activity| !activity.pulls.iter().any(is_other));
+        NoRoom { fault, needs: guard.filter(|_| was_alone).map_or(0, |guard| guard.room() + guard.room() / 20) }
+    }
+
+    /// Only the image that the name now stands for is served, whatever else was held on a guess.
+    async fn settle(&self, mut image: KubeletImage<'s>, is_pulled: bool) {
+        let mut fetcher = image.fetcher.take();
+        let layers = if is_pulled { self.layers_on_node(&image.wanted).await } else { None };
+        fetcher.take_if(|fetcher| Some(&fetcher.layers) != layers.as_ref());
+        match (&fetcher, &layers) {
+            (Some(fetcher), _) => drop(fetcher.look().await),
+            (None, Some(layers)) if self.peers.can_share(layers) => {
+                fetcher = self.session.start_fetcher(&image.wanted, &image.lease, layers.clone()).await;
+            }
+            (None, _) => {}
+        }
+        let report = |state: &mut State, _| match (state.report.images.get_mut(&image.wanted.index), layers) {
+            (Some(report), layers @ Some(_)) => {
+                *report = ImageReport { state: KubeletState::Pulled, layers, is_earlier: false }
+            }
+            (Some(ImageReport { state: state @ (KubeletState::Pulling | KubeletState::Stalled), .. }), None) => {
+                *state = KubeletState::Failed;
+            }
+            _ => {}
+        };
+        self.peers.channel.shared.change_quietly(report);
+        if is_pulled {
+            self.session.keep(fetcher, image.lease).await;
+        } else {
+            image.lease.release_and_collect().await;
+        }
+    }
+
+    async fn layers_on_node(&self, wanted: &ImageToPull) -> Option<Vec<Layer>> {
+        let id = self.runtime.image(wanted.image.as_str()).await.ok()??.image.id;
+        self.peers.store.containerd.layers_of(&id).await.ok()
+    }
+
+    fn set_state(&self, image: &KubeletImage<'_>, new: KubeletState) {
+        let set = |state: &mut State, _| state.report.images.entry(image.wanted.index).or_default().state = new;
+        self.peers.channel.shared.change_and_report(set);
+    }
+}
+
+fn confirmed<'a>(state: &'a State, image: &KubeletImage<'_>) -> Option<&'a [Layer]> {
+    match &state.answer.images.get(&image.wanted.index)?.resolution {
+        Resolution::Layers(layers) => Some(layers),
+        Resolution::Wait | Resolution::ByKubelet => None,
+    }
+}
+
+/// A pull shows only its repository. A kubelet goes through a pod's images in order, which tells two tags apart.
+fn image_of<'i, 's>(images: &'i [KubeletImage<'s>], pull: &Pull) -> Option<&'i KubeletImage<'s>> {
+    let resolved = pull.image.as_ref()?;
+    let top = resolved.layers.last().map(|layer| layer.chain_id.clone());
+    let candidates = || images.iter().filter(|image| resolved.sources.contains(&image.wanted.image.name().source()));
+    let image = candidates().find(|image| *image.top_layer.borrow() == top);
+    let image = image.or_else(|| candidates().find(|image| image.top_layer.borrow().is_none()));
+    let image = image.or_else(|| candidates().next())?;
+    image.top_layer.replace(top);
+    Some(image)
+}
