@@ -60,6 +60,11 @@ impl Method<'_> {
     fn time(&self) -> f64 {
         let Race { runtimes, registry, images, bytes } = self.race;
         runtimes.wipe(images);
+        if self.spec.is_none() {
+            // An ImagePull would believe the inventories, which have not seen the images go.
+            complete(&new_name("look"), json!({"remove": ["none"]}));
+            runtimes.wipe(images);
+        }
         registry.take_copies(*bytes);
         let writes = Writes::from_now();
         let (time, _object) = match &self.spec {
@@ -183,14 +188,22 @@ fn relay_to_three(race: &Race, third_pauses: Duration) -> f64 {
     race.runtimes.wipe(&race.images);
     race.registry.trickle_after(4 * MIB);
     let job = start_job(&new_name("relay"), json!({"pull": race.images, "nodeNames": nodes()[..2]}));
-    until_all_pull(&job, 2);
-    let pod = pods_of(&job.uid).into_iter().find(|pod| !log_of(pod, "worker").contains("Downloading")).unwrap();
+    let pod = until("one worker to download, and the other not", || {
+        let running = pods_of(&job.uid).into_iter().filter(|pod| pod["status"]["phase"] == "Running");
+        let (origins, mut others): (Vec<_>, Vec<_>) =
+            running.partition(|pod| log_of(pod, "worker").contains("Downloading"));
+        others.pop().filter(|_| origins.len() == 1).ok_or("not yet")
+    });
     let (key, layer) = (key_of(&job), image_manifest(&race.images[0])["layers"][0].take());
     let url = format!("https://{}:8444/v1/blobs/{}", pod["status"]["podIP"].text(), layer["digest"].text());
     let times = std::thread::scope(|scope| {
         let readers = [Duration::ZERO, Duration::ZERO, third_pauses].map(|pause| {
-            let curl =
-                Command::new("curl").args(["-sk", &url, "--cert"]).arg(key.path()).stdout(Stdio::piped()).spawn();
+            // The worker may have yet to open its port.
+            let curl = Command::new("curl")
+                .args(["-skf", "--retry", "5", "--retry-all-errors", &url, "--cert"])
+                .arg(key.path())
+                .stdout(Stdio::piped())
+                .spawn();
             let bytes = layer["size"].as_u64().unwrap();
             scope.spawn(move || read_layer(curl.unwrap(), bytes, pause))
         });
