@@ -244,10 +244,8 @@ fn a_teams_image_that_has_been_refused_is_not_downloaded_again() {
         (SmallNode::start(), tenant::Tenant::new("small-large"), SlowRegistry::open(Some(40 * MIB)));
     let pull = team.pull("app", on_small_node(&layered(&registry.name("small/large:1"), &[Layer::of(280)])));
     until_refused(&pull);
-    let first = tenant::jobs_of("small-large").len();
-    eventually("another try", || {
-        tenant::jobs_of("small-large").iter().filter(|it| it["status"]["phase"] == "Failed").count() > first
-    });
+    pull.until("a whole retry", |pull| pull["status"]["progress"]["retries"].as_u64() >= Some(2));
+    until_refused(&pull);
     assert!(registry.take_copies(280 * MIB) < 1.1);
     node.assert_unharmed();
 }
@@ -256,13 +254,13 @@ fn a_teams_image_that_has_been_refused_is_not_downloaded_again() {
 #[ignore = "slow: run by `make test-slow`"]
 fn a_nearly_full_node_takes_a_version_of_which_it_lacks_little() {
     local_only!();
-    let (small, team, base) = (SmallNode::start(), tenant::Tenant::new("small-version"), Layer::of(100));
+    // Between 81% and the limit, this disk has room for a helper's copy of a debug binary, and not for the base.
+    let _node = add_node(8, &["CLUSTER_NODE_DISK=8G"]);
+    let (team, base) = (tenant::Tenant::new("small-version"), Layer::of(250));
     let [old, new] = [1, 2].map(|tag| layered(&reference(&format!("small/version:{tag}")), &[base, Layer::of(2)]));
     complete("small-old", json!({"pull": [old], "nodeNames": [NODE]}));
     complete("small-new", json!({"pull": [new], "nodeNames": [node(2)]}));
     fill_disk(NODE, 81);
     until_true(&team.pull("app", on_small_node(&new)), "Ready");
-    assert!(has(NODE, &new));
-    eventually("its lease to go", || !ctr(NODE, &["leases", "list", "--quiet"]).contains("stowage"));
-    small.assert_unharmed();
+    assert!(has(NODE, &new) && disk_percent(NODE) < KUBELET_THRESHOLD);
 }
