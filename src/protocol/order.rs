@@ -46,6 +46,9 @@ pub enum Task {
         images: Vec<ImageToPull>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pins: Option<Pins>,
+        /// That of the worker which could not stay. One that loses its runtime's socket leaves its leases behind.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        lease_prefix: Option<String>,
     },
     /// Lists what a removal could take.
     Survey(Selection),

@@ -170,8 +170,11 @@ async fn measure_after_helper(runtime: &Runtime, task: &PullTask, session: &Sess
         Some(pulls) => pulls.beside_helper(end).await,
         None => end.await,
     };
-    let measure =
-        (!end.to_measure.is_empty()).then(|| Task::Measure { images: end.to_measure, pins: task.pins.clone() })?;
+    let measure = (!end.to_measure.is_empty()).then(|| Task::Measure {
+        images: end.to_measure,
+        pins: task.pins.clone(),
+        lease_prefix: None,
+    })?;
     Some(carry_out(runtime, &measure).await)
 }
 
@@ -194,7 +197,12 @@ async fn pull(runtime: &Runtime, task: &PullTask, secrets: &Path, session: &Sess
 async fn carry_out(runtime: &Runtime, task: &Task) -> Record {
     let work = async |usage: &mut Usage, record: &mut Record| match task {
         Task::Pull(task) => pull::pull(runtime, task, Path::new(SECRETS_DIR), &Session::default(), record).await,
-        Task::Measure { images, .. } => pull::measure(runtime, images, record).await,
+        Task::Measure { images, lease_prefix, .. } => {
+            if let Some(prefix) = lease_prefix {
+                session::clear_leases(runtime, prefix, images).await;
+            }
+            pull::measure(runtime, images, record).await
+        }
         Task::Survey(selection) => remove::survey(runtime, usage, selection, record).await,
         Task::Trivy(task) => trivy::scan(runtime, task, record).await,
         Task::Relay(selection) => custom_scanner::relay(runtime, usage, selection, record).await,

@@ -13,7 +13,7 @@ use super::kubelet_pull::KubeletPulls;
 use super::log::{print_line, report, say, warn};
 use super::provenance;
 use super::runtime_pull::{Failure, RuntimePulls};
-use super::session::{Session, lease_id};
+use super::session::{Session, clear_leases};
 use crate::image::{Name, PullFailure, Reference};
 use crate::protocol::{Fault, Fetch, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record};
 
@@ -56,10 +56,7 @@ pub async fn pull(
     record: &mut Record,
 ) -> Result<(), Fault> {
     let kubelet = KubeletPulls::new(runtime, task, session);
-    if let Some(containerd) = &runtime.containerd {
-        // If this fails, they expire.
-        let _ = containerd.leases.clear(&task.images.iter().map(|wanted| lease_id(task, wanted)).collect()).await;
-    }
+    clear_leases(runtime, &task.lease_prefix, &task.images).await;
     if task.max_disk_percent.is_some() && runtime.disk().is_none() {
         let message = "the worker cannot measure the filesystem that holds the node's images, so no pull is stopped for lack of room";
         warn(record, "", Fault::new(Reason::DiskNotMeasured, message));

@@ -40,7 +40,7 @@ impl<'a> Session<'a> {
     /// Without a lease, the guard has only the disk to go by, and nothing is shared.
     pub async fn lease(&self, runtime: &Runtime, task: &PullTask, wanted: &ImageToPull) -> Option<Lease> {
         let has_claims = self.peers.is_some_and(|peers| peers.channel.terms.shares);
-        let lease = runtime.containerd.as_ref()?.leases.open(lease_id(task, wanted), has_claims).await;
+        let lease = runtime.containerd.as_ref()?.leases.open(lease_id(&task.lease_prefix, wanted), has_claims).await;
         lease.inspect_err(|status| say(&format!("pulling with no lease: {}", status.message()))).ok()
     }
 
@@ -92,6 +92,13 @@ impl<'a> Session<'a> {
     }
 }
 
-pub fn lease_id(task: &PullTask, wanted: &ImageToPull) -> String {
-    format!("{}-{}", task.lease_prefix, wanted.index)
+/// Frees what an earlier worker of the job has left of these images. If this fails, the leases expire.
+pub async fn clear_leases(runtime: &Runtime, prefix: &str, images: &[ImageToPull]) {
+    if let Some(containerd) = &runtime.containerd {
+        let _ = containerd.leases.clear(&images.iter().map(|wanted| lease_id(prefix, wanted)).collect()).await;
+    }
+}
+
+fn lease_id(prefix: &str, wanted: &ImageToPull) -> String {
+    format!("{prefix}-{}", wanted.index)
 }

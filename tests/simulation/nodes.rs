@@ -39,8 +39,8 @@ pub struct Machine {
     pub pending: Option<&'static str>,
     pub was_disturbed: bool,
     pub has_lost_an_image: bool,
-    /// Its disk has no room for an ImagePull's image.
-    pub is_full: bool,
+    /// Until then, its disk has no room for an ImagePull's image.
+    pub full_until: i64,
 }
 
 impl Machine {
@@ -201,7 +201,7 @@ impl Sim {
                 machine.images.retain(|held, _| held != image || machine.running == Some(image));
                 self.list_images(name);
             }
-            "fills" => machine.is_full = true,
+            "fills" => machine.full_until = self.clock + 120 * crate::sim::SECOND,
             "tags move" => self.version += 1,
             "starts a pod" => {
                 machine.pull_if_absent(image, self.version);
@@ -345,7 +345,11 @@ impl Sim {
             let held = machine.images.get(image).map(|version| digest(image, *version));
             let is_present = held.is_some() && (!wanted.always || held == wanted.digest);
             summary.earlier_ids.extend(held.as_ref().map(|_| (index, Mark::of(&stored(image).id).unwrap())));
-            if task.fetch == Fetch::Leave && held.is_none() && machine.is_full && self.cast == [Role::ImagePull] {
+            if task.fetch == Fetch::Leave
+                && held.is_none()
+                && self.clock < machine.full_until
+                && self.cast == [Role::ImagePull]
+            {
                 summary.note_failed_pull(index, image, Fault::new(Reason::DiskFull, "no room"));
             } else if task.fetch == Fetch::Leave && !is_present {
                 summary.for_kubelet.insert(index);

@@ -204,7 +204,6 @@ impl Sim {
         self.restore_check();
         self.revive_a_node();
         self.correct_typo();
-        self.machines.values_mut().for_each(|machine| machine.is_full = false);
     }
 }
 

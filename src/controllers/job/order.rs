@@ -89,6 +89,10 @@ pub struct Inputs<'a> {
 }
 
 impl PodBuilder<'_> {
+    fn lease_prefix(&self) -> String {
+        format!("{LEASE_PREFIX}{}", self.job.metadata.uid)
+    }
+
     pub fn needs_protection(&self) -> bool {
         let is_custom =
             || self.job.effective_spec().removal.scan.as_ref().is_some_and(|scan| scan.scanner == Scanner::Custom);
@@ -153,13 +157,15 @@ impl PodBuilder<'_> {
                 fetch: fetch(&spec),
                 is_anonymous: spec.pulling.pull_method == PullMethod::Auto && self.node.may_check_credentials,
                 max_disk_percent: self.settings.disk_limit(spec.pulling.max_disk_percent),
-                lease_prefix: format!("{LEASE_PREFIX}{}", self.job.metadata.uid),
+                lease_prefix: self.lease_prefix(),
                 containerd_root: inputs.containerd_root.filter(|_| !task.lacks_content_store),
                 is_last_attempt: task.attempt >= spec.retries,
                 channel: self.channel(&spec),
                 pins: pins(&spec),
             }),
-            (Step::Measure | Step::AwaitRegistry, _) => Task::Measure { images, pins: pins(&spec) },
+            (Step::Measure | Step::AwaitRegistry, _) => {
+                Task::Measure { images, pins: pins(&spec), lease_prefix: Some(self.lease_prefix()) }
+            }
             (Step::Scan, Some(scan)) if scan.scanner == Scanner::Trivy => {
                 let (claim, entries) =
                     (scans::claim_of(task), self.status.progress.iter().flat_map(|progress| &progress.scans));

@@ -186,7 +186,7 @@ async fn a_look_after_the_kubelet_reports_what_is_there_under_the_name_that_crio
     let (fake, runtime) = Fake::start(Node { images, ..Node::default() }).await;
     let mut images = task(&["short:1", "a.io/old:1", "a.io/absent:1"], Fetch::Leave).images;
     images[1].earlier_id = crate::protocol::Mark::of(&hash(2));
-    let record = run(&fake, &runtime, Task::Measure { images, pins: None }).await;
+    let record = run(&fake, &runtime, Task::Measure { images, pins: None, lease_prefix: None }).await;
     assert_eq!(with(&record, Outcome::Pulled), ["docker.io/library/short:1"]);
     assert_eq!(with(&record, Outcome::Present), ["a.io/old:1"]);
     assert_eq!(faults(&record), [("a.io/absent:1", Reason::PullFailed)]);
@@ -196,7 +196,12 @@ async fn a_look_after_the_kubelet_reports_what_is_there_under_the_name_that_crio
 async fn two_tags_of_one_image_that_the_kubelet_has_pulled_count_once() {
     let tags = ["a.io/app:1", "a.io/app:latest"];
     let (fake, runtime) = Fake::start(Node { images: vec![image(1, &tags)], ..Node::default() }).await;
-    let record = run(&fake, &runtime, Task::Measure { images: task(&tags, Fetch::Leave).images, pins: None }).await;
+    let record = run(
+        &fake,
+        &runtime,
+        Task::Measure { images: task(&tags, Fetch::Leave).images, pins: None, lease_prefix: None },
+    )
+    .await;
     assert_eq!((with(&record, Outcome::Pulled), record.summary.bytes_pulled), (tags.to_vec(), 100));
 }
 

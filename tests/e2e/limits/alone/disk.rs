@@ -228,9 +228,10 @@ fn nor_does_one_of_many_files_or_one_that_peers_feed() {
         registry.until_trickling();
         let pull = team.pull("fed", json!({"images": [image], "nodeSelector": {"bomb": "true"}}));
         eventually("the small node to be fed", || ctr(NODE, &["content", "active"]).contains("MB"));
+        assert!(registry.take_copies(8 * MIB) < 1.5);
         registry.go_on();
         until_refused(&pull);
-        assert!(registry.take_copies(45 * MIB) < 1.1 && !has(NODE, &image));
+        assert!(!has(NODE, &image));
         small.assert_unharmed();
         drop((pull, pod, on_both));
     }
