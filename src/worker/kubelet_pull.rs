@@ -293,7 +293,8 @@ impl<'a, 's> KubeletPulls<'a, 's> {
         let size = size.unwrap_or_default();
         let unpacked = async {
             match guard.room().checked_sub(size.remaining) {
-                None => 0,
+                // Layers take at least as much again when they are unpacked.
+                None => size.total,
                 Some(room) if growth::could_exceed(missing, room) => growth::until_larger(store, missing, room).await,
                 Some(_) => std::future::pending().await,
             }

@@ -241,14 +241,13 @@ fn nor_does_one_of_many_files_or_one_that_peers_feed() {
 #[ignore = "slow: run by `make test-slow`"]
 fn a_teams_image_that_has_been_refused_is_not_downloaded_again() {
     local_only!();
-    let (node, team, registry) =
+    let (_node, team, registry) =
         (SmallNode::start(), tenant::Tenant::new("small-large"), SlowRegistry::open(Some(40 * MIB)));
     let pull = team.pull("app", on_small_node(&layered(&registry.name("small/large:1"), &[Layer::of(280)])));
     until_refused(&pull);
     pull.until("a whole retry", |pull| pull["status"]["progress"]["retries"].as_u64() >= Some(2));
     until_refused(&pull);
-    assert!(registry.take_copies(280 * MIB) < 1.1);
-    node.assert_unharmed();
+    assert!(registry.take_copies(280 * MIB) < 1.1 && !has(NODE, &registry.name("small/large:1")));
 }
 
 #[test]
