@@ -64,9 +64,9 @@ struct Turn<'a> {
 /// Whether the `others` on a node leave no slot for `task`.
 fn is_full(task: &TaskPod, mut others: Vec<&TaskPod>, limit: usize) -> bool {
     others.retain(|other| other.work != Work::Wait);
-    let is_teams = |task: &TaskPod| matches!(task.requester, Requester::Namespace(_));
+    let is_of_a_team = |task: &TaskPod| matches!(task.requester, Requester::Namespace(_));
     // A team chooses its own registry and timeout, so teams alone never keep an administrator off a node.
-    if matches!(task.requester, Requester::Job(_)) && others.iter().all(|other| is_teams(other)) {
+    if matches!(task.requester, Requester::Job(_)) && others.iter().all(|other| is_of_a_team(other)) {
         return false;
     }
     // Urgent tasks have one slot beyond the limit, and no namespace may take them all.

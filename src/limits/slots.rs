@@ -90,6 +90,7 @@ impl Slots {
 
         let mut running = running_task_pods(pods, settings);
         self.mark_waiting_workers(&mut running);
+        // A reservation whose pod is among those running must not take a second slot.
         let is_counted = |pod: &String| pods.contains_key(pod) && running.iter().any(|task| task.pod == *pod);
         let unseen = self.reserved.iter().filter(|(pod, _)| !is_counted(pod)).map(|(_, it)| &it.task);
         let mut load = Load::new(running.iter().chain(unseen), settings, now);

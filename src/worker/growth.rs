@@ -64,10 +64,9 @@ struct Archive {
 impl Archive {
     fn add(&mut self, mut data: &[u8]) {
         let end = self.seen + data.len() as u64;
-        while let Some(rest) =
-            data.get(usize::try_from(self.next_header.saturating_sub(self.seen)).unwrap_or(usize::MAX)..)
-            && !rest.is_empty()
-        {
+        while self.next_header < end && !data.is_empty() {
+            let content_left = self.next_header.saturating_sub(self.seen) as usize;
+            let rest = &data[content_left..];
             let (part, after) = rest.split_at(rest.len().min(TAR_BLOCK - self.header.len()));
             self.header.extend_from_slice(part);
             self.seen = end - after.len() as u64;
