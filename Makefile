@@ -79,7 +79,7 @@ test-guides: image
 test-faults: image
 	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),faults::)
 
-# CELLS picks some of the cells, by their Kubernetes versions: see docs/testing.md.
+# CELLS picks some of the cells, and CONTAINERD_FOLDER adds one: see docs/testing.md.
 test-matrix: image
 	CELLS='$(CELLS)' tests/cluster/run-matrix $(TESTS)
 

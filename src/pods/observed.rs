@@ -78,6 +78,17 @@ pub enum State {
     },
 }
 
+impl Container {
+    /// A kubelet shows a container that it has created, and not yet started, as waiting for no reason.
+    pub fn is_running_or_about_to(&self) -> bool {
+        match &self.state {
+            State::Running => true,
+            State::Waiting { reason, .. } => self.has_image && reason.is_empty(),
+            State::Unreported | State::Exited { .. } => false,
+        }
+    }
+}
+
 impl Pod {
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
@@ -92,6 +103,11 @@ impl Pod {
     /// Whether it is at work, or will be.
     pub fn is_live(&self) -> bool {
         !self.has_ended() && !self.metadata.is_deleting()
+    }
+
+    /// Whether it may yet start a container. Stowage's own pods restart none, so their phase need not be waited for.
+    pub fn needs_its_images(&self) -> bool {
+        if self.role().is_empty() { !self.is_finished() } else { !self.has_ended() }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -291,7 +307,24 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::testing::from_json;
+    use crate::testing::{exited, from_json, pod_of, waiting};
+
+    #[test]
+    fn only_a_pod_of_stowages_is_done_with_its_images_before_its_phase_says_so() {
+        for (role, state, expected) in
+            [("worker", exited(0, ""), false), ("worker", State::Running, true), ("", exited(1, ""), true)]
+        {
+            let metadata = from_json(json!({"labels": {ROLE_LABEL: role}}));
+            assert_eq!(Pod { metadata, ..pod_of([("main", state)]) }.needs_its_images(), expected, "{role}");
+        }
+    }
+
+    #[test]
+    fn a_container_that_has_been_created_is_about_to_run() {
+        let with = |has_image, state| Container { has_image, state, ..Container::default() }.is_running_or_about_to();
+        assert!(with(true, waiting("", "")));
+        assert!(!with(false, waiting("", "")) && !with(true, waiting("RunContainerError", "")));
+    }
 
     #[test]
     fn little_is_kept_of_a_huge_pod() {

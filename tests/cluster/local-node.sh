@@ -51,7 +51,7 @@ kubelet_feature_gates() {
 # containerd_config FOLDER: prints the configuration of the node whose files are there, in its containerd's own format.
 containerd_config() {
   local sandbox=registry.k8s.io/pause:3.10 cni=$TOOLS/debian/usr/lib/cni
-  if [ "$CLUSTER_CONTAINERD" = 2.x ]; then
+  if [[ $CLUSTER_CONTAINERD != 1.* ]]; then
     cat <<E
 version = 3
 [plugins."io.containerd.cri.v1.images"]
@@ -87,7 +87,7 @@ role_node_inner() {
   hostname "$node"
   mount_node_cgroups
   mkdir -p "$root"/{lib,log,cni,sysctl}
-  ln -s "$CONTAINERD_TOOLS/usr/bin" "$root/bin"
+  ln -s "$CONTAINERD_PROGRAMS" "$root/bin"
   mount -t tmpfs tmpfs /run; mount --bind "$root/lib" /var/lib; mount --bind "$root/log" /var/log
   mount_disk "$root/disk"
   # The kubelet rewrites these host-wide settings; give it private copies.
@@ -159,7 +159,7 @@ start_node() {
 add_node() {
   check_node_settings
   # Tests call this from inside the cluster's network, where nothing can be downloaded.
-  [[ -x $KUBERNETES_TOOLS/bin/kubelet && -x $CONTAINERD_TOOLS/usr/bin/containerd ]] ||
+  [[ -x $KUBERNETES_TOOLS/bin/kubelet && -x $CONTAINERD_PROGRAMS/containerd ]] ||
     die "first run: CLUSTER_KUBERNETES=$CLUSTER_KUBERNETES CLUSTER_CONTAINERD=$CLUSTER_CONTAINERD make tools"
   start_node "$1"
   wait_for "node$1" node_ready "$1"

@@ -22,13 +22,17 @@ choose_containerd() {
   REQUESTED_CONTAINERD=${REQUESTED_CONTAINERD-${CLUSTER_CONTAINERD:-}}
   export CLUSTER_CONTAINERD=${REQUESTED_CONTAINERD:-$(newest_containerd)}
   export CLUSTER_DISCARD_LAYERS=${CLUSTER_DISCARD_LAYERS:-false}
-  [ -n "${CONTAINERD_SOURCES[$CLUSTER_CONTAINERD]:-}" ] || die "CLUSTER_CONTAINERD must be 1.6, 1.7 or 2.x"
+  [[ $CLUSTER_CONTAINERD == /* || -n ${CONTAINERD_SOURCES[$CLUSTER_CONTAINERD]:-} ]] ||
+    die "CLUSTER_CONTAINERD must be 1.6, 1.7, 2.x, or the full path of a folder with the programs of a containerd 2"
   [[ $CLUSTER_DISCARD_LAYERS =~ ^(true|false)$ ]] || die "CLUSTER_DISCARD_LAYERS must be true or false"
-  CONTAINERD_TOOLS=$TOOLS/containerd-$CLUSTER_CONTAINERD
-  PATH=$CONTAINERD_TOOLS/usr/bin:$PATH
+  CONTAINERD_PROGRAMS=$(containerd_folder "$CLUSTER_CONTAINERD")
+  PATH=$CONTAINERD_PROGRAMS:$PATH
 }
 
-has_containerd() { [ -x "$TOOLS/containerd-$1/usr/bin/containerd" ]; }
+# containerd_folder VERSION|FOLDER: prints where containerd, its shim and ctr are.
+containerd_folder() { if [[ $1 == /* ]]; then echo "$1"; else echo "$TOOLS/containerd-$1/usr/bin"; fi; }
+
+has_containerd() { [ -x "$(containerd_folder "$1")/containerd" ]; }
 
 newest_containerd() {
   local version
@@ -68,7 +72,7 @@ install_own_containerd() {
 }
 
 record_versions() {
-  echo "$CLUSTER_KUBERNETES $CLUSTER_CONTAINERD $CLUSTER_DISCARD_LAYERS" >"$DIR/versions"
+  echo "$CLUSTER_KUBERNETES $CLUSTER_DISCARD_LAYERS $CLUSTER_CONTAINERD" >"$DIR/versions"
   echo "Kubernetes $K8S_VERSION, containerd $(containerd --version | cut -d' ' -f3)," \
     "layers $([ "$CLUSTER_DISCARD_LAYERS" = true ] && echo discarded || echo kept)"
 }
@@ -77,6 +81,6 @@ record_versions() {
 recall_versions() {
   local kubernetes containerd discard
   [ -f "$DIR/versions" ] || return 0
-  read -r kubernetes containerd discard <"$DIR/versions"
+  read -r kubernetes discard containerd <"$DIR/versions"
   : "${CLUSTER_KUBERNETES:=$kubernetes}" "${CLUSTER_CONTAINERD:=$containerd}" "${CLUSTER_DISCARD_LAYERS:=$discard}"
 }

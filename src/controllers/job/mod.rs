@@ -226,7 +226,7 @@ impl PodStarter<'_> {
     async fn pods_bound_to(&self, node: &Node) -> Protection {
         let mut needed = TenantImages::default();
         let note = |pod: Pod| {
-            if !pod.is_finished() {
+            if pod.needs_its_images() {
                 needed.add(&pod.metadata.namespace, pod.images());
             }
         };

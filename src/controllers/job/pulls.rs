@@ -10,7 +10,7 @@ use super::view::View;
 use crate::api::{ImageIndexes, ImageJobSpec, ImageState, NodeTask, Outcome, Problem, Reason, Scanner, Step};
 use crate::cluster::Requeue;
 use crate::image::PullFailure;
-use crate::pods::{Pod, PullState, State};
+use crate::pods::{Container, Pod, PullState};
 use crate::protocol::{Fault, ImageFault, Record, Summary};
 use crate::tenants::HelperSize;
 
@@ -36,7 +36,7 @@ impl PullSteps<'_> {
         let tried = self.task.step_images();
         let is_busy = states.len() != tried.len()
             || states.iter().any(|(_, state)| *state == PullState::Pulling)
-            || pod.containers.iter().any(|container| container.state == State::Running);
+            || pod.containers.iter().any(Container::is_running_or_about_to);
         if is_busy {
             return None;
         }

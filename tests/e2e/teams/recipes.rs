@@ -44,7 +44,7 @@ fn the_ci_step_changes_a_deployment_only_once_its_image_is_there() {
 #[test]
 fn weights_are_pulled_ahead_and_mounted_as_an_image_volume() {
     local_only!();
-    let is_recent = env("CLUSTER_KUBERNETES") == "1.34" && env("CLUSTER_CONTAINERD") == "2.x";
+    let is_recent = env("CLUSTER_KUBERNETES") == "1.34" && !env("CLUSTER_CONTAINERD").starts_with("1.");
     skip_unless!(is_recent, "image volumes need Kubernetes 1.34 and containerd 2.1");
     let (team, _label) = (Tenant::new("weights"), label(node(3), "weights", "gpu"));
     let weights = image_of("ghcr.io/acme/weights:1", &[("model.bin", b"0.25 0.75")], &[]);
