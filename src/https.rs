@@ -12,6 +12,7 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -32,6 +33,7 @@ const NAME: &str = "stowage";
 const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 /// Bounds what each connection holds in memory.
 const BUFFER_BYTES: usize = 256 << 10;
+const READ_BYTES: usize = 128 << 10;
 
 /// Why a key cannot be used, or a request got no response.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -155,6 +157,8 @@ pub async fn send(
     let exchange = async {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
+        // rustls asks for 4 KiB at a time, which would be a system call each.
+        let stream = BufReader::with_capacity(READ_BYTES, stream);
         let stream = connector.connect(ServerName::try_from(NAME)?, stream).await?;
         let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
             .max_buf_size(BUFFER_BYTES)

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::io::Read;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::figures::Goal::AtMost;
@@ -170,14 +171,37 @@ fn small() {
     page.goals(&[("sharing over `share: false`", ratio, AtMost(1.05)), ("more API writes", more_writes, AtMost(1.0))]);
 }
 
-/// Reads a layer from a worker as a peer would. Returns the seconds from its first byte to its last, if it got them all.
-fn read_layer(mut curl: std::process::Child, bytes: u64, pause: Duration) -> Option<f64> {
+#[test]
+fn pod_first() {
+    let (mut page, race) = (Page::new("share-pod-first"), Race::new(SlowRegistry::open(Some(MIB)), 1, 6, 60));
+    let small = [sample_at(&reference(&format!("{}:1", new_name("first"))), 5)];
+    let time = |is_beside_job: bool| {
+        race.runtimes.wipe(&[&race.images[..], &small].concat());
+        let job =
+            is_beside_job.then(|| start_job(&new_name("slow"), json!({"pull": race.images, "nodeNames": [node(1)]})));
+        job.iter().for_each(|job| drop(until_all_pull(job, 1)));
+        pod_start_on(&nodes()[..1], &small[0], Until::Exit)
+    };
+    let [alone, beside] = alternate(rounds(), [&|| time(false), &|| time(true)]);
+    race.runtimes.wipe(&small);
+    page.table(&["a pod whose image of 5 MiB is in a fast registry", "seconds until it has run"]);
+    page.row("alone", &alone);
+    page.row("while a job pulls six layers at 1 MiB/s", &beside);
+    page.goals(&[("seconds more", beside.median() - alone.median(), AtMost(5.0))]);
+}
+
+/// Reads a layer from a worker as a peer would, until `is_over` is set. Returns the seconds from its first byte to its
+/// last, if it got them all.
+fn read_layer(mut curl: std::process::Child, bytes: u64, pause: Duration, is_over: &AtomicBool) -> Option<f64> {
     let (mut body, mut buffer, mut began, mut total) = (curl.stdout.take().unwrap(), vec![0; 64 << 10], None, 0);
-    while let Ok(count @ 1..) = body.read(&mut buffer) {
+    while !is_over.load(Ordering::Relaxed)
+        && let Ok(count @ 1..) = body.read(&mut buffer)
+    {
         began.get_or_insert_with(Instant::now);
         total += count as u64;
         std::thread::sleep(pause);
     }
+    curl.kill().unwrap();
     curl.wait().unwrap();
     began.filter(|_| total == bytes).map(|time| time.elapsed().as_secs_f64())
 }
@@ -196,22 +220,25 @@ fn relay_to_three(race: &Race, third_pauses: Duration) -> f64 {
     });
     let (key, layer) = (key_of(&job), image_manifest(&race.images[0])["layers"][0].take());
     let url = format!("https://{}:8444/v1/blobs/{}", pod["status"]["podIP"].text(), layer["digest"].text());
+    let is_over = &AtomicBool::new(false);
     let times = std::thread::scope(|scope| {
-        let readers = [Duration::ZERO, Duration::ZERO, third_pauses].map(|pause| {
+        let [first, second, _] = [Duration::ZERO, Duration::ZERO, third_pauses].map(|pause| {
             // The worker may have yet to open its port.
             let curl = Command::new("curl")
-                .args(["-skf", "--retry", "5", "--retry-all-errors", &url, "--cert"])
+                .args(["-skf", "--retry", "5", "--retry-connrefused", "--connect-timeout", "2", &url, "--cert"])
                 .arg(key.path())
                 .stdout(Stdio::piped())
                 .spawn();
             let bytes = layer["size"].as_u64().unwrap();
-            scope.spawn(move || read_layer(curl.unwrap(), bytes, pause))
+            scope.spawn(move || read_layer(curl.unwrap(), bytes, pause, is_over))
         });
         race.registry.go_on();
-        readers.map(|reader| reader.join().unwrap())
+        let times = [first, second].map(|reader| reader.join().unwrap());
+        is_over.store(true, Ordering::Relaxed);
+        times
     });
     ends(&job, "Completed");
-    times[..2].iter().map(|time| time.expect("a reader did not get the whole layer")).fold(0.0, f64::max)
+    times.iter().map(|time| time.expect("a reader did not get the whole layer")).fold(0.0, f64::max)
 }
 
 #[test]
