@@ -187,5 +187,5 @@ on_node() {
   local node=$1 init; shift
   init=$(pgrep -P "$(cat "$DIR/pid/$node")")
   # The node's own ctr comes first, since nodes may differ in their containerd.
-  PATH=$DIR/$node/bin:$PATH nsenter --target "$init" --all "$@"
+  PATH=$DIR/$node/bin:$PATH CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=1 nsenter --target "$init" --all "$@"
 }
