@@ -71,7 +71,7 @@ test-kueue: image
 
 # The cluster tests, with those that take too long for `make test`. Faults and guides have targets of their own.
 test-slow: image
-	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),cli::alone eraser::alone job:: kueue:: limits:: policy:: share:: teams::)
+	SLOW_TESTS=1 tests/cluster/run-tests $(or $(TESTS),cli::alone eraser::alone job:: holders:: kueue:: limits:: policy:: share:: teams::)
 
 test-guides: image
 	SLOW_TESTS=1 $(if $(KUEUE_BINARY),REAL_KUEUE=1) tests/cluster/run-tests $(or $(TESTS),docs::)

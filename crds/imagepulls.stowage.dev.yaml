@@ -31,6 +31,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.copies
+      name: Copies
+      priority: 1
+      type: integer
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
@@ -255,6 +259,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              copies:
+                description: >-
+                  Those of them that could serve the layers of all the large images to another
+                  node.
+                format: int64
+                minimum: 0
+                type: integer
               desired:
                 description: The Ready nodes that are to have them.
                 format: int64

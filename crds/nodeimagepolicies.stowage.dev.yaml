@@ -44,6 +44,10 @@ spec:
       name: Pulling
       priority: 1
       type: string
+    - jsonPath: .status.copies
+      name: Copies
+      priority: 1
+      type: integer
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
@@ -186,6 +190,16 @@ spec:
                   rule: has(self.schedule) || has(self.whenDiskAbovePercent)
                 - message: targetDiskPercent must not be above whenDiskAbovePercent
                   rule: "!has(self.whenDiskAbovePercent) || !has(self.targetDiskPercent) || self.targetDiskPercent <= self.whenDiskAbovePercent"
+              ifRegistryFails:
+                description: >-
+                  What a node does if the registry cannot be reached, or answers 5xx, 429 or 404.
+                  The default is `Fail`. With `CopyFromNodes` it takes the whole image from a node
+                  that has its layers. That skips the registry's word, the runtime's image
+                  verifiers and the kubelet's check of credentials.
+                enum:
+                - Fail
+                - CopyFromNodes
+                type: string
               imagePullPolicy:
                 description: >-
                   Whether to ask the registry about an image that a node has. By default each
@@ -491,6 +505,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              copies:
+                description: >-
+                  Those of them that are not cordoned, and could serve the layers of all the
+                  large images to another node.
+                format: int64
+                minimum: 0
+                type: integer
               desired:
                 description: "Matching nodes that can be served: Linux, not virtual, and Ready."
                 format: int64
@@ -556,6 +577,23 @@ spec:
                 format: int64
                 minimum: 0
                 type: integer
+              resolved:
+                description: The digest that the registry last gave for each of the first 100 images.
+                items:
+                  properties:
+                    digest:
+                      description: The digest of its index or manifest.
+                      maxLength: 135
+                      type: string
+                    image:
+                      description: The image's full name.
+                      maxLength: 600
+                      type: string
+                  required:
+                  - image
+                  - digest
+                  type: object
+                type: array
             type: object
         required:
         - spec

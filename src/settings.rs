@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::ResourceRequirements;
 
-use crate::api::DiskLimit;
+use crate::api::{DiskLimit, IfRegistryFails, Pulling};
 use crate::nodes::InventorySummary;
 use crate::nodes::{LabelSelector, Node};
 use crate::protocol::TrivyOptions;
@@ -14,6 +14,7 @@ pub const FILTER_LABEL: &str = "eraser.sh/cleanup.filter";
 /// Eraser's label for the kind of run. A job's pods inherit it.
 pub const TYPE_LABEL: &str = "eraser.sh/type";
 
+pub const DEFAULT_COPIES: u16 = 2;
 pub const DEFAULT_MAX_NODES: u16 = 250;
 pub const DEFAULT_MAX_TASKS_PER_NODE: u16 = 2;
 /// The kubelet collects images above 84%, and evicts pods at 85%, unless it is told otherwise.
@@ -44,6 +45,9 @@ pub struct Settings {
     pub serves_image_pulls: bool,
     /// The level for their pulls, if it is to be lower than `max_disk_percent`.
     pub image_pull_max_disk_percent: Option<u32>,
+    pub image_pull_if_registry_fails: IfRegistryFails,
+    /// How many nodes keep the layers of a policy's or a lasting ImagePull's images.
+    pub copies: usize,
     /// For jobs that do not say whether to share layers.
     pub share: bool,
     pub min_shared_bytes: u64,
@@ -74,6 +78,8 @@ impl Default for Settings {
             serves_kueue: true,
             serves_image_pulls: false,
             image_pull_max_disk_percent: None,
+            image_pull_if_registry_fails: IfRegistryFails::Fail,
+            copies: DEFAULT_COPIES.into(),
             share: true,
             min_shared_bytes: 64 << 20,
             endpoint: None,
@@ -93,6 +99,16 @@ impl Settings {
     /// The disk guard for a pull that names `own_percent`, or none.
     pub fn disk_limit(&self, own_percent: Option<u32>) -> Option<DiskLimit> {
         DiskLimit::new(own_percent.unwrap_or(self.max_disk_percent))
+    }
+
+    pub fn shares(&self, pulling: &Pulling) -> bool {
+        pulling.share.unwrap_or(self.share)
+    }
+
+    /// The size from which an image's layers are worth keeping for other nodes, if any are. A pod needs its small
+    /// images in an outage too.
+    pub fn min_kept_bytes(&self, pulling: &Pulling) -> Option<u64> {
+        if pulling.copies_from_nodes() { Some(0) } else { self.shares(pulling).then_some(self.min_shared_bytes) }
     }
 
     pub fn socket_of<'a>(&'a self, node: &'a Node) -> &'a str {

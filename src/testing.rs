@@ -54,6 +54,12 @@ pub fn node(name: &str, labels: &[(&str, &str)]) -> Node {
     }))
 }
 
+/// The inventory of [`node`]`(name)`, from the first second.
+pub fn holder_inventory(name: &str, images: Value) -> Value {
+    let owner = json!({"kind": "Node", "uid": format!("uid-{name}"), "controller": true});
+    json!({"metadata": {"name": name, "ownerReferences": [owner]}, "status": {"observedTime": at(1), "images": images}})
+}
+
 pub fn nodes(all: impl IntoIterator<Item = Node>) -> Store<Node> {
     all.into_iter().map(|node| (node.name.clone(), Arc::new(node))).collect()
 }

@@ -50,6 +50,14 @@ pub enum ImageState {
     TimedOut {
         earlier_id: Option<Mark>,
     },
+    /// The registry has failed, and a worker is to copy it from other nodes. `id` is the ID on which they agree.
+    ToCopy {
+        id: Option<Mark>,
+    },
+    /// The same after the registry's refusal, when only an image that came from no registry is copied.
+    ToCopyIfLocal {
+        id: Option<Mark>,
+    },
     Landed {
         digest: Option<Mark>,
     },
@@ -67,7 +75,7 @@ impl ImageState {
     /// The step that takes it further, if any does.
     pub fn step(self) -> Option<Step> {
         match self {
-            Self::Wanted | Self::Suspect => Some(Step::Pull),
+            Self::Wanted | Self::Suspect | Self::ToCopy { .. } | Self::ToCopyIfLocal { .. } => Some(Step::Pull),
             Self::WithKubelet { .. } | Self::Rechecking => Some(Step::KubeletPull),
             Self::Unmeasured { .. } | Self::TimedOut { .. } => Some(Step::Measure),
             Self::Unverified { .. } => Some(Step::AwaitRegistry),
@@ -85,6 +93,10 @@ impl ImageState {
         }
     }
 
+    pub fn is_to_copy(self) -> bool {
+        matches!(self, Self::ToCopy { .. } | Self::ToCopyIfLocal { .. })
+    }
+
     /// Whether the node is known to have it as the job asks.
     pub fn is_on_node(self) -> bool {
         matches!(self, Self::Unmeasured { .. } | Self::Landed { .. })
@@ -100,6 +112,8 @@ impl ImageState {
             Self::WithKubelet { earlier_id } => ('k', earlier_id),
             Self::Unmeasured { earlier_id } => ('m', earlier_id),
             Self::TimedOut { earlier_id } => ('t', earlier_id),
+            Self::ToCopy { id } => ('c', id),
+            Self::ToCopyIfLocal { id } => ('i', id),
             Self::Landed { digest } => ('l', digest),
             Self::NoRoom => ('n', None),
             Self::Failed => ('f', None),
@@ -116,6 +130,8 @@ impl ImageState {
             'k' => Self::WithKubelet { earlier_id: mark },
             'm' => Self::Unmeasured { earlier_id: mark },
             't' => Self::TimedOut { earlier_id: mark },
+            'c' => Self::ToCopy { id: mark },
+            'i' => Self::ToCopyIfLocal { id: mark },
             'l' => Self::Landed { digest: mark },
             'n' => Self::NoRoom,
             'f' => Self::Failed,
@@ -220,7 +236,7 @@ mod tests {
 
     #[test]
     fn every_state_is_read_back_as_it_was_stored() {
-        let text = "q w - v0a0b0c0d s r k m00000001 t l12345678 n f";
+        let text = "q w - v0a0b0c0d s r k m00000001 t c i00000002 l12345678 n f";
         let states = ImageStates::try_from(text.to_owned()).unwrap();
         assert_eq!(states.get(3), Some(ImageState::Unverified { digest: Mark::of("sha256:0a0b0c0d99") }));
         assert_eq!(states.get(2), None);

@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Object, is_default};
 
+/// Layers are kept for other nodes only while the image disk is under this level, since the kubelet cannot free those
+/// of an image that is in use.
+pub const KEPT_LAYERS_PERCENT: u32 = 70;
+
 /// An ImageInventory as the caches hold it. [`ImageInventoryResource`] is the full type.
 pub type ImageInventory = Object<Option<()>, InventoryStatus>;
 
@@ -35,6 +39,9 @@ pub struct InventoryStatus {
     /// Set if the node's runtime cannot pin images.
     #[serde(skip_serializing_if = "is_default")]
     pub cannot_pin: bool,
+    /// Set if the node's runtime drops compressed layers once it has unpacked them, or is not containerd.
+    #[serde(skip_serializing_if = "is_default")]
+    pub discards_layers: bool,
     /// The folder in which the node's containerd keeps its data. Workers serve layers from there.
     #[serde(skip_serializing_if = "is_default")]
     pub containerd_root: Option<String>,
@@ -94,10 +101,24 @@ pub struct InventoryImage {
     /// The NodeImagePolicies that pin it.
     #[serde(skip_serializing_if = "is_default")]
     pub pinned_by: Vec<String>,
+    /// How many of its compressed layers the node has, and could serve: `All` or `Some`. It is left out if there are
+    /// none, and for all but the 100 largest images.
+    #[serde(skip_serializing_if = "is_default")]
+    pub layers: Option<HeldLayers>,
+    /// Whether it was copied from other nodes, and the registry has yet to confirm its name to this one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unconfirmed: bool,
     /// When Stowage first saw it on this node, or last had to pull it.
     pub first_seen: Timestamp,
     /// When Stowage last saw it in use.
     pub last_used: Option<Timestamp>,
+}
+
+/// How many of an image's compressed layers a node has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum HeldLayers {
+    All,
+    Some,
 }
 
 /// An image that Stowage removed from a node.

@@ -7,8 +7,11 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list, with_rule};
-use super::{Disk, Duration, ImageJobStatus, NodeChoice, Object, Request, is_default};
+use super::{Disk, Duration, ImageJobStatus, NodeChoice, Object, Request, Resolved, is_default};
 use crate::image::{Pattern, Reference};
+
+/// The most that the chart's `share.copies` can be.
+pub const MAX_COPIES: usize = 100;
 
 /// An ImageJob as the caches hold it. [`ImageJobResource`] is the full type.
 pub type ImageJob = Object<Option<ImageJobSpec>, Option<ImageJobStatus>>;
@@ -67,6 +70,14 @@ pub struct ImageJobSpec {
     pub pinned_by: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_by: Option<Box<Request>>,
+    /// Set by Stowage: the digests that the registry has last given to the policy that made this job.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = Resolved::MAX))]
+    pub resolved: Vec<Resolved>,
+    /// Set by Stowage: the nodes that keep the compressed layers of the images in `pull`, for nodes that come later.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = MAX_COPIES), inner(length(max = 253)))]
+    pub keep_layers_on: Vec<String>,
     /// Set by Stowage for a policy's clean of full disks. The images of ImagePulls may then go. So may those that
     /// `keepReferenced` spares: after all others, and only if that brings the disk down to this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -106,6 +117,8 @@ impl Default for ImageJobSpec {
             pulling: Pulling::default(),
             pinned_by: None,
             requested_by: None,
+            resolved: Vec::new(),
+            keep_layers_on: Vec::new(),
             full_disk_percent: None,
             remove: Vec::new(),
             keep: Vec::new(),
@@ -119,6 +132,13 @@ impl Default for ImageJobSpec {
 }
 
 impl ImageJobSpec {
+    /// The digest whose layers the job's nodes may be given for a name. A team's job knows only what the registry has
+    /// confirmed to its namespace, whatever digest the name holds.
+    pub fn trusted_digest<'a>(&'a self, status: &'a ImageJobStatus, image: &'a Reference) -> Option<&'a str> {
+        let own = || Resolved::digest_of(&self.resolved, image).or(image.name().digest);
+        Resolved::digest_of(&status.resolved, image).or_else(|| own().filter(|_| self.requested_by.is_none()))
+    }
+
     /// Whether it spares any image because a workload names it.
     pub fn keeps_referenced(&self) -> bool {
         let by_default = || self.removal.scan.is_none() && self.remove.iter().any(Pattern::has_wildcard);
@@ -186,6 +206,20 @@ pub struct Pulling {
     /// is the chart's `share.enabled`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share: Option<bool>,
+    /// What a node does if the registry cannot be reached, or answers 5xx, 429 or 404. The default is `Fail`. With
+    /// `CopyFromNodes` it takes the whole image from a node that has its layers. That skips the registry's word, the
+    /// runtime's image verifiers and the kubelet's check of credentials.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub if_registry_fails: IfRegistryFails,
+}
+
+/// What a node does when the registry does not give it an image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum IfRegistryFails {
+    #[default]
+    Fail,
+    CopyFromNodes,
 }
 
 /// `maxDiskPercent`: a level of the image filesystem that a pull does not cross.
@@ -210,6 +244,10 @@ impl DiskLimit {
 }
 
 impl Pulling {
+    pub fn copies_from_nodes(&self) -> bool {
+        self.if_registry_fails == IfRegistryFails::CopyFromNodes
+    }
+
     pub fn always_asks(&self, image: &Reference) -> bool {
         self.image_pull_policy.map_or(image.is_latest(), |policy| policy == PullPolicy::Always)
     }

@@ -78,7 +78,7 @@ pub struct ImageJobStatus {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(with = "String")]
     pub outdated_nodes: NodeSet,
-    /// For an ImagePull's job: the digest that the registry last gave for each tag.
+    /// The digest that the registry last gave for each of the first 100 images, if it was asked.
     #[serde(skip_serializing_if = "is_default")]
     pub resolved: Vec<Resolved>,
     /// The counts and sizes as `kubectl get` shows them.
@@ -161,6 +161,9 @@ pub struct Resolved {
 }
 
 impl Resolved {
+    /// Only this many of a list's first images have one, which keeps a status small.
+    pub const MAX: usize = 100;
+
     pub fn digest_of<'a>(all: &'a [Self], image: &Reference) -> Option<&'a str> {
         all.iter().find(|it| it.image == image.as_str()).map(|it| it.digest.as_str())
     }
@@ -209,6 +212,7 @@ impl PullRow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
     Pulled,
+    Copied,
     Present,
     Removed,
     WouldPull,
@@ -217,6 +221,13 @@ pub enum Outcome {
     Kept,
     Unscanned,
     Failed,
+}
+
+impl Outcome {
+    /// Whether the image is new on the node.
+    pub fn is_arrival(self) -> bool {
+        matches!(self, Self::Pulled | Self::Copied)
+    }
 }
 
 /// A failure, a skip or a warning on one node.

@@ -25,6 +25,7 @@ mod request;
 mod schema;
 mod selection;
 pub mod text;
+mod upkeep;
 
 pub use check::*;
 pub use condition::{Condition, ConditionStatus, Conditions};
@@ -44,6 +45,7 @@ pub use pull::*;
 pub use reason::Reason;
 pub use request::*;
 pub use selection::{NodeChoice, Operator, Requirement, Term, Toleration};
+pub use upkeep::{Backoff, Upkeep};
 
 /// The most entries in any list that a user writes.
 pub const MAX_ENTRIES: usize = 500;

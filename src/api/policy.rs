@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
 use super::{
-    Conditions, Duration, NodeChoice, NodeSet, Object, Pace, PullPolicy, PullRow, Pulling, RemovalOptions, is_default,
-    lenient,
+    Conditions, Duration, NodeChoice, NodeSet, Object, Pace, PullPolicy, PullRow, Pulling, RemovalOptions, Resolved,
+    Upkeep, is_default, lenient,
 };
 use crate::image::{Pattern, Reference};
 
@@ -36,6 +36,7 @@ pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
 #[kube(printcolumn(name = "Next clean", type_ = "string", json_path = ".status.nextCleanTime"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[kube(printcolumn(name = "Pulling", type_ = "string", json_path = ".status.pullingSummary", priority = 1))]
+#[kube(printcolumn(name = "Copies", type_ = "integer", json_path = ".status.copies", priority = 1))]
 #[kube(printcolumn(
     name = "Message",
     type_ = "string",
@@ -136,6 +137,11 @@ pub struct PolicyStatus {
     pub desired: u64,
     /// Those of them that have every image in `pull`.
     pub ready: u64,
+    /// Those of them that are not cordoned, and could serve the layers of all the large images to another node.
+    pub copies: u64,
+    /// The digest that the registry last gave for each of the first 100 images.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resolved: Vec<Resolved>,
     /// How often these nodes were found to have lost images in `pull`, as far as their inventories go back.
     pub evictions: u64,
     /// Up to 20 of the pulls that its jobs list as under way.
@@ -190,6 +196,8 @@ pub struct PolicyProgress {
     /// Nodes that have been cleaned for a full disk since it was last measured.
     #[serde(skip_serializing_if = "is_default")]
     pub relieved: NodeSet,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upkeep: Upkeep,
 }
 
 /// The field is ImageJob's, but its default is not.

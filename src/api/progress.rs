@@ -18,6 +18,11 @@ pub struct Progress {
     #[serde(skip_serializing_if = "is_default")]
     pub taken_early: BTreeSet<String>,
     pub tasks: Vec<NodeTask>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub holders: Holders,
+    /// What the registry has answered about the first 20 images that nodes were to copy.
+    #[serde(skip_serializing_if = "is_default")]
+    pub registry_failures: Vec<Problem>,
     /// Why the first of the tasks that wait for their pod does so. It names no other job or team.
     #[serde(skip_serializing_if = "is_default")]
     pub waiting_cause: Option<String>,
@@ -65,6 +70,18 @@ impl Progress {
     pub fn is_untaken(&self, name: &str, uid: &str) -> bool {
         name > self.cursor.as_str() && !self.taken_early.contains(name) && self.members.contains(uid)
     }
+}
+
+/// The nodes that had a job's images before it began, and serve their layers to its nodes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Holders {
+    /// Each is at [`Step::Serve`], and none is counted.
+    pub tasks: Vec<NodeTask>,
+    /// The nodes of those that have ended, in order.
+    pub former: Vec<String>,
+    /// Until then, no node turns to the registry while any of `tasks` has yet to offer its layers.
+    pub awaited_until: Option<Timestamp>,
 }
 
 /// A pause of the whole job after a registry has answered 429.
@@ -147,6 +164,8 @@ pub enum Step {
     Scan,
     Remove,
     Template,
+    /// The only step of a holder's task.
+    Serve,
 }
 
 impl Step {
@@ -162,6 +181,7 @@ impl Step {
             Self::Scan => "scan",
             Self::Remove => "remove",
             Self::Template => "template",
+            Self::Serve => "serve",
         }
     }
 

@@ -11,7 +11,7 @@ use super::job::default_node_timeout;
 use super::schema::{at_least_a_second, bounded_list};
 use super::{
     Conditions, Duration, Kind, NodeSet, Object, Problem, PullPolicy, PullRow, Resolved, SecretName, Toleration,
-    is_default, lenient,
+    Upkeep, is_default, lenient,
 };
 use crate::image::Reference;
 
@@ -30,6 +30,7 @@ pub const MAX_PULL_IMAGES: usize = 20;
 #[kube(printcolumn(name = "Status", type_ = "string", json_path = r#".status.conditions[?(@.type=="Ready")].reason"#))]
 #[kube(printcolumn(name = "Pulling", type_ = "string", json_path = ".status.pullingSummary"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Copies", type_ = "integer", json_path = ".status.copies", priority = 1))]
 #[kube(printcolumn(
     name = "Message",
     type_ = "string",
@@ -162,6 +163,8 @@ pub struct ImagePullStatus {
     pub desired: u64,
     /// Those of them that have every image.
     pub ready: u64,
+    /// Those of them that could serve the layers of all the large images to another node.
+    pub copies: u64,
     /// Up to 20 of the pulls that have been running for over 5 seconds.
     #[serde(skip_serializing_if = "is_default")]
     pub pulling: Vec<PullRow>,
@@ -222,6 +225,8 @@ pub struct ImagePullProgress {
     /// It needs a job, and its namespace has as many as it may.
     #[serde(skip_serializing_if = "is_default")]
     pub is_queued: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upkeep: Upkeep,
 }
 
 fn few_images(schema: &mut Schema) {

@@ -35,7 +35,7 @@ reasons! {
     ImageNotFound PullDenied NoPlatformMatch PullFailed DiskFull SecretNotFound SecretInvalid RuntimeUnreachable
     RemoveFailed ProtectionUnknown OrderExpired PodRefused NodeFull PodCannotStart WorkerFailed Timeout TemplateGone
     CannotScan ScannerFailed DiskTargetNotMet SharingUnavailable PinFailed TooManyReferences
-    ContentStoreNotFound DiskNotMeasured
+    ContentStoreNotFound DiskNotMeasured Copied
     // A node that was skipped.
     NotLinux VirtualNode NodeNotReady NodeGone Filtered DiskPressure
     // An AdmissionCheck.

@@ -31,6 +31,9 @@ pub struct Request {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 20))]
     pub resolved: Vec<Resolved>,
+    /// Whether every node asks the registry, since it has copied the images while that was down.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub confirms: bool,
     #[serde(flatten)]
     pub helper: HelperSpec,
 }
@@ -100,6 +103,7 @@ impl Request {
             name: requester.name.clone(),
             uid: requester.uid.clone(),
             resolved: Vec::new(),
+            confirms: false,
             helper,
         }
     }

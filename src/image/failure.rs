@@ -66,6 +66,49 @@ impl PullFailure {
     }
 }
 
+/// How a registry, or a mirror that stands in for it, has failed a pull.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RegistryFailure {
+    /// It cannot be reached, or has answered 5xx or 429.
+    Outage,
+    /// It has answered 404.
+    Missing,
+    /// It has answered 401 or 403.
+    Refusal,
+}
+
+const OUTAGE_SIGNS: [&str; 12] = [
+    "dial tcp",
+    "proxyconnect",
+    "failed to do request",
+    "connection reset",
+    "unexpected eof",
+    "the registry is unavailable",
+    "too many requests",
+    "toomanyrequests",
+    "internal server error",
+    "bad gateway",
+    "service unavailable",
+    "gateway timeout",
+];
+
+impl RegistryFailure {
+    /// `None` for a fault of the node's own, and for any error that is not known. A refusal outranks all else.
+    pub fn classify(message: &str) -> Option<Self> {
+        let words = without_names(&without_crio_fallbacks(message));
+        let says = |signs: &[&str]| signs.iter().any(|sign| words.contains(sign));
+        let has_5xx = message.split(": ").any(|it| matches!(it.as_bytes(), [b'5', b'0'..=b'9', b'0'..=b'9', b' ', ..]));
+        if SIGNS.iter().any(|(failure, signs)| *failure == PullFailure::Denied && says(signs)) {
+            return Some(Self::Refusal);
+        }
+        match PullFailure::classify(&message.replace("ns=", "")) {
+            PullFailure::Missing => Some(Self::Missing),
+            PullFailure::Throttled | PullFailure::Other if has_5xx || says(&OUTAGE_SIGNS) => Some(Self::Outage),
+            _ => None,
+        }
+    }
+}
+
 /// Leaves out what CRI-O's mirrors said, and its second try of the name as an OCI artifact.
 fn without_crio_fallbacks(message: &str) -> String {
     let message = message.split_once("; artifact err: ").map_or(message, |(image_error, _)| image_error);
@@ -146,6 +189,32 @@ mod tests {
             ("could not fetch content descriptor sha256:1 (application/x) from remote: not found", Other),
         ];
         check("failed to copy: httpReadSeeker: failed open: ", blobs);
+    }
+
+    #[test]
+    fn only_a_registrys_own_failure_is_one_and_a_refusal_outranks_the_others() {
+        use super::RegistryFailure::{self, Missing, Outage, Refusal};
+        let status =
+            |status| format!("unexpected status from HEAD request to http://m.io/v2/b/manifests/1?ns=a.io: {status}");
+        for (message, expected) in [
+            (status("503 Service Unavailable"), Some(Outage)),
+            (status("522 <none>"), Some(Outage)),
+            (status("429 Too Many Requests"), Some(Outage)),
+            (status("404 Not Found"), Some(Missing)),
+            (status("403 Forbidden"), Some(Refusal)),
+            (status("401 Unauthorized"), Some(Refusal)),
+            (status("500 Internal Server Error - Server message: upstream says unauthorized"), Some(Refusal)),
+            (status("400 Bad Request"), None),
+            (r#"Head "https://a.io/v2/forbidden/manifests/1": dial tcp: connection refused"#.to_owned(), Some(Outage)),
+            (r#"failed to do request: Head "https://a.io/v2/b/manifests/1": Forbidden"#.to_owned(), Some(Refusal)),
+            ("a.io/b:1: not found".to_owned(), Some(Missing)),
+            ("no match for platform in manifest: not found".to_owned(), None),
+            ("image verifier bindir blocked pull of a.io/b:1 for reason: not signed".to_owned(), None),
+            ("failed to extract layer sha256:1: invalid tar header".to_owned(), None),
+            ("write /var/lib/containerd/x: no space left on device".to_owned(), None),
+        ] {
+            assert_eq!(RegistryFailure::classify(&message), expected, "{message}");
+        }
     }
 
     #[test]

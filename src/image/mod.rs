@@ -5,7 +5,7 @@ pub mod go_json;
 mod pattern;
 mod reference;
 
-pub use failure::PullFailure;
+pub use failure::{PullFailure, RegistryFailure};
 pub use pattern::{PATTERN_SYNTAX, Pattern, glob};
 pub use reference::{
     Fingerprint, ID_SYNTAX, LONG_OFFICIAL_SYNTAX, Name, PATH_FITS_SYNTAX, REFERENCE_SYNTAX, Reference,

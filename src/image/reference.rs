@@ -87,6 +87,11 @@ impl<'a> Name<'a> {
         format!("{}/{}", self.host, self.path)
     }
 
+    /// For caches. Two repositories that have one in common cost a pod that has nothing to serve. Never stored.
+    pub fn short_hash_of_repository(&self) -> u32 {
+        Fingerprint::of(&self.repository()).0 as u32
+    }
+
     /// The repository as containerd records it on what it has downloaded, which is without the registry's port.
     pub fn source(&self) -> String {
         let without_port = self.host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));

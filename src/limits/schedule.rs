@@ -105,7 +105,8 @@ impl<'a> Load<'a> {
         let limit = self.settings.max_tasks_per_node;
         let runs = |work| others.iter().any(|other| other.work == work);
         let is_full = is_full(task, others.iter().map(|other| **other).collect(), limit);
-        let can_wait_for_teams = matches!(task.requester, Requester::Namespace(_)) && !task.is_urgent;
+        let can_wait_for_teams =
+            matches!(task.requester, Requester::Namespace(_)) && !task.is_urgent && task.work != Work::Serve;
         let is_same_team =
             |other: &&&TaskPod| other.requester == task.requester && other.job != task.job && other.work != Work::Serve;
         if can_wait_for_teams && task.work != Work::Other && runs(Work::Helper) {

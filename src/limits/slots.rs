@@ -45,6 +45,14 @@ enum CreateRequest {
     Repeating(Timestamp),
 }
 
+impl CreateRequest {
+    fn repeat(&mut self) {
+        if let Self::Sent(time) = *self {
+            *self = Self::Repeating(time);
+        }
+    }
+}
+
 /// The answer to [`Slots::request`].
 #[derive(Debug, Default)]
 pub struct Decision {
@@ -76,11 +84,7 @@ impl Slots {
             |pod: &String, request| pods.contains_key(pod) && !matches!(request, CreateRequest::Repeating(_));
         self.reserved.retain(|pod, it| !has_appeared(pod, it.request) && !has_expired(it.request));
         for task in &tasks {
-            if let Some(reservation) = self.reserved.get_mut(&task.pod)
-                && let CreateRequest::Sent(time) = reservation.request
-            {
-                reservation.request = CreateRequest::Repeating(time);
-            }
+            self.reserved.get_mut(&task.pod).into_iter().for_each(|reservation| reservation.request.repeat());
         }
         tasks.retain(|task| !self.reserved.contains_key(&task.pod));
         if tasks.is_empty() {
@@ -88,12 +92,8 @@ impl Slots {
         }
         tasks.sort_by_key(|task| (!task.has_slot, !task.is_urgent, task.since));
 
-        let mut running = running_task_pods(pods, settings);
-        self.mark_waiting_workers(&mut running);
-        // A reservation whose pod is among those running must not take a second slot.
-        let is_counted = |pod: &String| pods.contains_key(pod) && running.iter().any(|task| task.pod == *pod);
-        let unseen = self.reserved.iter().filter(|(pod, _)| !is_counted(pod)).map(|(_, it)| &it.task);
-        let mut load = Load::new(running.iter().chain(unseen), settings, now);
+        let taken = self.taken(pods, settings);
+        let mut load = Load::new(&taken, settings, now);
         // Slots that fall to others are left free for them. They take them in their own next reconcile.
         let queues = self.waiting.values().chain([&tasks]).map(Vec::as_slice).collect();
         let started: BTreeSet<_> = load.fill(queues).into_iter().map(|task| &task.pod).collect();
@@ -116,6 +116,43 @@ impl Slots {
             self.reserved.insert(reservation.task.pod.clone(), reservation);
         }
         decision
+    }
+
+    /// For a pod that its job can do without: it gets a slot only if one is free and no task waits for that, and it
+    /// takes no place in line. This comes after the asker's [`Self::request`].
+    pub fn request_spare(
+        &mut self,
+        asker: &str,
+        task: TaskPod,
+        pods: &Store<Pod>,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> bool {
+        if let Some(reservation) = self.reserved.get_mut(&task.pod) {
+            reservation.request.repeat();
+            return true;
+        }
+        let taken = self.taken(pods, settings);
+        let mut load = Load::new(&taken, settings, now);
+        load.fill(self.waiting.values().map(Vec::as_slice).collect());
+        let is_free = load.wait_for_node(&task).is_none();
+        if is_free {
+            let reservation = Reservation { task, asker: asker.to_owned(), request: CreateRequest::Unsent };
+            self.reserved.insert(reservation.task.pod.clone(), reservation);
+        }
+        is_free
+    }
+
+    /// The tasks that hold a slot, with a pod or with a reservation.
+    fn taken(&self, pods: &Store<Pod>, settings: &Settings) -> Vec<TaskPod> {
+        let mut running = running_task_pods(pods, settings);
+        self.mark_waiting_workers(&mut running);
+        // A reservation whose pod is among those running must not take a second slot.
+        let is_counted = |pod: &String| pods.contains_key(pod) && running.iter().any(|task| task.pod == *pod);
+        let unseen = self.reserved.iter().filter(|(pod, _)| !is_counted(pod));
+        let unseen: Vec<_> = unseen.map(|(_, it)| it.task.clone()).collect();
+        running.extend(unseen);
+        running
     }
 
     /// `pods` are the keys of all of this job's workers that only wait for another node's kubelet.

@@ -61,7 +61,7 @@ pub enum Work {
     /// A pod in a team's namespace, for which the kubelet pulls.
     Helper,
     Remove,
-    /// A worker whose node is done, and that only serves layers to other nodes.
+    /// A worker whose node is done or is a holder, and that only serves layers to other nodes.
     Serve,
     /// A worker that only waits, for another node's kubelet or for its own helper's turn. No label says so.
     Wait,

@@ -3,10 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::logging::LogFormat;
+use crate::api::{IfRegistryFails, MAX_COPIES};
 use crate::image::Reference;
 use crate::nodes::Quantity;
 use crate::protocol::{POD_IP_VARIABLE, TrivyOptions};
-use crate::settings::{DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE, Scanning, Settings};
+use crate::settings::{
+    DEFAULT_COPIES, DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE, Scanning, Settings,
+};
 
 /// The flags of `stowage manager`.
 #[derive(Debug, clap::Args)]
@@ -53,6 +56,9 @@ pub struct Flags {
     /// A node that lacks less than this of an image takes it from the registry
     #[arg(long, default_value = "64Mi", value_parser = bytes)]
     pub share_min_size: u64,
+    /// How many nodes keep the layers of each policy's and each lasting ImagePull's images, where containerd discards them
+    #[arg(long, default_value_t = DEFAULT_COPIES, value_parser = clap::value_parser!(u16).range(..=MAX_COPIES as i64))]
+    pub share_copies: u16,
     /// The address at which workers reach this replica. Without it, jobs neither share layers nor show progress
     #[arg(long, env = POD_IP_VARIABLE)]
     pub pod_ip: Option<IpAddr>,
@@ -80,6 +86,9 @@ pub struct Flags {
     /// How full an ImagePull may make a node's image disk, if that is less than --max-disk-percent
     #[arg(long, value_parser = clap::value_parser!(u32).range(..=100))]
     pub image_pull_max_disk_percent: Option<u32>,
+    /// What an ImagePull's node does if the registry cannot be reached, or answers 5xx, 429 or 404
+    #[arg(long, value_enum, default_value = "Fail")]
+    pub image_pull_if_registry_fails: IfRegistryFails,
     /// The ConfigMap that holds Eraser's configuration
     #[arg(long, env = "ERASER_CONFIGMAP_NAME", default_value = "eraser-manager-config")]
     pub eraser_config: String,
@@ -126,6 +135,8 @@ impl Flags {
             serves_kueue: self.kueue,
             serves_image_pulls: self.image_pulls,
             image_pull_max_disk_percent: self.image_pull_max_disk_percent.filter(|it| *it < self.max_disk_percent),
+            image_pull_if_registry_fails: self.image_pull_if_registry_fails,
+            copies: self.share_copies.into(),
             share: self.share,
             min_shared_bytes: self.share_min_size,
             assigns_users: self.cluster_assigns_users,

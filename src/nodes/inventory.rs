@@ -1,12 +1,14 @@
 //! The little of an ImageInventory that the manager keeps in memory.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::Node;
 use super::node::CONTAINERD_ROOT;
-use crate::api::{Duration, ImageInventory, Mark, Store};
-use crate::image::Fingerprint;
+use crate::api::{Duration, HeldLayers, ImageInventory, InventoryImage, Mark, Store};
+use crate::image::{Fingerprint, Name};
 
 /// A kubelet lists its images every 30 s, and updates its Node every 10 s.
 const NODE_STATUS_LAG: Duration = Duration::seconds(45);
@@ -30,8 +32,32 @@ pub struct InventorySummary {
     pub losses: Box<[LostImage]>,
     pub pins: Box<[Pin]>,
     pub cannot_pin: bool,
+    pub held: Box<[HeldImage]>,
+    pub discards_layers: bool,
+    /// The IDs of the images that were copied, and that the registry has yet to confirm.
+    pub unconfirmed: Box<[Mark]>,
     /// `None` if it is containerd's default, or unknown.
     pub containerd_root: Option<Box<str>>,
+}
+
+/// An image of which the node has compressed layers. It is listed once for each of its repositories.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HeldImage {
+    pub id: Mark,
+    /// See [`Name::short_hash_of_repository`].
+    pub repository: u32,
+    pub mebibytes: u16,
+    pub layers: HeldLayers,
+}
+
+impl HeldImage {
+    fn all_of(image: &InventoryImage) -> Vec<Self> {
+        let Some((layers, id)) = image.layers.zip(Mark::of(&image.id)) else { return Vec::new() };
+        let mebibytes = u16::try_from(image.bytes >> 20).unwrap_or(u16::MAX);
+        let repositories: BTreeSet<_> =
+            image.names.iter().map(|name| Name::split(name).short_hash_of_repository()).collect();
+        repositories.into_iter().map(|repository| Self { id, repository, mebibytes, layers }).collect()
+    }
 }
 
 /// What a Node's own status says of an image that its inventory lists.
@@ -84,14 +110,12 @@ impl InventorySummary {
         let id = self.id_of(image);
         // A Node lists at most five names of an image.
         let is_same = |listed: &Fingerprint| *listed == image || id.is_some() && self.id_of(*listed) == id;
-        let position = self.images.binary_search(&image).ok();
-        let mebibytes = position.and_then(|position| self.mebibytes.get(position)).copied().unwrap_or(0);
         let caught_up = NODE_STATUS_LAG.after(self.observed);
         if node.images.iter().any(is_same) {
             Listing::Listed
         } else if now < caught_up {
             Listing::NotYet(caught_up)
-        } else if node.images.is_empty() || u64::from(mebibytes) << 20 < node.smallest_listed_bytes {
+        } else if node.images.is_empty() || self.size_of(image).unwrap_or(0) < node.smallest_listed_bytes {
             Listing::Unknown
         } else {
             Listing::Missing
@@ -102,10 +126,24 @@ impl InventorySummary {
         self.images.binary_search(&image).is_ok()
     }
 
-    /// The size that an image has on the first node that holds it, rounded down.
+    /// Whether the Node's own list of images is the later word.
+    pub fn is_older_than_node_status(&self, now: Timestamp) -> bool {
+        now >= NODE_STATUS_LAG.after(self.observed)
+    }
+
+    pub fn layers_of(&self, image: Fingerprint) -> Option<HeldLayers> {
+        let id = self.id_of(image)?;
+        self.held.iter().find(|held| held.id == id).map(|held| held.layers)
+    }
+
+    /// Rounded down.
+    pub fn size_of(&self, image: Fingerprint) -> Option<u64> {
+        self.mebibytes.get(self.images.binary_search(&image).ok()?).map(|mebibytes| u64::from(*mebibytes) << 20)
+    }
+
+    /// The size that an image has on the first node that holds it.
     pub fn size_anywhere(all: &Store<Self>, image: Fingerprint) -> Option<u64> {
-        let size = |inventory: &Self| inventory.mebibytes.get(inventory.images.binary_search(&image).ok()?).copied();
-        all.values().find_map(|inventory| size(inventory)).map(|mebibytes| u64::from(mebibytes) << 20)
+        all.values().find_map(|inventory| inventory.size_of(image))
     }
 }
 
@@ -138,6 +176,9 @@ impl From<ImageInventory> for InventorySummary {
             losses: losses.into(),
             pins: pins.into(),
             cannot_pin: status.cannot_pin,
+            held: status.images.iter().flat_map(HeldImage::all_of).collect(),
+            discards_layers: status.discards_layers,
+            unconfirmed: status.images.iter().filter(|it| it.unconfirmed).filter_map(|it| Mark::of(&it.id)).collect(),
             containerd_root: status.containerd_root.as_deref().filter(|root| *root != CONTAINERD_ROOT).map(Box::from),
             node_uid: metadata.controller().map_or("", |node| &node.uid).into(),
             node: metadata.name.into(),

@@ -40,6 +40,8 @@ pub struct Node {
     pub smallest_listed_bytes: u64,
     /// A hint: the kubelet lists only the largest images, and lags by half a minute.
     pub images: Box<[Fingerprint]>,
+    /// The size of each of `images`, in MiB.
+    pub image_mebibytes: Box<[u16]>,
     pub annotated_socket: Option<String>,
     /// Where this node's distribution usually puts the runtime's socket.
     #[serde(skip)]
@@ -65,6 +67,16 @@ impl Node {
     /// Nodes of one platform get the same image for a name.
     pub fn platform(&self) -> &str {
         self.labels.get("kubernetes.io/arch").unwrap_or_default()
+    }
+
+    pub fn zone(&self) -> &str {
+        self.labels.get("topology.kubernetes.io/zone").unwrap_or_default()
+    }
+
+    /// The size of an image that its status lists, rounded down.
+    pub fn listed_bytes(&self, image: Fingerprint) -> Option<u64> {
+        let position = self.images.iter().position(|listed| *listed == image)?;
+        Some(self.image_mebibytes.get(position).map_or(0, |mebibytes| u64::from(*mebibytes) << 20))
     }
 
     /// Why no pod of ours can work here, if none can.
@@ -144,7 +156,8 @@ impl From<Object<Spec, Status>> for Node {
     fn from(Object { metadata, spec, status }: Object<Spec, Status>) -> Self {
         let condition = |kind| status.conditions.iter().find(|condition| condition.r#type == kind);
         let holds = |kind| condition(kind).is_some_and(|condition| condition.status == "True");
-        let names = status.images.iter().flat_map(|image| image.names.iter().flatten());
+        let names =
+            || status.images.iter().flat_map(|image| image.names.iter().flatten().map(move |name| (name, image)));
         let smallest = status.images.iter().map(|image| image.size_bytes).min();
         let system = metadata.labels.get("kubernetes.io/os").unwrap_or(&status.node_info.operating_system);
         let (usual_socket, usual_root) = usual_paths(&status.node_info, &metadata.labels);
@@ -158,7 +171,8 @@ impl From<Object<Spec, Status>> for Node {
             linux: matches!(system, "linux" | "") && status.node_info.operating_system != "windows",
             may_check_credentials: minor_version(&status.node_info.kubelet_version).is_some_and(|minor| minor >= 33),
             smallest_listed_bytes: smallest.filter(|_| status.images.len() >= MOST_LISTED_IMAGES).unwrap_or(0),
-            images: names.map(|name| Fingerprint::of(name)).collect(),
+            images: names().map(|(name, _)| Fingerprint::of(name)).collect(),
+            image_mebibytes: names().map(|(_, it)| u16::try_from(it.size_bytes >> 20).unwrap_or(u16::MAX)).collect(),
             annotated_socket: metadata.annotations.get(SOCKET_ANNOTATION).map(str::to_owned),
             usual_socket,
             annotated_root: metadata.annotations.get(ROOT_ANNOTATION).map(Box::from),

@@ -28,6 +28,8 @@ pub struct Pod {
     /// The kubelet's words on that, or the scheduler's on why it has no node.
     pub message: String,
     pub gated: bool,
+    /// Admission may have added those of its service account.
+    pub has_pull_secrets: bool,
     /// Init containers first.
     pub containers: Vec<Container>,
     pub volume_images: Vec<String>,
@@ -178,6 +180,7 @@ struct Spec {
     containers: Vec<Declared>,
     ephemeral_containers: Vec<Declared>,
     scheduling_gates: Vec<serde::de::IgnoredAny>,
+    image_pull_secrets: Vec<serde::de::IgnoredAny>,
     volumes: Vec<Volume>,
 }
 
@@ -278,6 +281,7 @@ impl From<Object<Spec, Status>> for Pod {
             reason: status.reason,
             message: shortened(unscheduled.map_or(status.message, |condition| condition.message), MAX_MESSAGE_BYTES),
             gated: !spec.scheduling_gates.is_empty(),
+            has_pull_secrets: !spec.image_pull_secrets.is_empty(),
             volume_images: volume_images.take(MAX_CONTAINERS).map(|image| shortened(image, MAX_IMAGE_BYTES)).collect(),
         }
     }

@@ -11,7 +11,10 @@ pub use report::*;
 pub use rule::*;
 
 pub use crate::api::text::{clip, size, some_of};
-pub use crate::api::{Disk, DiskLimit, FROM_NO_REGISTRY, ImageIndexes, Mark, Outcome, Reason, Scan, short_id};
+pub use crate::api::{
+    Disk, DiskLimit, FROM_NO_REGISTRY, HeldLayers, ImageIndexes, KEPT_LAYERS_PERCENT, Mark, Outcome, Reason, Scan,
+    short_id,
+};
 
 /// Raised when a worker of the last release would misread a message, or be misread. The migration of a job's stored
 /// progress then has its pods made anew, so the manager speaks this version only.

@@ -86,6 +86,9 @@ pub struct PullTask {
     pub channel: Option<ChannelTerms>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pins: Option<Pins>,
+    /// The node keeps the layers of the images that have at least this size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_kept_bytes: Option<u64>,
 }
 
 /// How a worker reports to the manager while it runs.
@@ -120,6 +123,8 @@ pub enum Fetch {
     Leave,
     /// Only say that it would be pulled.
     Report,
+    /// Pull nothing, and serve to the job's nodes what this one has of it.
+    Serve,
 }
 
 /// One image to pull.
@@ -130,9 +135,10 @@ pub struct ImageToPull {
     pub index: usize,
     #[serde(serialize_with = "Reference::serialize_as_written")]
     pub image: Reference,
-    /// Whether to ask the registry even if the node has it.
+    /// Whether to ask the registry even if the node has it. For [`Task::Measure`]: whether the kubelet has.
     pub always: bool,
-    /// The digest that the registry has given for it. A node that has that one does not ask again.
+    /// The digest that the registry has given for it. A node that has that one does not ask again, and a holder serves
+    /// that one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// The ID that the name had before the kubelet pulled it.
@@ -144,11 +150,40 @@ pub struct ImageToPull {
     /// Its registry has used up the job's retries with 429s, and is not to be asked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_rate_limited: bool,
+    /// Set if the registry has failed, and the image is to come from other nodes alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy: Option<CopyTerms>,
+}
+
+/// Which of the images that other nodes offer under a name may be copied.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CopyTerms {
+    pub identity: ImageIdentity,
+    /// The registry has refused the name, so only an image that came from no registry will do.
+    pub must_be_local: bool,
+}
+
+/// What a name stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ImageIdentity {
+    Digest(String),
+    /// The ID on which all holders agree.
+    Id(Mark),
 }
 
 impl ImageToPull {
     pub fn new(index: usize, image: Reference) -> Self {
-        Self { index, image, always: false, digest: None, earlier_id: None, bytes: None, is_rate_limited: false }
+        Self {
+            index,
+            image,
+            always: false,
+            digest: None,
+            earlier_id: None,
+            bytes: None,
+            is_rate_limited: false,
+            copy: None,
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Disk, ImageIndexes, Mark, Outcome, Reason, VERSION, Verdict, clip};
+use super::{Disk, HeldLayers, ImageIndexes, Mark, Outcome, Reason, VERSION, Verdict, clip};
 use crate::api::{MAX_PULL_IMAGES, is_default};
 use crate::image::{Reference, StoredImage};
 
@@ -210,6 +210,17 @@ pub struct Item {
     /// The tags besides `image` that go with it when it is removed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub other_tags: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub confirmation: Option<Confirmation>,
+}
+
+/// The registry's word on a name that a node has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Confirmation {
+    /// It has just given this digest.
+    Digest(String),
+    /// The name was copied without it.
+    Pending,
 }
 
 impl Item {
@@ -222,6 +233,7 @@ impl Item {
             bytes: 0,
             why: String::new(),
             other_tags: Vec::new(),
+            confirmation: None,
         }
     }
 }
@@ -258,6 +270,11 @@ pub struct Snapshot {
     pub pins_set_for: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub cannot_pin: bool,
+    /// By ID, the images of which the node has compressed layers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub layers: BTreeMap<String, HeldLayers>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub discards_layers: bool,
     /// The folder in which containerd says that it keeps its data.
     #[serde(default, skip_serializing_if = "is_default")]
     pub containerd_root: Option<String>,

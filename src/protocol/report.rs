@@ -16,6 +16,8 @@ pub const REPORTS_PATH: &str = "/v1/reports/";
 pub const PEER_PORT: u16 = 8444;
 /// A worker serves each layer at this path, followed by its digest.
 pub const BLOBS_PATH: &str = "/v1/blobs/";
+/// The largest config, manifest or index that a worker reads.
+pub const LARGEST_DOCUMENT: u64 = 4 << 20;
 /// A pull is reported once it has run for this long.
 pub const PROGRESS_AFTER: Duration = Duration::seconds(5);
 
@@ -50,6 +52,10 @@ pub struct Report {
     pub corrupt: BTreeSet<Peer>,
     /// The images that are left to the kubelet, by position in the job's list.
     pub images: BTreeMap<usize, ImageReport>,
+    /// For a holder's worker: the images that its node has, by position in the job's list.
+    pub offers: BTreeMap<usize, Offer>,
+    /// The images that it is copying.
+    pub copying: ImageIndexes,
     /// Whether the kubelet is pulling another image, which a helper might keep a pod waiting behind.
     pub is_kubelet_busy: bool,
     /// Whether any manager has answered this worker before.
@@ -70,6 +76,8 @@ impl Report {
             avoided: BTreeSet::new(),
             corrupt: BTreeSet::new(),
             images: BTreeMap::new(),
+            offers: BTreeMap::new(),
+            copying: ImageIndexes::default(),
             is_kubelet_busy: false,
             has_had_answer: false,
         }
@@ -80,6 +88,36 @@ impl Report {
     }
 }
 
+/// An image that a holder has. A worker that copies it believes none of this without checking it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Offer {
+    /// Its index, if it has one, its manifest and its config, in that order. The holder serves them as it does layers.
+    pub documents: Vec<Descriptor>,
+    pub layers: Vec<Layer>,
+    /// Whether it came from no registry.
+    pub is_local: bool,
+}
+
+impl Offer {
+    pub fn digest(&self) -> Option<&str> {
+        self.documents.first().map(|target| target.digest.as_str())
+    }
+
+    pub fn id(&self) -> Option<&str> {
+        self.documents.last().map(|config| config.digest.as_str())
+    }
+}
+
+/// A reference to a blob, as in a manifest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Descriptor {
+    pub media_type: String,
+    pub digest: String,
+    pub size: u64,
+}
+
 /// How far a worker has come. In every stage but the first, its record is in its log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
@@ -88,6 +126,8 @@ pub enum Stage {
     /// It watches the kubelet's pull on its node, and logs a second record when that has ended.
     BesideHelper,
     Serving,
+    /// It has pulled nothing, and serves what its node had before.
+    Holding,
 }
 
 /// One pull that is under way. The bytes are those of the compressed layers that the node lacked, or 0 if unknown.
@@ -112,6 +152,13 @@ pub struct Layer {
     pub diff_id: String,
     /// The name of the snapshot that it and the layers below it unpack to.
     pub chain_id: String,
+}
+
+/// A document is passed between workers as a layer is.
+impl From<&Descriptor> for Layer {
+    fn from(Descriptor { media_type, digest, size }: &Descriptor) -> Self {
+        Self { digest: digest.clone(), size: *size, media_type: media_type.clone(), ..Self::default() }
+    }
 }
 
 /// How much a worker has of one layer, and how it gets the rest.
@@ -237,10 +284,14 @@ pub enum Resolution {
 #[serde(default, rename_all = "camelCase")]
 pub struct ImageAnswer {
     pub resolution: Resolution,
+    /// The layers that a holder has for the tag. They can be fetched while the resolution is open.
+    pub suggestion: Option<Vec<Layer>>,
     /// The room that an earlier try on this node has shown the image to need, or 0.
     pub needs: u64,
     /// A real pod on the node waits for an image of its repository, so that pull must not be stopped.
     pub is_awaited_by_pod: bool,
+    /// The kubelet has failed, and another worker is copying the image to this node.
+    pub is_being_copied: bool,
 }
 
 /// Tells a worker that its node's kubelet will pull no more for the job.
@@ -260,6 +311,8 @@ pub struct Answer {
     pub feeds: BTreeMap<String, Feed>,
     /// By position in the job's list.
     pub images: BTreeMap<usize, ImageAnswer>,
+    /// For each image that the worker is copying: what each holder offers.
+    pub offers: BTreeMap<usize, BTreeMap<Peer, Offer>>,
     pub kubelet_end: Option<KubeletEnd>,
     /// Nobody needs this worker any more.
     pub may_leave: bool,

@@ -3,6 +3,7 @@
 //! Nothing here is stored. Workers report their whole state again and again, so a new manager learns it all anew.
 
 mod confirmation;
+mod confirmed;
 mod connections;
 mod resolution;
 #[cfg(test)]
@@ -12,5 +13,6 @@ mod tree;
 mod workers;
 
 pub use confirmation::Attribution;
+pub use confirmed::ConfirmedDigests;
 pub use tree::FAN_OUT;
 pub use workers::{JobReports, Reporter, RunningPull, Workers};

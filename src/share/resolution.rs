@@ -24,6 +24,7 @@ pub struct Resolver {
     /// The worker whose node is downloading them, until it offers them or this time has come. A node that learned of
     /// them sooner would find no supply, and download them too.
     offer_due: Option<(Peer, Timestamp)>,
+    suggestion: Option<Vec<Layer>>,
     first_asked: Option<Timestamp>,
     /// The workers whose kubelets are expected to show the layers.
     resolving: BTreeSet<Peer>,
@@ -35,6 +36,8 @@ pub struct Resolver {
 pub struct Company {
     pub nodes: usize,
     pub have_all_reported: bool,
+    /// A holder's worker is about to show the layers, so no kubelet has to.
+    pub awaits_holder: bool,
 }
 
 impl Resolver {
@@ -44,6 +47,16 @@ impl Resolver {
             self.layers = Some(layers.to_vec());
             self.offer_due = downloader.map(|peer| (peer, OFFER_TIMEOUT.after(now)));
         }
+    }
+
+    /// A holder has these layers for the name, and the requester may have them. If the name is a tag, that may have
+    /// moved since, so one kubelet still goes first.
+    pub fn suggest(&mut self, layers: &[Layer], can_move: bool) {
+        if can_move { &mut self.suggestion } else { &mut self.layers }.get_or_insert_with(|| layers.to_vec());
+    }
+
+    pub fn suggestion(&self) -> Option<Vec<Layer>> {
+        self.suggestion.clone().filter(|_| self.layers.is_none())
     }
 
     pub fn answer(&mut self, report: &Report, state: &KubeletState, company: Company, now: Timestamp) -> Resolution {
@@ -67,6 +80,7 @@ impl Resolver {
     fn consider(&mut self, report: &Report, company: Company, now: Timestamp) {
         let first_asked = *self.first_asked.get_or_insert(now);
         let is_due = match report.is_kubelet_busy {
+            _ if company.awaits_holder => false,
             _ if company.nodes <= 1 => true,
             true => now >= PATIENCE_IF_BUSY.after(first_asked),
             false => company.have_all_reported || now >= PATIENCE.after(first_asked),

@@ -27,6 +27,8 @@ pub struct Placement<'a> {
     pub zone: &'a str,
     /// How many of the job's nodes are fetching now, this one included.
     pub fetching_nodes: usize,
+    /// A holder's worker is about to offer layers, which then need not come from the registry.
+    pub awaits_holder: bool,
 }
 
 /// The trees of all layers.
@@ -70,7 +72,8 @@ impl Tracker {
         for layer in &report.layers {
             let Some(tree) = self.trees.get(layer.digest.as_str()) else { continue };
             let neighbors = self.by_node.get(placement.node);
-            let request = Request { tracker: self, tree, neighbors, report, layer, group, now };
+            let awaits_holder = placement.awaits_holder;
+            let request = Request { tracker: self, tree, neighbors, report, layer, group, awaits_holder, now };
             let role = request.next_role(&mut quota);
             feeds.extend(request.feed(role).map(|feed| (layer.digest.clone(), feed)));
             let member =
@@ -152,6 +155,10 @@ impl Tracker {
         }
     }
 
+    pub fn is_corrupt(&self, peer: Peer) -> bool {
+        self.corrupt.contains(&peer)
+    }
+
     /// Whether a worker that is done has to go on serving. It is then counted on to do so.
     pub fn keep(&mut self, peer: Peer, are_others_to_come: bool) -> bool {
         let Some(own) = self.workers.get(&peer) else { return false };
@@ -179,6 +186,7 @@ struct Request<'a> {
     report: &'a Report,
     layer: &'a LayerReport,
     group: Group,
+    awaits_holder: bool,
     now: Timestamp,
 }
 
@@ -224,7 +232,9 @@ impl Request<'_> {
         let has_waited = self.now >= GRACE.after(since);
         let is_large = self.layer.size >= LARGE_LAYER;
         let left = if is_large { &mut quota.large } else { &mut quota.small };
-        let may_download = if self.has_other_root() {
+        let may_download = if self.awaits_holder {
+            false
+        } else if self.has_other_root() {
             // Another job's worker may be about to share a node with one of this job's, or a holder to appear.
             let awaits_holder = self.layer.needs_holder && self.candidates().any(|peer| self.is_usable(peer));
             has_waited && !awaits_holder

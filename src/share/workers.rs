@@ -7,15 +7,14 @@ use jiff::Timestamp;
 use super::confirmation::Attribution;
 use super::resolution::{Company, Resolver};
 use super::tracker::{Placement, Tracker};
-use crate::api::{Duration, ImageJob, ImageState, NodeTask, Step, text, whole_seconds};
+use crate::api::{Duration, Holders, ImageJob, ImageState, NodeTask, Progress, Step, text, whole_seconds};
 use crate::image::Reference;
 use crate::nodes::Node;
 use crate::protocol::{
-    Answer, Fault, Feed, ImageAnswer, ImageReport, ImageToPull, KubeletEnd, KubeletState, PROGRESS_AFTER, Peer,
-    PullProgress, Report, Resolution, Stage,
+    Answer, Fault, Feed, ImageAnswer, ImageReport, ImageToPull, KubeletEnd, KubeletState, LayerState, Offer,
+    PROGRESS_AFTER, Peer, PullProgress, Report, Resolution, Stage,
 };
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The pause between a worker's reports grows with the number of workers, which bounds the manager's work.
 const PAUSE_PER_WORKER: u64 = 4;
 const SHORTEST_PAUSE: Duration = Duration::milliseconds(200);
@@ -43,8 +42,25 @@ pub struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
+    fn progress(&self) -> Option<&Progress> {
+        self.job.status.as_ref()?.progress.as_ref()
+    }
+
     fn tasks(&self) -> &[NodeTask] {
-        self.job.status.as_ref().and_then(|status| status.progress.as_ref()).map_or(&[], |progress| &progress.tasks)
+        self.progress().map_or(&[], |progress| &progress.tasks)
+    }
+
+    fn own_task(&self) -> Option<&NodeTask> {
+        self.tasks().iter().find(|task| task.node == self.node.name)
+    }
+
+    /// The job's image at `index`, unless a holder offers another digest for it than the job may have.
+    fn image_of(&self, index: usize, offer: &Offer) -> Option<&Reference> {
+        let (spec, status) = self.job.spec.as_ref().zip(self.job.status.as_ref())?;
+        spec.pulling.pull.get(index).filter(|image| match spec.trusted_digest(status, image) {
+            Some(digest) => offer.digest() == Some(digest),
+            None => spec.requested_by.is_none(),
+        })
     }
 
     /// Whether any other node of the job has yet to finish its pulls.
@@ -54,7 +70,7 @@ impl Reporter<'_> {
     }
 
     fn kubelet_end(&self) -> Option<KubeletEnd> {
-        let Some(task) = self.tasks().iter().find(|task| task.node == self.node.name) else {
+        let Some(task) = self.own_task() else {
             return Some(KubeletEnd::default());
         };
         let spec = self.job.effective_spec();
@@ -62,6 +78,7 @@ impl Reporter<'_> {
         let images = task.step_images();
         let to_measure = images.pick(&spec.pulling.pull).filter(|_| measures).map(|(index, image)| ImageToPull {
             earlier_id: task.images.get(index).and_then(ImageState::earlier_id),
+            always: matches!(task.images.get(index), Some(ImageState::Unmeasured { .. })),
             ..ImageToPull::new(index, image.clone())
         });
         let end =
@@ -96,6 +113,12 @@ pub struct JobReports {
     pub landed: BTreeMap<String, Stage>,
     /// The UIDs of the pods that only wait for another node's kubelet.
     pub waiting: BTreeSet<String>,
+    /// The nodes whose workers lack layers that are worth sharing.
+    pub fetching: BTreeSet<String>,
+    /// Whether any worker that has done its own pulls has layers to serve.
+    pub has_supply: bool,
+    /// The UIDs of the pods of holders that have fallen silent, or have failed a worker.
+    pub lost_holders: BTreeSet<String>,
     pub pulls: Vec<RunningPull>,
     /// By node and position in the job's list, the kubelets' pulls that the disk guard has stopped.
     pub stopped: BTreeMap<(String, usize), Fault>,
@@ -126,6 +149,7 @@ struct Job {
     resolvers: BTreeMap<(usize, String), Resolver>,
     /// The UIDs of pods that are to exit, because their logs cannot be read.
     dismissed: BTreeSet<String>,
+    lost_holders: BTreeSet<String>,
     next_progress: Timestamp,
     has_news: bool,
 }
@@ -138,6 +162,10 @@ struct Worker {
     expires: Timestamp,
     stage: Stage,
     is_waiting: bool,
+    is_fetching: bool,
+    has_layers: bool,
+    platform: String,
+    offers: BTreeMap<usize, Offer>,
     pulls: Vec<RunningPull>,
     stopped: BTreeMap<usize, Fault>,
     /// By position in the job's list: the download that it last reported, by its top layer, and whose that is.
@@ -169,25 +197,37 @@ impl Workers {
             job: meta.name.clone(),
             pod_uid: reporter.pod_uid.to_owned(),
             node: reporter.node.name.clone(),
+            platform: reporter.node.platform().to_owned(),
             ..Worker::default()
         });
         let fetching_nodes = reporter.tasks().iter().filter(|task| task.step == Step::Pull).count();
-        let images = self.answer_images(report, reporter, &mut worker, fetching_nodes, now);
-        let zone = reporter.node.labels.get(ZONE_LABEL).unwrap_or_default();
-        let placement = Placement { job_uid: &meta.uid, node: &reporter.node.name, zone, fetching_nodes };
+        let awaits_holder = reporter.progress().is_some_and(|it| self.awaits_holder(&meta.name, &it.holders, now));
+        let (node, zone) = (&reporter.node.name, reporter.node.zone());
+        let placement = Placement { job_uid: &meta.uid, node, zone, fetching_nodes, awaits_holder };
+        let images = self.answer_images(report, reporter, &mut worker, &placement, now);
+        let offers = self.answer_copies(report, &worker);
         let feeds = self.tracker.assign(report, &placement, now);
 
         let job = self.jobs.entry(meta.name.clone()).or_default();
+        for (index, offer) in &report.offers {
+            let Some(image) = reporter.image_of(*index, offer) else { continue };
+            job.resolvers
+                .entry((*index, worker.platform.clone()))
+                .or_default()
+                .suggest(&offer.layers, image.can_move());
+        }
         let is_needed = match report.stage {
             Stage::Pulling => true,
             _ if job.dismissed.contains(reporter.pod_uid) => false,
             Stage::BesideHelper => true,
             Stage::Serving => self.tracker.keep(peer, reporter.are_others_to_come()),
+            // No other worker can stand in for it, since only it has manifests to give.
+            Stage::Holding => !self.tracker.is_corrupt(peer) && !job.lost_holders.contains(reporter.pod_uid),
         };
         if !is_needed {
             self.tracker.remove(peer);
         }
-        let mut answer = Answer { feeds, images, may_leave: !is_needed, ..Answer::default() };
+        let mut answer = Answer { feeds, images, offers, may_leave: !is_needed, ..Answer::default() };
         answer.kubelet_end = reporter.kubelet_end().filter(|_| report.stage == Stage::BesideHelper);
         answer.next_report_in = pause_after(report, &answer, self.workers.len() + 1);
         job.has_news |= worker.take_in(report, &answer, now);
@@ -199,11 +239,39 @@ impl Workers {
         answer
     }
 
+    fn awaits_holder(&self, job: &str, holders: &Holders, now: Timestamp) -> bool {
+        let has_reported = |task: &NodeTask| {
+            self.workers.values().any(|it| it.stage == Stage::Holding && it.job == job && it.node == task.node)
+        };
+        holders.awaited_until.is_some_and(|end| now < end) && !holders.tasks.iter().all(has_reported)
+    }
+
+    /// A worker that copies has no registry to turn to, so a holder that fails it is given up, and replaced.
+    fn answer_copies(&mut self, report: &Report, own: &Worker) -> BTreeMap<usize, BTreeMap<Peer, Offer>> {
+        let mut offers = BTreeMap::<_, BTreeMap<_, _>>::new();
+        let Some(job) = self.jobs.get_mut(&own.job).filter(|_| !report.copying.is_empty()) else { return offers };
+        let is_holder = |it: &Worker| it.stage == Stage::Holding && it.job == own.job && it.platform == own.platform;
+        for (peer, holder) in self.workers.iter().filter(|(_, worker)| is_holder(worker)) {
+            if report.avoids(*peer) {
+                job.has_news |= job.lost_holders.insert(holder.pod_uid.clone());
+                continue;
+            }
+            for (index, offer) in holder.offers.iter().filter(|(index, _)| report.copying.contains(index)) {
+                offers.entry(*index).or_default().insert(*peer, offer.clone());
+            }
+        }
+        offers
+    }
+
     /// Forgets what is out of date, and notices that this manager has taken over from another.
     fn prepare_for(&mut self, report: &Report, reporter: &Reporter<'_>, now: Timestamp) {
         self.enter_job(reporter.job);
         if now >= self.next_sweep {
             self.next_sweep = SHORTEST_PAUSE.after(now);
+            for holder in self.workers.values().filter(|it| it.stage == Stage::Holding && now > it.expires) {
+                let Some(job) = self.jobs.get_mut(&holder.job) else { continue };
+                job.has_news |= job.lost_holders.insert(holder.pod_uid.clone());
+            }
             self.retain(|worker| now <= worker.expires);
             self.needed_room.retain(|_, (_, time)| now < MEMORY.after(*time));
             self.downloaders.retain(|_, times| times.values().any(|time| now < MEMORY.after(*time)));
@@ -224,7 +292,7 @@ impl Workers {
         report: &Report,
         reporter: &Reporter<'_>,
         worker: &mut Worker,
-        fetching_nodes: usize,
+        &Placement { fetching_nodes, awaits_holder, .. }: &Placement<'_>,
         now: Timestamp,
     ) -> BTreeMap<usize, ImageAnswer> {
         let spec = reporter.job.effective_spec();
@@ -234,7 +302,8 @@ impl Workers {
             let Some(name) = spec.pulling.pull.get(*index) else { continue };
             let is_fetching = |other: &&Worker| other.job == worker.job && other.stage == Stage::Pulling;
             let reported = 1 + self.workers.values().filter(is_fetching).count();
-            let company = Company { nodes: fetching_nodes, have_all_reported: reported >= fetching_nodes };
+            let company =
+                Company { nodes: fetching_nodes, have_all_reported: reported >= fetching_nodes, awaits_holder };
             let resolvers = &mut self.jobs.entry(worker.job.clone()).or_default().resolvers;
             let resolver = resolvers.entry((*index, reporter.node.platform().to_owned())).or_default();
 
@@ -260,8 +329,13 @@ impl Workers {
             }
             let answer = ImageAnswer {
                 resolution: resolver.answer(report, &image.state, company, now),
+                suggestion: resolver.suggestion(),
                 needs: self.needed_room.get(&reporter.attempt_key(name)).map_or(0, |(needs, _)| *needs),
                 is_awaited_by_pod: worker.attributed.get(index).is_some_and(|(_, it)| it.is_awaited_by_pod),
+                is_being_copied: reporter
+                    .own_task()
+                    .and_then(|it| it.images.get(*index))
+                    .is_some_and(ImageState::is_to_copy),
             };
             answers.insert(*index, answer);
         }
@@ -276,12 +350,16 @@ impl Workers {
     /// `is_running` is asked about each pod's UID, so that one which has ended is forgotten sooner than by its silence.
     pub fn reports_of(&mut self, job: &ImageJob, is_running: impl Fn(&str) -> bool) -> JobReports {
         let name = &job.metadata.name;
-        self.enter_job(job).dismissed.retain(|uid| is_running(uid));
+        let Job { dismissed, lost_holders, .. } = self.enter_job(job);
+        dismissed.retain(|uid| is_running(uid));
+        lost_holders.retain(|uid| is_running(uid));
+        let mut reports = JobReports { lost_holders: lost_holders.clone(), ..JobReports::default() };
         self.retain(|worker| worker.job != *name || is_running(&worker.pod_uid));
-        let mut reports = JobReports::default();
         for worker in self.workers.values().filter(|worker| worker.job == *name) {
             reports.landed.extend((worker.stage != Stage::Pulling).then(|| (worker.pod_uid.clone(), worker.stage)));
             reports.waiting.extend(worker.is_waiting.then(|| worker.pod_uid.clone()));
+            reports.fetching.extend(worker.is_fetching.then(|| worker.node.clone()));
+            reports.has_supply |= worker.has_layers && matches!(worker.stage, Stage::BesideHelper | Stage::Serving);
             reports.pulls.extend(worker.pulls.iter().cloned());
             let stopped = worker.stopped.iter().map(|(index, fault)| ((worker.node.clone(), *index), fault.clone()));
             reports.stopped.extend(stopped);
@@ -336,7 +414,11 @@ impl Worker {
             && report.layers.is_empty()
             && !answer.images.is_empty()
             && answer.images.values().all(|image| image.resolution == Resolution::Wait);
-        let has_changed = (is_waiting, report.stage) != (self.is_waiting, self.stage);
+        let is_fetching = report.stage == Stage::Pulling && report.layers.iter().any(|it| it.state != LayerState::Held);
+        let has_changed = (is_waiting, is_fetching, report.stage) != (self.is_waiting, self.is_fetching, self.stage);
+        self.has_layers = !report.layers.is_empty();
+        self.offers.clone_from(&report.offers);
+        self.is_fetching = is_fetching;
         self.is_waiting = is_waiting;
         self.stage = report.stage;
         has_changed
@@ -344,7 +426,7 @@ impl Worker {
 }
 
 fn pause_after(report: &Report, answer: &Answer, workers: usize) -> Duration {
-    let is_sharing = !report.layers.is_empty() || !report.images.is_empty();
+    let is_sharing = !report.layers.is_empty() || !report.images.is_empty() || !report.copying.is_empty();
     let shortest = if is_sharing || report.stage != Stage::Pulling { SHORTEST_PAUSE } else { PROGRESS_PAUSE };
     let longest = if answer.feeds.values().any(|feed| *feed == Feed::Origin) { ORIGIN_PAUSE } else { LONGEST_PAUSE };
     Duration::milliseconds(PAUSE_PER_WORKER * workers as u64).clamp(shortest, longest)

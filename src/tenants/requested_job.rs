@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use kube::api::ObjectMeta;
 
 use crate::api::{
-    Duration, ImageJob, ImageJobResource, ImageJobSpec, ImageState, MAX_ENTRIES, NodeChoice, NodeTask, Pace, Problem,
-    PullMethod, PullPolicy, Pulling, Reason, Request, RequesterKind, Resolved, Step, Store,
+    Duration, IfRegistryFails, ImageJob, ImageJobResource, ImageJobSpec, ImageState, MAX_ENTRIES, NodeChoice, NodeTask,
+    Pace, Problem, PullMethod, PullPolicy, Pulling, Reason, Request, RequesterKind, Resolved, Step, Store,
 };
 use crate::image::Reference;
 use crate::limits::TEAM_LABEL;
@@ -34,6 +34,8 @@ pub struct JobRequest<'a> {
     pub node_timeout: Duration,
     pub retries: u32,
     pub max_disk_percent: Option<u32>,
+    pub if_registry_fails: IfRegistryFails,
+    pub keep_layers_on: Vec<String>,
     pub annotations: Vec<(&'static str, String)>,
 }
 
@@ -53,8 +55,10 @@ impl JobRequest<'_> {
                 image_pull_policy: Some(self.pull_policy),
                 pull_method: PullMethod::Kubelet,
                 max_disk_percent: self.max_disk_percent,
+                if_registry_fails: self.if_registry_fails,
                 ..Pulling::default()
             },
+            keep_layers_on: self.keep_layers_on,
             requested_by: Some(Box::new(self.request)),
             pace: Pace { node_timeout: self.node_timeout, ..Pace::default() },
             retries: self.retries,

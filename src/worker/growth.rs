@@ -1,5 +1,5 @@
-//! Judges from a kubelet's arriving bytes how large its layers will be when they are unpacked. That pull can be stopped
-//! only between files, which is too late for a layer of one huge file.
+//! Judges from a layer's bytes how large it will be when it is unpacked. A kubelet's pull can be stopped only between
+//! files, which is too late for a layer of one huge file. And a small disk can fill between two looks at it.
 
 use std::cell::Cell;
 use std::io::{self, Write};
@@ -26,6 +26,18 @@ const TAR_BLOCK: usize = 512;
 
 pub fn could_exceed(layers: &[Layer], room: u64) -> bool {
     store::compressed_bytes(layers).saturating_mul(LARGEST_RATIO) > room
+}
+
+/// The unpacked size of a layer that the node has, as far as that is needed to show it to be more than `room`.
+pub async fn size_above(store: &impl Store, layer: &Layer, room: u64) -> Option<u64> {
+    let mut inflater = Inflater::new(store, layer).ok()?;
+    while inflater.next_estimate().await.ok()?.is_some() {
+        let known = inflater.inflated.0.lock().least_length();
+        if known > room {
+            return Some(known);
+        }
+    }
+    None
 }
 
 /// Returns the layers' unpacked size, but only if that proves to be more than `room`.

@@ -6,8 +6,13 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::cri::Runtime;
+use super::growth;
+use super::store::Store;
 use crate::limits::disk::{DiskLimit, DiskWatch, Next};
-use crate::protocol::{Disk, Fault, PullTask};
+use crate::protocol::{Disk, Fault, Layer, PullTask};
+
+/// Less room than this can be filled while a worker on a busy node waits for the CPU.
+const LITTLE_ROOM: u64 = 4 << 30;
 
 /// A runtime that has freed nothing for this long after a pull was stopped has finished cleaning up.
 const CLEAN_UP_PAUSE: Duration = Duration::from_millis(300);
@@ -33,6 +38,16 @@ impl<'a> Guard<'a> {
     /// Whether a pull may start that has `bytes` to write. Pass 0 if its size is unknown.
     pub fn check(&self, bytes: u64) -> Result<(), Fault> {
         self.limit.check(&self.before, bytes)
+    }
+
+    /// Whether the worker may unpack a layer that has landed. Where there is little room, it is inflated once to see.
+    pub async fn check_layer(guard: Option<Self>, store: &impl Store, layer: &Layer) -> Result<(), Fault> {
+        let Some((guard, disk)) = guard.and_then(|guard| Some((guard, guard.runtime.disk()?))) else { return Ok(()) };
+        let room = guard.limit.room(&disk);
+        if room >= LITTLE_ROOM || !growth::could_exceed(std::slice::from_ref(layer), room) {
+            return Ok(());
+        }
+        growth::size_above(store, layer, room).await.map_or(Ok(()), |bytes| Err(guard.limit.too_large(&disk, bytes)))
     }
 
     /// Returns only if the pull must stop. The pulls that have `is_stopping` in common stop together.

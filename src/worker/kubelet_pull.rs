@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -19,11 +20,11 @@ use super::containerd::NodeStore;
 use super::cri::Runtime;
 use super::fetch::scheduler::{KUBELET_STALL, Puller, Step, Time};
 use super::fetch::{Fetcher, Peers, State};
-use super::growth;
 use super::guard::Guard;
 use super::log::say;
 use super::session::{KubeletImage, Session};
 use super::store::{self, Owner, Pull, Store};
+use super::{growth, kept_layers};
 use crate::protocol::{Fault, ImageReport, ImageToPull, KubeletEnd, KubeletState, Layer, PullTask, Resolution};
 
 /// A small layer from a near registry can be here and unpacked within a few of these.
@@ -42,6 +43,15 @@ pub struct KubeletPulls<'a, 's> {
 struct NoRoom {
     fault: Fault,
     needs: u64,
+}
+
+/// What follows for an image before its helper.
+enum Next {
+    /// Fetching the layers that the registry has confirmed for it.
+    Confirmed(Vec<Layer>),
+    /// Fetching those that a holder has for its tag.
+    Suggested(Vec<Layer>),
+    Helper,
 }
 
 impl<'a, 's> KubeletPulls<'a, 's> {
@@ -90,33 +100,73 @@ impl<'a, 's> KubeletPulls<'a, 's> {
             needs.or(channel.has_lost_manager(state, now).then_some(0))
         };
         let needs = channel.shared.until(first_answer).await;
-        let guard = Guard::start(self.runtime, self.task);
-        let check =
-            |bytes, needs| guard.map_or(Ok(()), |guard| guard.check(bytes)).map_err(|fault| NoRoom { fault, needs });
-        check(needs, needs)?;
+        self.check_room(needs, needs).await?;
         if !self.may_be_shared(image) {
             return Ok(());
         }
-        let layers = tokio::select! {
-            biased;
-            layers = self.confirmed_layers(image) => layers,
-            () = channel.shared.until_true(|state, now| self.must_start_helper(all, state, now)) => return Ok(()),
-        };
+        let mut has_taken_suggestion = false;
+        loop {
+            let next = |state: &State, now| {
+                let suggestion = state.answer.images.get(&index).and_then(|answer| answer.suggestion.as_ref());
+                match (confirmed(state, image), suggestion.filter(|_| !has_taken_suggestion)) {
+                    (Some(layers), _) => Some(Next::Confirmed(layers.to_vec())),
+                    (None, Some(layers)) => Some(Next::Suggested(layers.clone())),
+                    (None, None) => self.must_start_helper(all, state, now, true).then_some(Next::Helper),
+                }
+            };
+            match channel.shared.until(next).await {
+                Next::Confirmed(layers) => return self.fetch(image, layers, all, true).await,
+                Next::Suggested(layers) => self.fetch(image, layers, all, false).await?,
+                Next::Helper => return Ok(()),
+            }
+            has_taken_suggestion = true;
+        }
+    }
+
+    /// Returns the guard for what follows. `needs` is what a refusal is to remember.
+    async fn check_room(&self, bytes: u64, needs: u64) -> Result<Option<Guard<'a>>, NoRoom> {
+        loop {
+            let guard = Guard::start(self.runtime, self.task);
+            match guard.map_or(Ok(()), |guard| guard.check(bytes)) {
+                Ok(()) => return Ok(guard),
+                Err(_) if kept_layers::drop_all(self.runtime).await => {}
+                Err(fault) => return Err(NoRoom { fault, needs }),
+            }
+        }
+    }
+
+    /// Layers that are only suggested are not cut short for a helper that is to resolve the image, since that would
+    /// download them.
+    async fn fetch(
+        &self,
+        image: &KubeletImage<'s>,
+        layers: Vec<Layer>,
+        all: &[KubeletImage<'s>],
+        is_confirmed: bool,
+    ) -> Result<(), NoRoom> {
+        let (channel, index) = (self.peers.channel, image.wanted.index);
         if !self.peers.is_worth_fetching(&layers).await {
             return Ok(());
         }
-        let Some(fetcher) = self.start_fetcher(image, layers).await else { return Ok(()) };
+        let Some(fetcher) = self.fetcher_of(image, layers).await else { return Ok(()) };
         let (arrived, total) = fetcher.progress();
-        check(total - arrived, total)?;
+        let guard = self.check_room(total - arrived, total).await?;
 
         let is_left_to_kubelet = |state: &State, now| {
             let is_little = state.scheduler.lacking_bytes(index) < channel.terms.min_bytes;
-            !fetcher.is_fetched(state)
-                && (is_little && !state.scheduler.is_arriving(index, now) || self.must_start_helper(all, state, now))
+            let is_superseded = confirmed(state, image).is_some_and(|layers| layers != fetcher.layers);
+            !is_confirmed && is_superseded
+                || !fetcher.is_fetched(state)
+                    && (is_little && !state.scheduler.is_arriving(index, now)
+                        || self.must_start_helper(all, state, now, is_confirmed))
         };
         let is_stopping = Cell::new(false);
+        let check = async |layer: &Layer| Guard::check_layer(guard, &self.peers.store, layer).await;
         tokio::select! {
-            () = fetcher.unpack() => Ok(()),
+            outcome = fetcher.unpack(&check) => match outcome {
+                Ok(()) => Ok(()),
+                Err(fault) => Err(self.after_stop(guard, fault, &image.lease.id).await),
+            },
             () = channel.shared.until_true(is_left_to_kubelet) => Ok(()),
             Some(fault) = OptionFuture::from(guard.map(|guard| guard.watch(&is_stopping))) => {
                 Err(self.after_stop(guard, fault, &image.lease.id).await)
@@ -133,28 +183,28 @@ impl<'a, 's> KubeletPulls<'a, 's> {
 
     /// One helper pulls all of a node's images. So a node that others wait for waits only for bytes that are on their
     /// way, and never for another node that may be waiting in turn.
-    fn must_start_helper(&self, all: &[KubeletImage<'_>], state: &State, now: Time) -> bool {
+    fn must_start_helper(&self, all: &[KubeletImage<'_>], state: &State, now: Time, may_resolve: bool) -> bool {
         let indexes = || all.iter().filter(|image| self.may_be_shared(image)).map(|image| image.wanted.index);
         let is_origin = |index| {
-            state.answer.images.get(&index).is_some_and(|answer| answer.resolution == Resolution::ByKubelet)
+            may_resolve
+                && state.answer.images.get(&index).is_some_and(|answer| answer.resolution == Resolution::ByKubelet)
                 || state.scheduler.steps(index, now).any(|(_, step)| step == Step::Download)
         };
         state.scheduler.is_alone(now)
             || indexes().any(is_origin) && !indexes().any(|index| state.scheduler.is_arriving(index, now))
     }
 
-    async fn confirmed_layers(&self, image: &KubeletImage<'_>) -> Vec<Layer> {
-        self.peers.channel.shared.until(|state, _| confirmed(state, image).map(<[Layer]>::to_vec)).await
-    }
-
-    async fn start_fetcher<'i>(
-        &self,
-        image: &'i KubeletImage<'s>,
-        layers: Vec<Layer>,
-    ) -> Option<&'i Fetcher<'s, NodeStore>> {
-        image.top_layer.borrow_mut().get_or_insert(layers.last()?.chain_id.clone());
-        let fetcher = self.session.start_fetcher(&image.wanted, &image.lease, layers).await?;
-        Some(image.fetcher.get_or_init(|| fetcher))
+    /// The image's fetcher, which is made anew unless it has these layers.
+    async fn fetcher_of(&self, image: &KubeletImage<'s>, layers: Vec<Layer>) -> Option<Rc<Fetcher<'s, NodeStore>>> {
+        let fetcher = match image.fetcher.take().filter(|fetcher| fetcher.layers == layers) {
+            Some(fetcher) => fetcher,
+            None => {
+                image.top_layer.borrow_mut().get_or_insert(layers.last()?.chain_id.clone());
+                Rc::new(self.session.start_fetcher(&image.wanted, &image.lease, layers).await?)
+            }
+        };
+        image.fetcher.replace(Some(fetcher.clone()));
+        Some(fetcher)
     }
 
     /// Watches the kubelet's pulls until `end` comes, and then keeps for peers what has landed.
@@ -172,14 +222,23 @@ impl<'a, 's> KubeletPulls<'a, 's> {
         end
     }
 
+    /// Offers the layers that are confirmed, as the kubelet brings them, until that has failed for good.
     async fn offer(&self, image: &KubeletImage<'s>) {
-        if image.fetcher.get().is_none() {
-            let layers = self.confirmed_layers(image).await;
-            if self.peers.can_share(&layers) {
-                self.start_fetcher(image, layers).await;
-            }
+        let shared = &self.peers.channel.shared;
+        let is_being_copied =
+            |state: &State, _| state.answer.images.get(&image.wanted.index).is_some_and(|it| it.is_being_copied);
+        let run = async {
+            let layers = shared.until(|state, _| confirmed(state, image).map(<[Layer]>::to_vec)).await;
+            let fetcher = if self.peers.can_share(&layers) { self.fetcher_of(image, layers).await } else { None };
+            OptionFuture::from(fetcher.as_deref().map(Fetcher::run)).await
+        };
+        tokio::select! {
+            Some(never) = run => match never {},
+            () = shared.until_true(is_being_copied) => {}
         }
-        OptionFuture::from(image.fetcher.get().map(Fetcher::run)).await;
+        // The worker that copies must not wait for this one's kubelet.
+        image.fetcher.borrow().iter().for_each(|fetcher| _ = fetcher.keep_held_layers());
+        self.set_state(image, KubeletState::Failed);
     }
 
     async fn show_progress(&self, image: &KubeletImage<'s>) {
@@ -267,7 +326,7 @@ impl<'a, 's> KubeletPulls<'a, 's> {
             }
         });
         let hold = async {
-            for layer in missing.iter().filter(|_| self.peers.can_share(layers)) {
+            for layer in missing.iter().filter(|_| self.peers.can_share(layers) || self.task.min_kept_bytes.is_some()) {
                 let _ = store.hold(&image.lease.id, &layer.digest).await;
             }
         };
@@ -287,25 +346,21 @@ impl<'a, 's> KubeletPulls<'a, 's> {
     }
 
     /// Stops the helper's pull if it would fill the disk, unless a real pod waits for it too.
-    async fn guard(&self, guard: Guard<'_>, image: &KubeletImage<'s>, pull: &Pull, missing: &[Layer]) -> Infallible {
+    async fn guard(
+        &self,
+        mut guard: Guard<'a>,
+        image: &KubeletImage<'s>,
+        pull: &Pull,
+        missing: &[Layer],
+    ) -> Infallible {
         let store = &self.peers.store;
-        let size = store.containerd.content.pull_size(missing.iter().map(|it| (it.digest.as_str(), it.size))).await;
-        let size = size.unwrap_or_default();
-        let unpacked = async {
-            match guard.room().checked_sub(size.remaining) {
-                // Layers take at least as much again when they are unpacked.
-                None => size.total,
-                Some(room) if growth::could_exceed(missing, room) => growth::until_larger(store, missing, room).await,
-                Some(_) => std::future::pending().await,
+        let NoRoom { fault, needs } = loop {
+            let verdict = self.until_no_room(guard, pull, missing).await;
+            let has_more_room = kept_layers::drop_all(self.runtime).await;
+            match Guard::start(self.runtime, self.task).filter(|_| has_more_room) {
+                Some(roomier) => guard = roomier,
+                None => break verdict,
             }
-        };
-        let is_stopping = Cell::new(false);
-        let NoRoom { fault, needs } = tokio::select! {
-            unpacked = unpacked => {
-                let needs = size.total.saturating_add(unpacked);
-                NoRoom { fault: guard.limit.too_large(&guard.before, needs), needs }
-            }
-            fault = guard.watch(&is_stopping) => self.after_stop(Some(guard), fault, &pull.lease).await,
         };
         let is_awaited =
             |state: &State, _| state.answer.images.get(&image.wanted.index).is_some_and(|it| it.is_awaited_by_pod);
@@ -321,6 +376,28 @@ impl<'a, 's> KubeletPulls<'a, 's> {
         }
     }
 
+    async fn until_no_room(&self, guard: Guard<'_>, pull: &Pull, missing: &[Layer]) -> NoRoom {
+        let store = &self.peers.store;
+        let size = store.containerd.content.pull_size(missing.iter().map(|it| (it.digest.as_str(), it.size))).await;
+        let size = size.unwrap_or_default();
+        let unpacked = async {
+            match guard.room().checked_sub(size.remaining) {
+                // Layers take at least as much again when they are unpacked.
+                None => size.total,
+                Some(room) if growth::could_exceed(missing, room) => growth::until_larger(store, missing, room).await,
+                Some(_) => std::future::pending().await,
+            }
+        };
+        let is_stopping = Cell::new(false);
+        tokio::select! {
+            unpacked = unpacked => {
+                let needs = size.total.saturating_add(unpacked);
+                NoRoom { fault: guard.limit.too_large(&guard.before, needs), needs }
+            }
+            fault = guard.watch(&is_stopping) => self.after_stop(Some(guard), fault, &pull.lease).await,
+        }
+    }
+
     /// A pull that has filled the disk by itself needs more room than there was. Beside another, nothing is known.
     async fn after_stop(&self, guard: Option<Guard<'_>>, fault: Fault, lease: &str) -> NoRoom {
         let is_other = |pull: &Pull| pull.lease != lease && !pull.lease.starts_with(&self.task.lease_prefix);
@@ -329,8 +406,8 @@ impl<'a, 's> KubeletPulls<'a, 's> {
     }
 
     /// Only the image that the name now stands for is served, whatever else was held on a guess.
-    async fn settle(&self, mut image: KubeletImage<'s>, is_pulled: bool) {
-        let mut fetcher = image.fetcher.take();
+    async fn settle(&self, image: KubeletImage<'s>, is_pulled: bool) {
+        let mut fetcher = image.fetcher.take().and_then(Rc::into_inner);
         let layers = if is_pulled { self.layers_on_node(&image.wanted).await } else { None };
         fetcher.take_if(|fetcher| Some(&fetcher.layers) != layers.as_ref());
         match (&fetcher, &layers) {
@@ -351,6 +428,7 @@ impl<'a, 's> KubeletPulls<'a, 's> {
         };
         self.peers.channel.shared.change_quietly(report);
         if is_pulled {
+            kept_layers::keep(self.runtime, self.task, &image.wanted.image).await;
             self.session.keep(fetcher, image.lease).await;
         } else {
             image.lease.release_and_collect().await;

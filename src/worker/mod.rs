@@ -3,6 +3,7 @@
 mod artifacts;
 pub mod choose;
 mod containerd;
+mod copy;
 mod credentials;
 mod cri;
 mod custom_scanner;
@@ -12,6 +13,8 @@ mod fetch;
 mod growth;
 mod grpc;
 mod guard;
+mod holder;
+mod kept_layers;
 mod kubelet_pull;
 pub mod launcher;
 mod log;
@@ -20,6 +23,7 @@ mod pins;
 mod provenance;
 mod pull;
 mod remove;
+mod replica;
 mod runtime_pull;
 mod session;
 mod store;
@@ -111,6 +115,9 @@ async fn pull_and_stay(runtime: &Runtime, task: &PullTask, is_clean: &mut bool) 
     let session =
         Session { channel, peers: peers.as_ref().ok(), obstacle: peers.as_ref().err().cloned(), ..Session::default() };
     let work = async {
+        if task.fetch == Fetch::Serve {
+            return hold(runtime, task, &session, is_clean).await;
+        }
         let mut record = pull(runtime, task, Path::new(SECRETS_DIR), &session).await;
         let has_large_image = task
             .channel
@@ -127,12 +134,24 @@ async fn pull_and_stay(runtime: &Runtime, task: &PullTask, is_clean: &mut bool) 
         // A container's exit flushes its filesystem, which takes seconds after a large pull. A report is sooner.
         let has_news = channel.is_some_and(|it| it.shared.read(|state, _| !state.report.images.is_empty()));
         if has_large_image || has_kubelet || has_news {
-            session.serve(runtime, task).await;
+            session.serve(runtime, task, Stage::Serving).await;
         }
     };
     tokio::select! {
         () = work => {}
         Some(never) = OptionFuture::from(channel.map(Channel::run)) => match never {},
+        never = kept_layers::drop_whenever_too_full(runtime) => match never {},
+    }
+}
+
+/// Serves as a holder. Its record corrects the node's inventory, whether or not there is anything to serve.
+async fn hold(runtime: &Runtime, task: &PullTask, session: &Session<'_>, is_clean: &mut bool) {
+    let mut has_any = false;
+    let offer =
+        async |_: &mut Usage, _: &mut Record| holder::offer(runtime, task, session).await.map(|any| has_any = any);
+    *is_clean = conclude(&with_snapshot(runtime, None, offer).await);
+    if has_any {
+        session.serve(runtime, task, Stage::Holding).await;
     }
 }
 
@@ -224,6 +243,7 @@ async fn with_snapshot(
     work: impl AsyncFnOnce(&mut Usage, &mut Record) -> Result<(), Fault>,
 ) -> Record {
     let (began, mut usage, mut record) = (Timestamp::now(), Usage::default(), Record::default());
+    kept_layers::drop_if_too_full(runtime).await;
     record.summary.fault = work(&mut usage, &mut record).await.err();
     let mut pins_set_for = None;
     if let Some(pins) = pins {

@@ -21,7 +21,9 @@ fn looks_local(image: &StoredImage) -> bool {
 /// The digest that `name` stands for on the node, where `image` has that name.
 pub async fn digest_of(runtime: &Runtime, name: &Reference, image: &StoredImage) -> Option<String> {
     if let Some(containerd) = &runtime.containerd {
-        return containerd.target_of(name.as_str()).await.ok()?;
+        // A tag that is written beside a digest has no record.
+        let record = name.name().digest.map_or(name.to_string(), |digest| name.at_digest(digest));
+        return containerd.target_of(&record).await.ok()?;
     }
     // CRI does not say which of several digests belongs to which tag.
     let repository = name.name().repository();

@@ -6,23 +6,29 @@ use std::path::Path;
 
 use futures::StreamExt;
 
+use super::copy::{self, Origin};
 use super::credentials::{Keyring, PullSecrets};
 use super::cri::{Inspected, Runtime};
 use super::guard::Guard;
 use super::kubelet_pull::KubeletPulls;
 use super::log::{print_line, report, say, warn};
-use super::provenance;
 use super::runtime_pull::{Failure, RuntimePulls};
 use super::session::{Session, clear_leases};
+use super::{kept_layers, provenance, replica};
 use crate::image::{Name, PullFailure, Reference};
-use crate::protocol::{Fault, Fetch, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record};
+use crate::protocol::{
+    Confirmation, CopyTerms, Fault, Fetch, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record,
+};
 
 const AT_ONCE: usize = 6;
 
 /// What became of one image.
 enum Fetched {
     Present(Inspected),
+    /// The registry has confirmed what the node had.
+    Unchanged(Inspected),
     Pulled(Inspected),
+    Copied(Inspected, Origin),
     WouldPull,
     /// With the image that the name has now.
     LeftToKubelet(Option<Inspected>),
@@ -97,7 +103,8 @@ pub async fn pull(
     for (_, wanted, first_try) in stopped {
         pulls.by_runtime.is_stopping.set(false);
         session.release_kept().await;
-        finish(wanted, if ran_together { pulls.fetch(wanted).await } else { first_try });
+        let has_more_room = kept_layers::drop_all(runtime).await;
+        finish(wanted, if ran_together || has_more_room { pulls.fetch(wanted).await } else { first_try });
     }
     if let Some(kubelet) = kubelet.filter(|_| !for_kubelet.is_empty()) {
         // The helper has its images in this order.
@@ -129,7 +136,24 @@ fn sharing_warning(task: &PullTask, session: &Session<'_>, record: &Record) -> O
 
 impl Pulls<'_, '_> {
     async fn fetch(&self, wanted: &ImageToPull) -> Fetched {
-        self.try_fetch(wanted).await.unwrap_or_else(Fetched::Failed)
+        let RuntimePulls { runtime, task, session, .. } = self.by_runtime;
+        let fetched = self.try_fetch(wanted).await.unwrap_or_else(Fetched::Failed);
+        if let Fetched::Present(found) = &fetched {
+            replica::make(runtime, task, session, wanted, &found.image).await;
+        }
+        fetched
+    }
+
+    async fn copy(&self, wanted: &ImageToPull, terms: &CopyTerms) -> Result<Fetched, Fault> {
+        let RuntimePulls { runtime, task, session, .. } = self.by_runtime;
+        let origin = match copy::copy(runtime, task, session, wanted, terms).await {
+            Err(fault) if fault.reason == Reason::DiskFull => {
+                return Ok(Fetched::NoRoom { fault, bytes: None, before: None });
+            }
+            outcome => outcome?,
+        };
+        let unlisted = || Fault::new(Reason::PullFailed, "the runtime does not list the copy");
+        Ok(Fetched::Copied(look_up(runtime, &wanted.image).await?.ok_or_else(unlisted)?, origin))
     }
 
     async fn try_fetch(&self, wanted: &ImageToPull) -> Result<Fetched, Fault> {
@@ -140,6 +164,7 @@ impl Pulls<'_, '_> {
                 return Ok(Fetched::Present(image));
             }
             (None, Fetch::Report) => return Ok(Fetched::WouldPull),
+            _ if let Some(terms) = &wanted.copy => return self.copy(wanted, terms).await,
             (before, Fetch::Leave) => return Ok(self.leave_to_kubelet(wanted, before)),
             (before, _) => before,
         };
@@ -154,8 +179,8 @@ impl Pulls<'_, '_> {
         match (downloaded, before) {
             (Ok(()), before) => {
                 let vanished = || Fault::new(Reason::PullFailed, "the runtime reported success, but lacks the image");
-                let after = runtime.image(wanted.image.as_str()).await?.ok_or_else(vanished)?;
-                Ok(if is_new(&after, before.as_ref()) { Fetched::Pulled(after) } else { Fetched::Present(after) })
+                let after = look_up(runtime, &wanted.image).await?.ok_or_else(vanished)?;
+                Ok(if is_new(&after, before.as_ref()) { Fetched::Pulled(after) } else { Fetched::Unchanged(after) })
             }
             // A runtime that was nearly done finishes the pull although it was stopped.
             (Err(Failure::NoRoom { fault, bytes }), before) => match self.usable_image(&wanted.image).await? {
@@ -218,18 +243,24 @@ impl Pulls<'_, '_> {
             part.summary.rate_limited.insert(wanted.index);
         }
         match fetched {
-            Fetched::Present(found) => report_image(&mut part, wanted, Outcome::Present, &found),
+            Fetched::Present(found) => report_image(&mut part, wanted, Outcome::Present, &found, None),
+            Fetched::Unchanged(found) => report_image(&mut part, wanted, Outcome::Present, &found, confirmed(&found)),
+            Fetched::Copied(found, origin) => {
+                part.summary.bytes_pulled = found.image.bytes;
+                let confirmation = (origin == Origin::Registry).then_some(Confirmation::Pending);
+                report_image(&mut part, wanted, Outcome::Copied, &found, confirmation);
+            }
             // Nothing shows that the tag has moved, and an image that the node has needs no room.
             Fetched::NoRoom { fault, bytes: None, before: Some(found) } => {
                 let message = format!("the node has it, but its tag may have moved: {}", fault.message);
                 warn(&mut part, wanted.image.as_str(), Fault::new(fault.reason, message));
-                report_image(&mut part, wanted, Outcome::Present, &found);
+                report_image(&mut part, wanted, Outcome::Present, &found, None);
             }
             Fetched::Pulled(found) => {
                 if self.held.borrow_mut().insert(found.image.id.clone()) {
                     part.summary.bytes_pulled = found.image.bytes;
                 }
-                report_image(&mut part, wanted, Outcome::Pulled, &found);
+                report_image(&mut part, wanted, Outcome::Pulled, &found, confirmed(&found));
             }
             Fetched::WouldPull => report(&mut part, Item::new(wanted.image.as_str(), Outcome::WouldPull)),
             Fetched::LeftToKubelet(before) => {
@@ -269,13 +300,13 @@ pub async fn measure(runtime: &Runtime, images: &[ImageToPull], record: &mut Rec
     for wanted in images {
         match look_up(runtime, &wanted.image).await? {
             Some(found) if wanted.earlier_id.is_some() && wanted.earlier_id == Mark::of(&found.image.id) => {
-                report_image(record, wanted, Outcome::Present, &found);
+                report_image(record, wanted, Outcome::Present, &found, confirmed(&found).filter(|_| wanted.always));
             }
             Some(found) => {
                 // A second name for one image downloads nothing.
                 let bytes = if counted.insert(found.image.id.clone()) { found.image.bytes } else { 0 };
                 record.summary.bytes_pulled = record.summary.bytes_pulled.saturating_add(bytes);
-                report_image(record, wanted, Outcome::Pulled, &found);
+                report_image(record, wanted, Outcome::Pulled, &found, confirmed(&found).filter(|_| wanted.always));
             }
             None => {
                 let message =
@@ -299,7 +330,17 @@ async fn look_up(runtime: &Runtime, name: &Reference) -> Result<Option<Inspected
     Ok(Some(Inspected { digest: provenance::digest_of(runtime, name, &found.image).await, ..found }))
 }
 
-fn report_image(record: &mut Record, wanted: &ImageToPull, outcome: Outcome, found: &Inspected) {
+fn confirmed(found: &Inspected) -> Option<Confirmation> {
+    found.digest.clone().map(Confirmation::Digest)
+}
+
+fn report_image(
+    record: &mut Record,
+    wanted: &ImageToPull,
+    outcome: Outcome,
+    found: &Inspected,
+    confirmation: Option<Confirmation>,
+) {
     let name = wanted.image.as_str();
     // A runtime checks the platform only where an index gives it a choice.
     if let Some((built_for, node)) = found.architecture.as_deref().zip(node_architecture())
@@ -315,7 +356,10 @@ fn report_image(record: &mut Record, wanted: &ImageToPull, outcome: Outcome, fou
         record.summary.present.insert(wanted.index);
         record.summary.earlier_ids.extend(Mark::of(&found.image.id).map(|id| (wanted.index, id)));
     }
-    report(record, Item { id: found.image.id.clone(), bytes: found.image.bytes, ..Item::new(name, outcome) });
+    report(
+        record,
+        Item { id: found.image.id.clone(), bytes: found.image.bytes, confirmation, ..Item::new(name, outcome) },
+    );
 }
 
 /// In Go's words, which images use.

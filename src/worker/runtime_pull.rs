@@ -13,6 +13,7 @@ use super::cri::Runtime;
 use super::download_queue::DownloadQueue;
 use super::fetch::Fetcher;
 use super::guard::Guard;
+use super::kept_layers;
 use super::log::say;
 use super::session::Session;
 use crate::image::{PullFailure, Reference};
@@ -84,13 +85,14 @@ impl<'s> RuntimePulls<'_, 's> {
             self.session.channel.map(|channel| channel.show_progress(wanted.index, async || attempt.progress().await));
         let outcome = tokio::select! {
             biased;
-            pulled = self.resolve_and_fetch(wanted, &attempt) => pulled.map_err(Interruption::Error),
+            pulled = self.resolve_and_fetch(wanted, &attempt, guard) => pulled,
             Some(fault) = OptionFuture::from(guard.map(|guard| guard.watch(&self.is_stopping))) => Err(Interruption::Guard(fault)),
             Some(fault) = OptionFuture::from(guard.map(|guard| self.check_size(guard, &attempt))) => Err(Interruption::Guard(fault)),
             Some(never) = OptionFuture::from(progress) => match never as Infallible {},
         };
         let Err(interruption) = outcome else {
             if let Some(lease) = attempt.lease {
+                kept_layers::keep(self.runtime, self.task, &wanted.image).await;
                 self.session.keep(attempt.fetcher.into_inner(), lease).await;
             }
             return Ok(());
@@ -116,17 +118,28 @@ impl<'s> RuntimePulls<'_, 's> {
 
     /// The first pull fetches the manifest with the node's own access. It goes on as a plain pull unless that shows
     /// the node to lack enough for sharing.
-    async fn resolve_and_fetch(&self, wanted: &ImageToPull, attempt: &Attempt<'s>) -> Result<(), Fault> {
+    async fn resolve_and_fetch(
+        &self,
+        wanted: &ImageToPull,
+        attempt: &Attempt<'s>,
+        guard: Option<Guard<'_>>,
+    ) -> Result<(), Interruption> {
         let pull = async || self.pull_behind_others(&wanted.image, attempt.lease.as_ref()).await;
         let (lease, layers) = tokio::select! {
             biased;
-            outcome = pull() => return outcome,
+            outcome = pull() => return outcome.map_err(Interruption::Error),
             Some(resolved) = self.resolve(attempt) => resolved,
         };
-        match self.session.start_fetcher(wanted, lease, layers).await {
-            Some(fetcher) => attempt.fetcher.get_or_init(|| fetcher).pull_by_runtime(pull).await,
-            None => pull().await,
-        }
+        let Some((fetcher, peers)) = self.session.start_fetcher(wanted, lease, layers).await.zip(self.session.peers)
+        else {
+            return pull().await.map_err(Interruption::Error);
+        };
+        let is_refused = Cell::new(false);
+        let check = async |layer: &Layer| {
+            Guard::check_layer(guard, &peers.store, layer).await.inspect_err(|_| is_refused.set(true))
+        };
+        let outcome = attempt.fetcher.get_or_init(|| fetcher).pull_by_runtime(pull, check).await;
+        outcome.map_err(if is_refused.get() { Interruption::Guard } else { Interruption::Error })
     }
 
     /// `None` if the image is not worth sharing.

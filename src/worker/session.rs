@@ -1,11 +1,12 @@
 //! What a pulling worker has besides its runtime: the manager, its peers, and the layers that it keeps for them.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::containerd::{Lease, NodeStore};
 use super::cri::Runtime;
-use super::fetch::{Channel, Fetcher, Peers, State};
+use super::fetch::{Channel, Fetcher, Goal, Peers, State};
 use super::guard::Guard;
 use super::log::say;
 use crate::protocol::{ImageToPull, Layer, PullTask, Stage};
@@ -30,7 +31,8 @@ pub struct KubeletImage<'a> {
     pub wanted: ImageToPull,
     /// Holds its layers, which the runtime may discard once it has unpacked them.
     pub lease: Lease,
-    pub fetcher: OnceCell<Fetcher<'a, NodeStore>>,
+    /// It is replaced if the name turns out to stand for other layers.
+    pub fetcher: RefCell<Option<Rc<Fetcher<'a, NodeStore>>>>,
     /// The pull that seems to be the kubelet's for this image: its top layer, and the layers that the node lacked.
     pub top_layer: RefCell<Option<String>>,
     pub missing: RefCell<Vec<Layer>>,
@@ -50,7 +52,9 @@ impl<'a> Session<'a> {
         lease: &Lease,
         layers: Vec<Layer>,
     ) -> Option<Fetcher<'a, NodeStore>> {
-        let started = Fetcher::start(self.peers?, &lease.id, wanted.index, wanted.image.name().source(), layers).await;
+        let started =
+            Fetcher::start(self.peers?, &lease.id, wanted.index, wanted.image.name().source(), layers, Goal::Image)
+                .await;
         started.inspect_err(|error| say(&format!("cannot share {}: {error}", wanted.image))).ok()
     }
 
@@ -73,9 +77,9 @@ impl<'a> Session<'a> {
     }
 
     /// Tells the manager that the last record is in the log, and returns when no peer needs this worker.
-    pub async fn serve(&self, runtime: &Runtime, task: &PullTask) {
+    pub async fn serve(&self, runtime: &Runtime, task: &PullTask, stage: Stage) {
         let Some(channel) = self.channel else { return };
-        channel.shared.change_and_report(|state, _| state.report.stage = Stage::Serving);
+        channel.shared.change_and_report(|state, _| state.report.stage = stage);
         let began = channel.shared.read(|_, now| now);
         let why_leave = |state: &State, now: Duration| {
             if Guard::start(runtime, task).is_some_and(|guard| guard.room() == 0) && !self.kept.borrow().is_empty() {
@@ -100,5 +104,6 @@ pub async fn clear_leases(runtime: &Runtime, prefix: &str, images: &[ImageToPull
 }
 
 fn lease_id(prefix: &str, wanted: &ImageToPull) -> String {
-    format!("{prefix}-{}", wanted.index)
+    // While an image is copied, the worker that waited for the kubelet's pull still holds what it was fed.
+    format!("{prefix}-{}{}", wanted.index, if wanted.copy.is_some() { "-copy" } else { "" })
 }

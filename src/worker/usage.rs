@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::cri::Runtime;
 use super::messages::{Container, ContainerState};
-use super::pins;
+use super::{kept_layers, pins};
 use crate::image::{Name, Reference, StoredImage};
 use crate::protocol::{Fault, PULL_CONTAINER, Snapshot};
 
@@ -95,7 +95,9 @@ impl Usage {
         let taken = Some(jiff::Timestamp::now());
         let images = runtime.images().await?;
         let (pins, cannot_pin) = (pins::list(runtime, &images).await, pins::pinning_service(runtime).is_none());
-        let (in_use, unused) = images.into_iter().map(StoredImage::from).partition(|image| used.why(image).is_some());
+        let images: Vec<_> = images.into_iter().map(StoredImage::from).collect();
+        let (layers, discards_layers) = kept_layers::list(runtime, &images).await;
+        let (in_use, unused) = images.into_iter().partition(|image| used.why(image).is_some());
         let pinned_tags = self.pinned_tags.iter().take(MAX_PINNED_TAGS).cloned().collect();
         Ok(Snapshot {
             began: Some(began),
@@ -107,6 +109,8 @@ impl Usage {
             pins,
             pins_set_for: None,
             cannot_pin,
+            layers,
+            discards_layers,
             containerd_root: runtime.containerd_root().await,
         })
     }

@@ -8,6 +8,7 @@ mod figures;
 mod meters;
 mod parts {
     mod kueue;
+    mod late;
     mod pull;
     mod remove;
     mod scale;

@@ -131,6 +131,12 @@ mod alone {
 
     #[test]
     #[ignore = "slow: make test-guides"]
+    fn outage() {
+        follow("outage");
+    }
+
+    #[test]
+    #[ignore = "slow: make test-guides"]
     fn clean() {
         local_only!();
         complete("leftovers", json!({"pull": [sample_at("ghcr.io/acme/web:pr-17", 0)]}));

@@ -8,6 +8,7 @@ mod credentials;
 mod docs;
 mod eraser;
 mod faults;
+mod holders;
 mod job;
 mod kueue;
 mod limits;

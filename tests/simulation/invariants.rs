@@ -300,6 +300,9 @@ impl Sim {
         for NodeImagePolicy { spec, status, .. } in self.policies.truth.values().map(|policy| &**policy) {
             let nodes: Vec<_> = self.nodes.truth.values().filter(|it| it.ready && spec.nodes.matches(it)).collect();
             ends([status.desired, status.ready] == [nodes.len() as u64; 2], "the policy is not ready");
+            let open = nodes.iter().filter(|node| !node.cordoned).count() as u64;
+            let has_given_up = status.progress.upkeep.replicating.tries >= 6;
+            ends(status.copies == 0 || status.copies >= open.min(2) || has_given_up, "a holder is not replaced");
             for node in nodes {
                 ends(node.taints.iter().all(|taint| taint.key != TAINT), "a startup taint stays");
                 let has_image = self.machines[&*node.name].images.contains_key(spec.pulling.pull[0].as_str());

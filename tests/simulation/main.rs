@@ -24,7 +24,8 @@ use sim::{Sim, Tally};
 const SCHEDULES: u64 = 10_000;
 const FAILURES_SHOWN: usize = 10;
 /// An invariant holds trivially if what it guards never happens.
-const MUST_HAPPEN: [&str; 27] = [
+const MUST_HAPPEN: [&str; 28] = [
+    "holders replaced",
     "ImagePulls that were Ready",
     "nodes left cold",
     "typos that outlived their nodes",

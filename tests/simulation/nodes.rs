@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
-use stowage::api::{FROM_NO_REGISTRY, Kind, Mark, Outcome, Reason};
+use stowage::api::{FROM_NO_REGISTRY, HeldLayers, Kind, Mark, Outcome, Reason};
 use stowage::image::{Fingerprint, StoredImage};
 use stowage::nodes::{Node, Taint};
 use stowage::pods::{Pod, PodPhase, State};
@@ -32,6 +32,8 @@ pub struct Machine {
     pub pool: &'static str,
     /// With the version of the registry that each came from.
     pub images: BTreeMap<String, u8>,
+    /// The images whose layers it keeps, while it has them. Its runtime discards all others.
+    pub layers: BTreeSet<String>,
     /// Every image that it has had.
     pub has_had: BTreeSet<String>,
     /// The images of two pods that are not Stowage's.
@@ -138,6 +140,7 @@ impl Sim {
             ready: true,
             ready_changed: self.second(),
             linux: true,
+            usual_root: Some("/var/lib/containerd"),
             images: machine.listed(),
             may_check_credentials: self.rng.bool(),
             uid: self.new_uid(),
@@ -190,6 +193,7 @@ impl Sim {
                 (machine.was_disturbed, machine.running) = (true, None);
                 machine.has_lost_an_image = true;
                 machine.images.retain(|image, _| !APPS.contains(&&**image));
+                machine.layers.clear();
                 self.deleted.extend(self.nodes.truth.get(name).map(|node| node.uid.clone()));
                 self.nodes.put(name, None);
                 if what == "replaced" {
@@ -331,7 +335,17 @@ impl Sim {
         }
         let (machine, now) = (&self.machines[&*pod.node], Some(self.now()));
         let (in_use, unused) = machine.stored().partition(|image| machine.running == Some(image.title()));
-        record.node = Some(Snapshot { began: now, taken: now, in_use, unused, ..Snapshot::default() });
+        let kept = machine.layers.iter().filter(|image| machine.images.contains_key(*image));
+        let layers = kept.map(|image| (stored(image).id, HeldLayers::All)).collect();
+        record.node = Some(Snapshot {
+            began: now,
+            taken: now,
+            in_use,
+            unused,
+            layers,
+            discards_layers: true,
+            ..Snapshot::default()
+        });
         let is_clean = record.summary.is_clean();
         pod.phase = if is_clean { PodPhase::Succeeded } else { PodPhase::Failed };
         pod.containers[0].state = self.exited(i32::from(!is_clean), record.summary.to_message());
@@ -341,6 +355,9 @@ impl Sim {
     fn pull(&mut self, pod: &Pod, task: &PullTask, record: &mut Record) {
         for wanted in &task.images {
             let (image, index, summary) = (wanted.image.as_str(), wanted.index, &mut record.summary);
+            if task.min_kept_bytes.is_some_and(|least| SIZE >= least) && image != MISSING {
+                self.keep_layers(&pod.node, image);
+            }
             let machine = &self.machines[&*pod.node];
             let held = machine.images.get(image).map(|version| digest(image, *version));
             let is_present = held.is_some() && (!wanted.always || held == wanted.digest);
@@ -366,6 +383,17 @@ impl Sim {
                 summary.bytes_pulled += if is_new { SIZE } else { 0 };
                 record.items.push(item(&stored(image), if is_new { Outcome::Pulled } else { Outcome::Present }, ""));
             }
+        }
+    }
+
+    /// A node that has the image gets its layers only from a holder.
+    fn keep_layers(&mut self, node: &str, image: &str) {
+        let holds = |machine: &Machine| machine.layers.contains(image) && machine.images.contains_key(image);
+        let has_source = self.machines.iter().any(|(name, machine)| holds(machine) && self.is_up(name));
+        let machine = self.machines.get_mut(node).unwrap();
+        let has_image = machine.images.contains_key(image);
+        if (has_source || !has_image) && machine.layers.insert(image.to_owned()) && has_image {
+            self.count("holders replaced");
         }
     }
 

@@ -115,6 +115,8 @@ impl Sim {
             max_nodes,
             max_tasks_per_node,
             serves_image_pulls: true,
+            // In half of the schedules, the images are large enough to have their layers kept.
+            min_shared_bytes: seed % 2 * (64 << 20),
             ..Settings::default()
         });
         sim.choose_cast();

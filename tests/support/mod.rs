@@ -20,7 +20,7 @@ pub use manager::*;
 pub use nodes::*;
 pub use serde_json::{Value, json};
 pub use sharing::*;
-pub use slow_registry::{MIB, SlowRegistry};
+pub use slow_registry::{Failure, MIB, SlowRegistry};
 
 use std::io::Write;
 use std::process::{Command, Stdio};

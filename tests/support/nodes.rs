@@ -39,6 +39,16 @@ pub fn add_node(number: usize, settings: &[&str]) -> Undo {
     undo(move || drop(cluster(&["remove_node", &number])))
 }
 
+/// The same for a node that has this label and these taints from its first moment: a kubelet takes over its Node.
+pub fn join_pool(number: usize, pool: &str, taints: &[&str], settings: &[&str]) -> Undo {
+    nodes();
+    let taints: Value = taints.iter().map(|key| json!({"key": key, "effect": "NoSchedule"})).collect();
+    let metadata = json!({"name": format!("node{number}"), "labels": {"pool": pool}});
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": taints}});
+    super::request("POST", &super::collection("v1", "Node", ""), "application/json", &node).unwrap();
+    add_node(number, settings)
+}
+
 /// Only Debian can install every version.
 pub fn has_containerd(version: &str) -> bool {
     std::path::Path::new(&format!("{}/containerd-{version}", env("CLUSTER_TOOLS"))).exists()
@@ -177,6 +187,15 @@ impl Layer {
 
 /// Pushes an image of these layers, which has no program to run.
 pub fn layered(name: &str, layers: &[Layer]) -> String {
+    push_layers(name, layers, false)
+}
+
+/// The same, with a program in the first layer. It runs until it is stopped.
+pub fn runnable(name: &str, layers: &[Layer]) -> String {
+    push_layers(name, layers, true)
+}
+
+fn push_layers(name: &str, layers: &[Layer], runs: bool) -> String {
     use std::io::Write;
     use std::os::unix::fs::PermissionsExt;
     let folder = |layer: &Layer| {
@@ -191,7 +210,13 @@ pub fn layered(name: &str, layers: &[Layer]) -> String {
     };
     let folders: Vec<_> = layers.iter().map(folder).collect();
     let paths: Vec<_> = folders.iter().map(|folder| folder.path().to_str().unwrap()).collect();
-    cluster(&["push", name, &paths.join(":")]);
+    let program = format!("{}/sleep", paths[0]);
+    if runs {
+        std::fs::write(&program, busybox()).unwrap();
+        std::fs::set_permissions(&program, PermissionsExt::from_mode(0o755)).unwrap();
+    }
+    let entrypoint: &[&str] = if runs { &["/sleep", "2147483647"] } else { &[] };
+    cluster(&[&["push", name, &paths.join(":")], entrypoint].concat());
     name.to_owned()
 }
 

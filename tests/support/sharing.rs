@@ -2,7 +2,7 @@
 
 use base64::Engine;
 
-use super::{Json, NAMESPACE, Object, PASSWORD, Value, list, run, until};
+use super::{Json, MIB, NAMESPACE, Object, PASSWORD, SlowRegistry, Value, ctr, list, run, until};
 
 /// An image's manifest, as the registry has it.
 pub fn image_manifest(image: &str) -> Value {
@@ -13,6 +13,22 @@ pub fn image_manifest(image: &str) -> Value {
     let accept =
         "Accept: application/vnd.docker.distribution.manifest.v2+json, application/vnd.oci.image.manifest.v1+json";
     serde_json::from_str(&run("curl", &["-sSf", "-u", &format!("tester:{PASSWORD}"), "-H", accept, &url])).unwrap()
+}
+
+pub fn digests(manifest: &Value) -> Vec<String> {
+    manifest["layers"].items().iter().map(|layer| layer["digest"].text().to_owned()).collect()
+}
+
+/// Which of these layers the node keeps in compressed form.
+pub fn blobs_on(node: &str, digests: &[String]) -> Vec<String> {
+    let all = ctr(node, &["content", "list", "--quiet"]);
+    digests.iter().filter(|digest| all.contains(*digest)).cloned().collect()
+}
+
+#[track_caller]
+pub fn assert_copies(registry: &SlowRegistry, mebibytes: u64, range: std::ops::Range<f64>) {
+    let copies = registry.take_copies(mebibytes * MIB);
+    assert!(range.contains(&copies), "the registry served {copies:.2} copies");
 }
 
 /// Waits until this many nodes know the size of their pull, and returns the job's `status.pulling`.

@@ -26,9 +26,18 @@ struct State {
     rate: Option<u64>,
     rate_of_each_connection: Option<u64>,
     trickle_after: Option<u64>,
+    failure: Option<Failure>,
+    is_listening: bool,
     served: u64,
     /// When the bytes that have been let through will have been paid for.
     paid_until: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failure {
+    /// Every request gets this, such as `503 Service Unavailable`.
+    Status(&'static str),
+    RefusesConnections,
 }
 
 pub struct SlowRegistry {
@@ -58,7 +67,7 @@ impl SlowRegistry {
             let state = port.get_or_init(|| listen(number));
             let mut held = state.lock().unwrap();
             if !held.is_taken {
-                *held = State { is_taken: true, ..wanted };
+                *held = State { is_taken: true, is_listening: held.is_listening, ..wanted };
                 return Self { host: format!("{prefix}{number}.test"), state: state.clone() };
             }
         }
@@ -83,6 +92,13 @@ impl SlowRegistry {
         self.state.lock().unwrap().trickle_after = None;
     }
 
+    /// `None` ends the failure.
+    pub fn fail(&self, failure: Option<Failure>) {
+        self.state.lock().unwrap().failure = failure;
+        let listens = failure != Some(Failure::RefusesConnections);
+        eventually("the registry's port to change", || self.state.lock().unwrap().is_listening == listens);
+    }
+
     /// How many times `bytes` have been served since the last call.
     pub fn take_copies(&self, bytes: u64) -> f64 {
         std::mem::take(&mut self.state.lock().unwrap().served) as f64 / bytes as f64
@@ -91,7 +107,8 @@ impl SlowRegistry {
 
 impl Drop for SlowRegistry {
     fn drop(&mut self) {
-        *self.state.lock().unwrap() = State::default();
+        self.fail(None);
+        *self.state.lock().unwrap() = State { is_listening: true, ..State::default() };
     }
 }
 
@@ -117,13 +134,25 @@ fn pay(paid_until: &mut Option<Instant>, bytes: usize, rate: Option<u64>) -> Dur
 }
 
 fn listen(number: usize) -> Arc<Mutex<State>> {
-    let (listener, state) =
-        (TcpListener::bind(("10.88.0.1", 5020 + number as u16)).unwrap(), Arc::<Mutex<State>>::default());
+    let bind = move || {
+        let listener = TcpListener::bind(("10.88.0.1", 5020 + number as u16)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        listener
+    };
+    let (mut listener, state) = (Some(bind()), Arc::new(Mutex::new(State { is_listening: true, ..State::default() })));
     let shared = state.clone();
     std::thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            let state = shared.clone();
-            std::thread::spawn(move || forward(&client, &state));
+        loop {
+            let listens = shared.lock().unwrap().failure != Some(Failure::RefusesConnections);
+            listener = listens.then(|| listener.take().unwrap_or_else(bind));
+            shared.lock().unwrap().is_listening = listens;
+            match listener.as_ref().map(TcpListener::accept) {
+                Some(Ok((client, _))) => {
+                    let state = shared.clone();
+                    std::thread::spawn(move || forward(&client, &state));
+                }
+                _ => std::thread::sleep(Duration::from_millis(10)),
+            }
         }
     });
     state
@@ -133,11 +162,10 @@ fn forward(client: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let is_private = state.lock().unwrap().is_private;
     let registry = &TcpStream::connect(if is_private { PRIVATE_REGISTRY } else { OPEN_REGISTRY })?;
     let (response_bytes, paid_until) = (AtomicUsize::new(0), Mutex::new(None));
-    let pump = |mut from: &TcpStream, mut to: &TcpStream, before_sending: &dyn Fn(usize)| {
+    let pump = |mut from: &TcpStream, mut to: &TcpStream, may_send: &dyn Fn(usize) -> bool| {
         let mut buffer = vec![0; 32 << 10];
         while let Ok(count @ 1..) = from.read(&mut buffer) {
-            before_sending(count);
-            if to.write_all(&buffer[..count]).is_err() {
+            if !may_send(count) || to.write_all(&buffer[..count]).is_err() {
                 break;
             }
         }
@@ -150,9 +178,19 @@ fn forward(client: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
             std::thread::sleep(pause);
         }
         state.lock().unwrap().served += count as u64;
+        true
+    };
+    let take_request = |_| {
+        response_bytes.store(0, Ordering::Relaxed);
+        let failure = state.lock().unwrap().failure;
+        if let Some(Failure::Status(status)) = failure {
+            let response = format!("HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+            let _ = { client }.write_all(response.as_bytes());
+        }
+        failure.is_none()
     };
     std::thread::scope(|scope| {
-        scope.spawn(|| pump(client, registry, &|_| response_bytes.store(0, Ordering::Relaxed)));
+        scope.spawn(|| pump(client, registry, &take_request));
         pump(registry, client, &respond);
     });
     Ok(())

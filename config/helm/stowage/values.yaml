@@ -32,6 +32,9 @@ share:
   enabled: true
   # A node that lacks less than this of an image takes it from the registry.
   minSize: 64Mi
+  # Where containerd discards layers, this many nodes keep those of each policy's and each lasting ImagePull's images,
+  # for nodes that come later.
+  copies: 2
   # Let only Stowage's workers reach the port at which a worker serves layers.
   networkPolicy: true
 
@@ -50,6 +53,8 @@ imagePull:
   enabled: false
   # A level of the image disk that ImagePulls do not cross. The lower of this and maxDiskPercent applies.
   maxDiskPercent: 100
+  # Fail, or CopyFromNodes: while the registry is down, a node takes an ImagePull's images from nodes that have them.
+  ifRegistryFails: Fail
 
 kueue:
   # Serve admission checks. This lets the manager create pods in every namespace.

@@ -14,7 +14,7 @@ use crate::api::{
 use crate::cluster::{ApiClient, Effect, Error};
 use crate::image::{Fingerprint, Name, StoredImage};
 use crate::nodes::Node;
-use crate::protocol::{Item, Snapshot};
+use crate::protocol::{Confirmation, Item, Snapshot};
 
 const MAX_IMAGES: usize = 1000;
 /// With the limits on the lists, this keeps an inventory under 1 MiB whatever its images are called.
@@ -138,6 +138,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
         image_count: visit.snapshot.images().count() as u64,
         disk: visit.snapshot.disk,
         cannot_pin: visit.snapshot.cannot_pin,
+        discards_layers: visit.snapshot.discards_layers,
         containerd_root: visit.snapshot.containerd_root.as_ref().map(|root| crate::api::text::clip(root, 600)),
         pending_pins,
         images: images(old, visit),
@@ -146,12 +147,14 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
     }
 }
 
-/// A later visit has the better list of images, but only this one knows the names that it pulled them by.
+/// A later visit has the better list of images, but only this one knows the names that it pulled them by, and whether
+/// the registry has confirmed those.
 fn with_late_names(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
     let seen: BTreeMap<_, _> = visit.snapshot.images().map(|image| (&image.id, image)).collect();
     let mut images = images.to_vec();
     for image in &mut images {
         if let Some(stored) = seen.get(&image.id) {
+            image.unconfirmed = visit.is_unconfirmed(&image.id).unwrap_or(image.unconfirmed);
             let mut late = visit.unlisted_names(stored, None);
             late.retain(|name| !image.pulled_as.contains(name));
             image.pulled_as.extend(late);
@@ -180,7 +183,7 @@ fn without_future_times(old: &InventoryStatus, visit: &Visit<'_>) -> InventorySt
 impl Visit<'_> {
     /// The names that this visit links to the image, and that the runtime does not list.
     fn unlisted_names(&self, image: &StoredImage, old: Option<&InventoryImage>) -> Vec<String> {
-        let pulls = || self.items.iter().filter(|item| matches!(item.outcome, Outcome::Pulled | Outcome::Present));
+        let pulls = || self.items.iter().filter(|item| item.outcome.is_arrival() || item.outcome == Outcome::Present);
         let by_stowage = pulls().filter(|item| item.id == image.id).map(|item| item.image.as_str());
         let by_pods = self
             .snapshot
@@ -202,6 +205,12 @@ impl Visit<'_> {
         names
     }
 
+    /// `None` if the visit has no news of that.
+    fn is_unconfirmed(&self, id: &str) -> Option<bool> {
+        let mut own = self.items.iter().filter(|item| item.id == id);
+        own.find_map(|item| Some(*item.confirmation.as_ref()? == Confirmation::Pending))
+    }
+
     fn ids(&self, outcome: Outcome) -> BTreeSet<&str> {
         self.items.iter().filter(|item| item.outcome == outcome).map(|item| item.id.as_str()).collect()
     }
@@ -211,7 +220,7 @@ impl Visit<'_> {
 fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
     let removed = visit.ids(Outcome::Removed);
     let held: BTreeSet<_> = visit.snapshot.images().map(|image| &image.id).collect();
-    let pulls = visit.items.iter().filter(|item| item.outcome == Outcome::Pulled);
+    let pulls = visit.items.iter().filter(|item| item.outcome.is_arrival());
     let pulls: BTreeSet<_> = pulls.map(|item| (&item.id, Fingerprint::of(&item.image))).collect();
     let is_back = |image: &InventoryImage| {
         // Two jobs that fetch an image together both report a pull.
@@ -240,7 +249,9 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
 
 fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     let before: BTreeMap<_, _> = old.images.iter().map(|image| (image.id.as_str(), image)).collect();
-    let (pulled, present, time) = (visit.ids(Outcome::Pulled), visit.ids(Outcome::Present), whole_seconds(visit.time));
+    let pulled = &visit.ids(Outcome::Pulled) | &visit.ids(Outcome::Copied);
+    let (present, time) = (visit.ids(Outcome::Present), whole_seconds(visit.time));
+    let is_news = |id: &str| pulled.contains(id) || present.contains(id);
     let entry = |image: &StoredImage, in_use: bool| {
         let old = before.get(image.id.as_str());
         let pinned_by = match &visit.snapshot.pins {
@@ -255,6 +266,9 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
             pulled_as: visit.unlisted_names(image, old.copied()),
             bytes: image.bytes,
             in_use,
+            layers: visit.snapshot.layers.get(&image.id).copied(),
+            unconfirmed: (is_news(&image.id).then(|| visit.is_unconfirmed(&image.id)).flatten())
+                .unwrap_or(old.is_some_and(|old| old.unconfirmed)),
             first_seen: old.filter(|_| !pulled.contains(image.id.as_str())).map_or(time, |old| old.first_seen),
             last_used: if in_use { Some(time) } else { old.and_then(|old| old.last_used) },
         }
@@ -264,12 +278,7 @@ fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     // A policy reads its readiness here, and an image that drops out loses its age, so those are the last to go.
     images.sort_by_cached_key(|image| {
         let id = image.id.as_str();
-        (
-            !pulled.contains(id) && !present.contains(id) && image.pinned_by.is_empty(),
-            !before.contains_key(id),
-            Reverse(image.bytes),
-            image.id.clone(),
-        )
+        (!is_news(id) && image.pinned_by.is_empty(), !before.contains_key(id), Reverse(image.bytes), image.id.clone())
     });
     let mut room = MAX_NAME_BYTES;
     images.retain(|image| {

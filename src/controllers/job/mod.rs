@@ -5,6 +5,8 @@
 mod advice;
 pub mod cleanup;
 mod conclusion;
+mod copying;
+mod holders;
 pub mod inventory;
 mod key;
 mod logs;
@@ -39,13 +41,14 @@ use tracing::instrument;
 use self::logs::LogReader;
 use self::order::{Inputs, PodBuilder};
 use self::view::{PodReports, View, WorkerState, asker};
-use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason};
+use crate::api::{Duration, ImageJob, ImageJobStatus, Kind, Meta, NodeTask, Reason, RequesterKind};
 use crate::cluster::{Applied, Effect, Error, ObjectKey, Requeue, Triggers, with_timeout};
 use crate::context::Context;
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::{Pod, WorkerPod};
 use crate::protect::{Protection, TenantImages};
 use crate::protocol::Fault;
+use crate::share::ConfirmedDigests;
 
 pub const NAME: &str = "imagejob";
 const CONCURRENCY: u16 = 16;
@@ -57,6 +60,7 @@ struct JobContext {
     logs: LogReader,
     /// By the job's UID. Anything here can be read or made again.
     reports: Mutex<BTreeMap<String, PodReports>>,
+    confirmed: Mutex<ConfirmedDigests>,
 }
 
 /// Runs the controller until the future is dropped.
@@ -64,7 +68,8 @@ pub async fn run(shared: Arc<Context>) {
     let (triggers, keys, store) = Triggers::new(Kind::IMAGE_JOB, shared.metrics.reconciles(NAME));
     shared.subscribe(&triggers, view::triggers);
     let logs = LogReader::new(shared.clone(), triggers.clone());
-    let context = Arc::new(JobContext { shared, triggers, logs, reports: Mutex::default() });
+    let context =
+        Arc::new(JobContext { shared, triggers, logs, reports: Mutex::default(), confirmed: Mutex::default() });
     Controller::for_stream_with(keys, store, Kind::IMAGE_JOB)
         .with_config(Config::default().concurrency(CONCURRENCY))
         .run(reconcile, error_policy, context)
@@ -115,6 +120,9 @@ async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue,
     if let Some(status) = &planned.plan.status {
         api.apply_status(&Kind::IMAGE_JOB.target(&job.metadata), status).await?;
         shared.count_job_progress(&planned.metrics);
+        if let Some(request) = job.request() {
+            context.confirmed.lock().note(&request.namespace, &status.resolved, Timestamp::now());
+        }
     }
     let Some(status) = planned.plan.status.as_ref().or(job.status.as_ref()) else { return Ok(planned.plan.requeue) };
     let starter = PodStarter { context: shared, job: &job, status, reports: &reports, sizes: &sizes };
@@ -141,6 +149,10 @@ async fn read_reports(job: &ImageJob, context: &JobContext) -> Result<PodReports
     if reports.key.is_none() && view::needs_key(job, &settings) {
         reports.key = Some(key::create(api, job, namespace).await.map_err(|error| error.to_string()));
         context.reports.lock().insert(job.metadata.uid.clone(), reports.clone());
+    }
+
+    if let Some(request) = job.request().filter(|it| it.kind == RequesterKind::Workload && job.status.is_none()) {
+        reports.confirmed = context.confirmed.lock().of(&request.namespace, &job.effective_spec().pulling.pull, now);
     }
 
     let has_stalled_pod = pods.iter().any(|(_, pod)| view::is_stalled(pod, now));

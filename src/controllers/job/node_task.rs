@@ -158,9 +158,8 @@ impl TaskPlanner<'_> {
             return Next::Wait;
         }
         if !pod.has_started() {
-            let warning = self.view.reports.warnings.get(&pod.metadata.name).filter(|_| task.step == Step::Pull);
             // A worker can do without the content store, at the cost of serving only whole layers.
-            if warning.is_some_and(|warning| warning.contains("is not a directory")) && !task.lacks_content_store {
+            if task.step == Step::Pull && self.view.lacks_content_store(pod) && !task.lacks_content_store {
                 task.lacks_content_store = true;
                 return Next::Step(Step::Pull);
             }
@@ -214,6 +213,7 @@ impl TaskPlanner<'_> {
             }
         }
         let settled = match task.step {
+            Step::Pull => self.pulls(task).before_copying(),
             Step::KubeletPull => self.pulls(task).before_kubelet_pull(),
             Step::Measure if task.has_no_worker => Some(self.pulls(task).without_measuring()),
             Step::AwaitRegistry => Some(self.pulls(task).next_step()),
@@ -384,7 +384,7 @@ impl TaskPlanner<'_> {
     }
 
     /// Adds a worker's results, but for the images that it found on the node and that do not count on its word alone.
-    fn add_work<'i>(&mut self, task: &NodeTask, summary: &Summary, items: impl Iterator<Item = &'i Item>) {
+    fn add_work<'i>(&mut self, task: &NodeTask, summary: &Summary, items: impl Iterator<Item = &'i Item> + Clone) {
         let node = self.view.nodes.get(&task.node).map(|node| &**node);
         let mut in_doubt = BTreeSet::new();
         for (index, image) in task.step_images().pick(&self.spec.pulling.pull) {
@@ -394,7 +394,8 @@ impl TaskPlanner<'_> {
             }
         }
         let counts = |item: &&Item| item.outcome != Outcome::Present || !in_doubt.contains(item.image.as_str());
-        self.results.add_work(&task.node, summary, items.filter(counts));
+        self.results.add_work(&task.node, summary, items.clone().filter(counts));
+        verification::note_digests(self.spec, &mut self.results.status, items);
     }
 
     fn after_removal(&mut self, task: &NodeTask, summary: &Summary) -> Next {

@@ -10,9 +10,9 @@ use super::rate_limit::Allowance;
 use super::{scans, verification};
 use crate::api::{
     ImageInventory, ImageJob, ImageJobSpec, ImageJobStatus, ImageState, InventoryImage, Kind, NodeTask, PullMethod,
-    Request, Resolved, Scanner, Step, Store, short_id,
+    Request, Scanner, Step, Store, short_id,
 };
-use crate::image::{Pattern, StoredImage};
+use crate::image::{Pattern, Reference, StoredImage};
 use crate::limits::{Requester, TaskPod, Work, is_urgent};
 use crate::nodes::{InventorySummary, Node};
 use crate::pods::{
@@ -20,8 +20,8 @@ use crate::pods::{
 };
 use crate::protect::Protection;
 use crate::protocol::{
-    ChannelTerms, Fetch, ImageToPull, LEASE_PREFIX, Matcher, Order, Pins, PullTask, Referenced, RemoveTask, Rule,
-    Selection, Task, TrivyTask, VERSION,
+    ChannelTerms, CopyTerms, Fetch, ImageIdentity, ImageToPull, LEASE_PREFIX, Matcher, Order, Pins, PullTask,
+    Referenced, RemoveTask, Rule, Selection, Task, TrivyTask, VERSION,
 };
 use crate::settings::{Settings, TYPE_LABEL};
 use crate::tenants::{HelperSize, LimitRange, least_resources};
@@ -34,6 +34,7 @@ pub fn task_pod(job: &ImageJob, task: &NodeTask, node: &Node, settings: &Setting
         Step::Pull | Step::KubeletPull if task.lacked_room => Work::PullAfterDiskFull,
         Step::Pull | Step::KubeletPull => Work::Pull,
         Step::Remove => Work::Remove,
+        Step::Serve => Work::Serve,
         Step::Measure | Step::AwaitRegistry | Step::Survey | Step::AwaitScans | Step::Scan | Step::Template => {
             Work::Other
         }
@@ -129,9 +130,13 @@ impl PodBuilder<'_> {
                 image: image.clone(),
                 // A worker has found the image absent or incomplete. Had it come meanwhile, the kubelet's word would
                 // not show that the registry gives it to this requester.
-                always: matches!(state, ImageState::WithKubelet { .. }) && !task.has_no_worker
-                    || verification::asks_registry(&spec, self.status, image, state),
-                digest: Resolved::digest_of(&self.status.resolved, image).map(str::to_owned),
+                always: match state {
+                    ImageState::WithKubelet { .. } | ImageState::Unmeasured { .. } if !task.has_no_worker => true,
+                    ImageState::ToCopy { .. } | ImageState::ToCopyIfLocal { .. } | ImageState::TimedOut { .. } => false,
+                    _ => verification::asks_registry(&spec, self.status, image, state),
+                },
+                digest: verification::followed_digest(&spec, self.status, image).map(str::to_owned),
+                copy: copy_terms(state, spec.trusted_digest(self.status, image)),
                 earlier_id: state.earlier_id(),
                 bytes: inputs.sizes.get(&index).copied(),
                 is_rate_limited: given_up.is_some_and(|limit| limit.images.contains(&index)),
@@ -162,7 +167,9 @@ impl PodBuilder<'_> {
                 is_last_attempt: task.attempt >= spec.retries,
                 channel: self.channel(&spec),
                 pins: pins(&spec),
+                min_kept_bytes: self.settings.min_kept_bytes(&spec.pulling).filter(|_| self.keeps_layers(&spec)),
             }),
+            (Step::Serve, _) => Task::Pull(self.serving(&spec, inputs.containerd_root)),
             (Step::Measure | Step::AwaitRegistry, _) => {
                 Task::Measure { images, pins: pins(&spec), lease_prefix: Some(self.lease_prefix()) }
             }
@@ -189,6 +196,40 @@ impl PodBuilder<'_> {
         }))
     }
 
+    fn keeps_layers(&self, spec: &ImageJobSpec) -> bool {
+        spec.keep_layers_on.contains(&self.node.name) && !spec.removal.dry_run
+    }
+
+    /// A team's holder is not even told of an image that the registry has not confirmed to the team.
+    fn serving(&self, spec: &ImageJobSpec, containerd_root: Option<String>) -> PullTask {
+        let to_serve = |(index, image): (usize, &Reference)| {
+            let digest = spec.trusted_digest(self.status, image).map(str::to_owned);
+            let is_allowed = digest.is_some() || spec.requested_by.is_none();
+            is_allowed.then(|| ImageToPull { digest, ..ImageToPull::new(index, image.clone()) })
+        };
+        PullTask {
+            images: spec.pulling.pull.iter().enumerate().filter_map(to_serve).collect(),
+            secrets: Vec::new(),
+            fetch: Fetch::Serve,
+            is_anonymous: false,
+            max_disk_percent: None,
+            lease_prefix: format!("{}-serve{}", self.lease_prefix(), self.task.serial),
+            containerd_root: containerd_root.filter(|_| !self.task.lacks_content_store),
+            is_last_attempt: false,
+            channel: self.channel(spec),
+            pins: None,
+            min_kept_bytes: None,
+        }
+    }
+
+    fn shares(&self, spec: &ImageJobSpec) -> bool {
+        let has_holders = self.status.progress.as_ref().is_some_and(|progress| !progress.holders.tasks.is_empty());
+        self.settings.shares(&spec.pulling) && (self.status.desired > 1 || has_holders)
+            || has_holders && self.keeps_layers(spec)
+            || self.task.step == Step::Serve
+            || self.task.images.any(ImageState::is_to_copy)
+    }
+
     fn channel(&self, spec: &ImageJobSpec) -> Option<ChannelTerms> {
         let token_hash =
             self.status.progress.as_ref()?.token_hash.as_ref().filter(|_| self.settings.endpoint.is_some())?;
@@ -196,7 +237,7 @@ impl PodBuilder<'_> {
             job: self.job.metadata.name.clone(),
             pod: pod_name(self.job, self.task),
             secret: secret_name(self.job, token_hash),
-            shares: spec.pulling.share.unwrap_or(self.settings.share) && self.status.desired > 1,
+            shares: self.shares(spec),
             is_for_team: spec.requested_by.is_some(),
             min_bytes: self.settings.min_shared_bytes,
         })
@@ -232,7 +273,9 @@ impl PodBuilder<'_> {
         // The worker before this pod has weighed the sizes, and knew which images the node has. The disk may have
         // filled since, or no worker may be able to run there.
         let guard = self.settings.disk_limit(self.job.effective_spec().pulling.max_disk_percent);
-        let launcher = Launcher::Exit;
+        // A node that could copy the image must hear of a failed pull at once.
+        let may_copy = self.job.effective_spec().pulling.copies_from_nodes();
+        let launcher = if may_copy { Launcher::ExitAndReport } else { Launcher::Exit };
         KubeletPod { identity: self.identity(), pullers, launcher, secrets: &secrets, placement, guard }
             .build(self.settings)
     }
@@ -336,6 +379,12 @@ impl PodBuilder<'_> {
             referenced,
         })
     }
+}
+
+fn copy_terms(state: ImageState, digest: Option<&str>) -> Option<CopyTerms> {
+    let (ImageState::ToCopy { id } | ImageState::ToCopyIfLocal { id }) = state else { return None };
+    let identity = digest.map_or(ImageIdentity::Id(id.unwrap_or_default()), |it| ImageIdentity::Digest(it.to_owned()));
+    Some(CopyTerms { identity, must_be_local: matches!(state, ImageState::ToCopyIfLocal { .. }) })
 }
 
 fn pins(spec: &ImageJobSpec) -> Option<Pins> {

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 
+use super::holders::HolderPlanner;
 use super::node_task::TaskPlanner;
 use super::results::Results;
 use super::turns::{self, Turns};
@@ -80,7 +81,8 @@ fn begin(view: &View<'_>, spec: &ImageJobSpec, mode: Mode, now: Timestamp) -> Re
         Results::new(view.job, ImageJobStatus { desired, mode: Some(mode), start_time, ..Default::default() });
     results.progress.members = Members::of(members.into_iter());
     results.progress.trials = trials::needed(view, spec);
-    results.status.resolved = view.job.request().map(|request| request.resolved.clone()).unwrap_or_default();
+    let confirmed = view.job.request().into_iter().flat_map(|request| &request.resolved).chain(&view.reports.confirmed);
+    results.status.resolved = confirmed.cloned().collect();
     let work = match mode {
         Mode::Spec => "",
         Mode::PodTemplate => ", with the PodTemplate of the job's name",
@@ -135,7 +137,10 @@ fn advance(
         conclusion::finish(view.job, results, now);
         return Turns::default();
     }
-    let turns = Turns::take(due, view, results, slots, requeue, now);
+    let mut turns = Turns::take(due, view, results, slots, requeue, now);
+    let holders = HolderPlanner { view, spec, results, slots, requeue, now }.advance(&turns.starts);
+    // The other workers wait for theirs.
+    turns.starts.splice(..0, holders);
     results.progress.waiting_cause.clone_from(&turns.waiting_cause);
     results.status.active = results.progress.tasks.len().saturating_sub(turns.waiting) as i64;
     turns

@@ -2,17 +2,27 @@
 
 use jiff::Timestamp;
 
+use super::copying::{Copier, Source};
 use super::rate_limit::Allowance;
 use super::results::{Next, NodeResult, Results};
 use super::trials;
 use super::verification::Verifier;
 use super::view::View;
-use crate::api::{ImageIndexes, ImageJobSpec, ImageState, NodeTask, Outcome, Problem, Reason, Scanner, Step};
-use crate::cluster::Requeue;
+use crate::api::{
+    Duration, ImageIndexes, ImageJobSpec, ImageState, Kind, NodeTask, Outcome, Problem, Reason, Scanner, Step, text,
+};
+use crate::cluster::{Effect, Requeue};
 use crate::image::PullFailure;
 use crate::pods::{Container, Pod, PullState};
 use crate::protocol::{Fault, ImageFault, Record, Summary};
 use crate::tenants::HelperSize;
+
+/// How long a node that is to copy an image waits to learn whether any other has it, and how often it looks.
+const SOURCE_PATIENCE: Duration = Duration::seconds(30);
+const SOURCE_POLL: Duration = Duration::seconds(1);
+const MAX_REGISTRY_FAILURES: usize = 20;
+/// A registry's answer is cut to this, so that what follows it fits into a message.
+const ANSWER_BYTES: usize = 400;
 
 /// Decides what follows the pulling steps of one task.
 pub struct PullSteps<'a> {
@@ -29,6 +39,11 @@ pub struct PullSteps<'a> {
 impl PullSteps<'_> {
     fn verifier(&mut self) -> Verifier<'_> {
         Verifier { view: self.view, spec: self.spec, results: self.results, task: self.task, pending: self.pending }
+    }
+
+    fn copier(&self) -> Copier<'_> {
+        let Self { view, spec, results, task, pending, now, .. } = self;
+        Copier { view, spec, results, task, pending, now: *now }
     }
 
     /// After the kubelet's pod, whose containers are in these states. Returns `None` while any is still pulling.
@@ -64,23 +79,30 @@ impl PullSteps<'_> {
             }
         }
         self.note_rate_limit(pod, &tried, &result);
-        Some(self.after_attempt(&result))
+        Some(self.after_attempt(&result, pod.has_pull_secrets))
     }
 
     /// After a worker that pulled, whether or not it got to the end.
     pub fn after_worker(&mut self, pod: &Pod, summary: &Summary) -> Next {
-        let tried = self.task.step_images();
+        let (tried, copied) = (self.task.step_images(), self.task.images.positions(ImageState::is_to_copy));
         for (index, image) in tried.pick(&self.spec.pulling.pull) {
             if summary.for_kubelet.contains(&index) {
                 let earlier_id = summary.earlier_ids.get(&index).copied();
                 self.task.images.set(index, ImageState::WithKubelet { earlier_id });
             } else if !summary.failed.contains(&index) && !summary.retry.contains(&index) {
                 self.verifier().after_worker(index, image, summary);
+                if copied.contains(&index) && !summary.present.contains(&index) {
+                    let message = format!(
+                        "copied from other nodes, since the registry failed: {}",
+                        self.registry_failure(index).message
+                    );
+                    self.results.note_warning(&self.task.node, image.as_str(), &Fault::new(Reason::Copied, message));
+                }
             }
         }
         self.note_secret_problem(summary);
-        self.note_rate_limit(pod, &tried, summary);
-        self.after_attempt(summary)
+        self.note_rate_limit(pod, &tried.difference(&copied).copied().collect(), summary);
+        self.after_attempt(summary, false)
     }
 
     fn note_secret_problem(&mut self, summary: &Summary) {
@@ -189,12 +211,20 @@ impl PullSteps<'_> {
     }
 
     /// After a pulling pod that dealt with each of its images. Those that are still at its step have failed.
-    fn after_attempt(&mut self, result: &Summary) -> Next {
-        let fault_of = |index| result.image_faults.iter().find(|each| each.index == Some(index));
-        let lacks_room = |index| fault_of(index).is_some_and(|each| each.fault.reason == Reason::DiskFull);
+    fn after_attempt(&mut self, result: &Summary, has_secret: bool) -> Next {
         let failed: ImageIndexes = result.failed.union(&result.retry).copied().collect();
+        let failed: ImageIndexes = self.task.step_images().intersection(&failed).copied().collect();
+        let mut faults = result.image_faults.clone();
+        faults.iter_mut().for_each(|each| self.explain_failed_copy(each));
+        let fault_of = |index| faults.iter().find(|each| each.index == Some(index));
+        let lacks_room = |index| fault_of(index).is_some_and(|each| each.fault.reason == Reason::DiskFull);
         let mut retry = Vec::new();
-        for index in self.task.step_images().intersection(&failed).copied() {
+        for index in failed.iter().copied() {
+            if self.task.images.get(index).is_some_and(ImageState::is_to_copy) {
+                self.start_over(index);
+            } else if fault_of(index).is_some_and(|each| self.turn_to_holders(index, &each.fault, has_secret)) {
+                continue;
+            }
             // Each try fills the disk up to the limit, so there is one more at most.
             let is_worth_retrying = result.retry.contains(&index)
                 && self.task.attempt < self.spec.retries
@@ -216,11 +246,79 @@ impl PullSteps<'_> {
         Next::Retry
     }
 
+    /// Returns whether the image is now to be copied from other nodes.
+    fn turn_to_holders(&mut self, index: usize, fault: &Fault, has_secret: bool) -> bool {
+        let Some(image) = self.spec.pulling.pull.get(index) else { return false };
+        let Some(state) = self.copier().state_after(index, image, fault, has_secret) else { return false };
+        self.task.images.set(index, state);
+        let (reason, message) = (fault.reason, text::clip(&fault.message, ANSWER_BYTES));
+        let known = &mut self.results.progress.registry_failures;
+        known.retain(|failure| failure.image != image.as_str());
+        known.truncate(MAX_REGISTRY_FAILURES - 1);
+        known.push(Problem { node: String::new(), image: image.to_string(), reason, message });
+        true
+    }
+
+    /// Why the image was to be copied. If there was no room for that, another image's answer stands in.
+    fn registry_failure(&self, index: usize) -> Fault {
+        let (known, image) = (&self.results.progress.registry_failures, self.spec.pulling.pull.get(index));
+        let own = known.iter().find(|failure| image.is_some_and(|image| failure.image == image.as_str()));
+        own.or(known.last()).map_or(Fault::new(Reason::PullFailed, ""), |it| Fault::new(it.reason, &it.message))
+    }
+
+    fn explain_failed_copy(&self, ImageFault { index, fault, .. }: &mut ImageFault) {
+        let index = index.filter(|index| self.task.images.get(*index).is_some_and(ImageState::is_to_copy));
+        if let Some(answer) = index.filter(|_| !fault.reason.is_lack_of_room()).map(|it| self.registry_failure(it)) {
+            *fault = Fault::new(answer.reason, format!("{}. It was not copied: {}", answer.message, fault.message));
+        }
+    }
+
+    /// After a copy has failed, the next attempt begins with the registry, and has a companion of its own.
+    fn start_over(&mut self, index: usize) {
+        self.task.images.set(index, ImageState::Wanted);
+        let companion = self.view.companion_of(self.task).filter(|pod| pod.is_live());
+        self.results.effects.extend(companion.map(|pod| Effect::Delete(Kind::POD.target(&pod.metadata))));
+        self.task.companion = None;
+    }
+
+    /// Finds out, with no pod, what each image that is to be copied stands for.
+    pub fn before_copying(&mut self) -> Option<Next> {
+        let (mut result, mut must_wait) = (Summary::default(), false);
+        for (index, image) in self.task.images.positions(ImageState::is_to_copy).pick(&self.spec.pulling.pull) {
+            let cause = match self.copier().source(index, image) {
+                Source::Found(id) if matches!(self.task.images.get(index), Some(ImageState::ToCopy { .. })) => {
+                    self.task.images.set(index, ImageState::ToCopy { id });
+                    continue;
+                }
+                Source::Found(id) => {
+                    self.task.images.set(index, ImageState::ToCopyIfLocal { id });
+                    continue;
+                }
+                Source::Unknown if self.now < SOURCE_PATIENCE.after(self.task.due) => {
+                    must_wait = true;
+                    continue;
+                }
+                Source::Unknown => "no node has been found to have its layers".to_owned(),
+                Source::Lacking(cause) => cause,
+            };
+            result.note_failed_pull(index, image.as_str(), Fault::new(self.registry_failure(index).reason, cause));
+        }
+        if must_wait {
+            // No change of an inventory triggers a job.
+            self.requeue.by(SOURCE_POLL.after(self.now));
+            return Some(Next::Wait);
+        }
+        (!result.is_clean()).then(|| self.after_attempt(&result, false))
+    }
+
     /// `fault` is `None` if it did not fit into the termination message, and the log could not be read.
     fn after_last_attempt(&mut self, index: usize, fault: Option<&Fault>) {
         let Some(image) = self.spec.pulling.pull.get(index) else { return };
         let unexplained = || Fault::new(Reason::PullFailed, "the pod's log has the cause");
-        let fault = fault.map_or_else(unexplained, |fault| self.with_context(fault));
+        let mut fault = fault.map_or_else(unexplained, |fault| self.with_context(fault));
+        if let Some(advice) = self.copier().advice(image, &fault) {
+            fault = Fault::new(fault.reason, format!("{}. {advice}", text::clip(&fault.message, ANSWER_BYTES)));
+        }
         if self.verifier().survives_failure(index, image, &fault) {
             return;
         }

@@ -11,7 +11,7 @@ use super::rate_limit::{Allowance, TRIAL};
 use super::results::Results;
 use super::trials;
 use super::view::{View, asker};
-use crate::api::{ImageJobSpec, Kind, NodeTask, Progress, Reason, Step, text};
+use crate::api::{ImageJobSpec, ImageState, Kind, NodeTask, Progress, Reason, Step, text};
 use crate::cluster::{Effect, Requeue};
 use crate::limits::{Slots, TaskPod, Wait, is_startup_pull};
 
@@ -128,7 +128,9 @@ impl Turns {
         now: Timestamp,
     ) {
         let Some(limit) = &progress.rate_limit else { return };
-        let asks_registry = |task: &NodeTask| matches!(task.step, Step::Pull | Step::KubeletPull);
+        let asks_registry = |task: &NodeTask| {
+            matches!(task.step, Step::Pull | Step::KubeletPull) && !task.images.any(ImageState::is_to_copy)
+        };
         let pods = progress.tasks.iter().filter(|task| asks_registry(task)).filter_map(|task| view.pod_of(task));
         let trial_began = pods.map(|pod| pod.metadata.creation_timestamp).filter(|time| limit.is_trial(*time)).min();
         let new_trials = match (limit.allowance(spec.retries, now), trial_began) {

@@ -13,7 +13,7 @@ use crate::api::{
 use crate::cluster::Requeue;
 use crate::image::Reference;
 use crate::nodes::{InventorySummary, Node};
-use crate::protocol::{Fault, Summary};
+use crate::protocol::{Confirmation, Fault, Item, Summary};
 
 /// How long a node that has an image waits to learn whether another lacks it, and so has to ask anyway.
 const PATIENCE: Duration = Duration::seconds(10);
@@ -29,7 +29,7 @@ pub enum Check {
 
 impl Check {
     pub fn of(spec: &ImageJobSpec, node: Option<&Node>, image: &Reference) -> Option<Self> {
-        match spec.requested_by.as_ref()?.kind {
+        match spec.requested_by.as_ref().filter(|request| !request.confirms)?.kind {
             RequesterKind::ImagePull => (spec.pulling.always_asks(image) && image.can_move()).then_some(Self::Digest),
             RequesterKind::Workload => node?.may_check_credentials.then_some(Self::Access),
         }
@@ -38,7 +38,7 @@ impl Check {
 
 /// Whether the pod of the task's step asks the registry about an image even if the node has it.
 pub fn asks_registry(spec: &ImageJobSpec, status: &ImageJobStatus, image: &Reference, state: ImageState) -> bool {
-    if spec.requested_by.is_none() {
+    if spec.requested_by.as_ref().is_none_or(|request| request.confirms) {
         return spec.pulling.always_asks(image);
     }
     let has_no_one_to_wait_for = status.desired == 1 || Resolved::digest_of(&status.resolved, image).is_some();
@@ -49,8 +49,24 @@ pub fn asks_registry(spec: &ImageJobSpec, status: &ImageJobStatus, image: &Refer
 pub fn is_outdated(spec: &ImageJobSpec, status: &ImageJobStatus, task: &NodeTask) -> bool {
     spec.pulling.pull.iter().enumerate().any(|(index, image)| {
         let Some(ImageState::Landed { digest: Some(landed) }) = task.images.get(index) else { return false };
-        Resolved::digest_of(&status.resolved, image).is_some_and(|digest| Mark::of(digest) != Some(landed))
+        followed_digest(spec, status, image).is_some_and(|digest| Mark::of(digest) != Some(landed))
     })
+}
+
+/// The digest that all of a team's nodes are to have for a tag, if the registry has given one.
+pub fn followed_digest<'a>(spec: &ImageJobSpec, status: &'a ImageJobStatus, image: &Reference) -> Option<&'a str> {
+    Resolved::digest_of(&status.resolved, image).filter(|_| Check::of(spec, None, image) == Some(Check::Digest))
+}
+
+/// Takes in the digests that the registry has given to a node. A [`Verifier`] does that for the tags that it follows.
+pub fn note_digests<'a>(spec: &ImageJobSpec, status: &mut ImageJobStatus, items: impl Iterator<Item = &'a Item>) {
+    for item in items {
+        let Some(Confirmation::Digest(digest)) = &item.confirmation else { continue };
+        let image = spec.pulling.pull.iter().take(Resolved::MAX).find(|image| image.as_str() == item.image);
+        if image.is_some_and(|image| Check::of(spec, None, image) != Some(Check::Digest)) {
+            Resolved { image: item.image.clone(), digest: digest.clone() }.replace_in(&mut status.resolved);
+        }
+    }
 }
 
 /// Verifies the images of one task.

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, PodTemplateSpec};
 
 use super::names::{companion_name, pod_key, pod_name};
-use crate::api::{Duration, ImageJob, ImageJobStatus, Members, Mode, NodeTask, Step, Store, in_namespace};
+use crate::api::{Duration, ImageJob, ImageJobStatus, Members, Mode, NodeTask, Resolved, Step, Store, in_namespace};
 use crate::cluster::Refusals;
 use crate::context::{Change, ClusterState};
 use crate::limits::Slots;
@@ -84,6 +84,12 @@ impl<'a> View<'a> {
         Some(*pod).filter(|pod| is_helper || pod.role() != HELPER)
     }
 
+    /// Whether a worker cannot start because the node has no folder where containerd's content store was expected.
+    pub fn lacks_content_store(&self, pod: &Pod) -> bool {
+        let warning = self.reports.warnings.get(&pod.metadata.name);
+        !pod.has_started() && warning.is_some_and(|warning| warning.contains("is not a directory"))
+    }
+
     pub fn companion_of(&self, task: &NodeTask) -> Option<&'a Pod> {
         self.pods.get(companion_name(self.job, task)?.as_str()).copied().filter(|pod| pod.role() != HELPER)
     }
@@ -101,6 +107,8 @@ pub struct PodReports {
     pub workers: JobReports,
     /// For a job that is about to begin: the hash of its new key's token, or why it has no key.
     pub key: Option<Result<String, String>>,
+    /// For a Kueue workload's job that is about to begin: what the registry has lately confirmed to its namespace.
+    pub confirmed: Vec<Resolved>,
     /// The latest Warning about each pod that has not started.
     pub warnings: BTreeMap<String, String>,
     pub warnings_read: Timestamp,
@@ -145,7 +153,11 @@ pub fn task_pods(state: &ClusterState, job: &ImageJob) -> Vec<(Step, Arc<Pod>)> 
         pod.works_for(&job.metadata).then(|| (task.step, pod.clone()))
     };
     let progress = job.status.as_ref().and_then(|status| status.progress.as_ref());
-    progress.iter().flat_map(|progress| &progress.tasks).filter_map(with_pod).collect()
+    progress
+        .iter()
+        .flat_map(|progress| progress.tasks.iter().chain(&progress.holders.tasks))
+        .filter_map(with_pod)
+        .collect()
 }
 
 /// The UIDs of the job's pods that have neither ended nor been deleted.
@@ -210,5 +222,5 @@ pub fn needs_template(job: &ImageJob) -> bool {
 /// A task's node, unless that is gone or has been replaced by another of its name.
 pub fn node_of(nodes: &Store<Node>, status: &ImageJobStatus, task: &NodeTask) -> Option<Arc<Node>> {
     let members = &status.progress.as_ref()?.members;
-    nodes.get(&task.node).filter(|node| members.contains(&node.uid)).cloned()
+    nodes.get(&task.node).filter(|node| task.step == Step::Serve || members.contains(&node.uid)).cloned()
 }

@@ -40,9 +40,18 @@ pub enum Purpose {
     Disk,
     /// A clean of nodes on which a pull failed with `DiskFull`.
     Room,
+    /// Gives the layers to other nodes, when too few have them.
+    Replicate,
+    /// Has the registry confirm the names that nodes have copied while it was down.
+    Confirm,
 }
 
 impl Purpose {
+    /// Whether it goes only to nodes that are ready, and so says nothing about readiness.
+    pub fn is_upkeep(self) -> bool {
+        matches!(self, Self::Replicate | Self::Confirm)
+    }
+
     pub fn cleans(self) -> bool {
         matches!(self, Self::Clean | Self::Disk | Self::Room)
     }
@@ -59,6 +68,8 @@ impl Purpose {
             Self::Clean => "clean",
             Self::Disk => "disk",
             Self::Room => "room",
+            Self::Replicate => "replicate",
+            Self::Confirm => "confirm",
         }
     }
 
@@ -175,15 +186,21 @@ pub fn name(policy: &Meta, purpose: Purpose, number: u64) -> String {
     text::child_name(&[&policy.name, purpose.word()], &[&policy.uid, &number.to_string()])
 }
 
-/// `disk_percent` is that of the least full of its nodes.
-pub fn manifest(
-    policy: &NodeImagePolicy,
-    origin: &JobOrigin,
-    nodes: NodeChoice,
-    disk_percent: Option<u32>,
-) -> ImageJobResource {
-    let meta = &policy.metadata;
+/// What a job takes from the policy's present state.
+pub struct Details {
+    pub nodes: NodeChoice,
+    /// That of the least full of its nodes.
+    pub disk_percent: Option<u32>,
+    pub resolved: Vec<Resolved>,
+    pub keep_layers_on: Vec<String>,
+}
+
+pub fn manifest(policy: &NodeImagePolicy, origin: &JobOrigin, details: Details) -> ImageJobResource {
+    let (meta, Details { nodes, disk_percent, resolved, keep_layers_on }) = (&policy.metadata, details);
     let mut spec = ImageJobSpec { nodes, ..work_of(&policy.spec, origin.purpose) };
+    if !spec.pulling.pull.is_empty() {
+        (spec.resolved, spec.keep_layers_on) = (resolved, keep_layers_on);
+    }
     spec.pinned_by = (policy.spec.pins() && !origin.purpose.cleans()).then(|| meta.name.clone());
     if let (Purpose::Room, Some(target), Some(now)) =
         (origin.purpose, &mut spec.removal.target_disk_percent, disk_percent)
@@ -232,7 +249,8 @@ fn work_of(policy: &PolicySpec, purpose: Purpose) -> ImageJobSpec {
                 Purpose::Refresh | Purpose::Update | Purpose::Retry if policy.follows_tags() => {
                     spec.pulling.image_pull_policy = Some(PullPolicy::Always);
                 }
-                Purpose::Look => spec.pulling.image_pull_policy = Some(PullPolicy::IfNotPresent),
+                Purpose::Look | Purpose::Replicate => spec.pulling.image_pull_policy = Some(PullPolicy::IfNotPresent),
+                Purpose::Confirm => (spec.pulling.image_pull_policy, spec.retries) = (Some(PullPolicy::Always), 0),
                 _ => {}
             }
         }

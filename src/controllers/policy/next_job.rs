@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 
 use jiff::Timestamp;
 
-use super::jobs::{self, JobOrigin, OwnedJob, Purpose};
+use super::jobs::{self, Details, JobOrigin, OwnedJob, Purpose};
 use super::node_state::{Evaluation, NodeState, Room};
 use super::progress::retry_backoff;
 use super::refresh;
 use crate::api::{Duration, MAX_ENTRIES, NodeChoice, PolicyStatus, whole_seconds};
 use crate::cluster::{Effect, Plan};
 use crate::nodes::Node;
+use crate::nodes::upkeep::{Chore, Stock};
 use crate::nodes::visits::{self, FailedNode};
 
 /// New nodes share a job: it waits this long after the latest of them, and no longer than the second after the first.
@@ -25,6 +26,7 @@ type Wanted<'a> = Option<(Purpose, Vec<&'a Node>)>;
 /// Decides which job a policy creates next.
 pub struct NextJob<'a> {
     pub evaluation: &'a Evaluation<'a>,
+    pub stock: &'a Stock<'a>,
     pub status: &'a mut PolicyStatus,
     pub has_bad_schedule: bool,
     pub plan: &'a mut Plan<PolicyStatus>,
@@ -48,6 +50,7 @@ impl<'a> NextJob<'a> {
             Self::scheduled,
             Self::full_disks,
             Self::refresh,
+            Self::upkeep,
         ];
         let mut wanted = needs.into_iter().filter_map(|need| need(&mut self));
         let (purpose, nodes) = wanted.find(|(_, nodes)| !nodes.is_empty())?;
@@ -71,8 +74,15 @@ impl<'a> NextJob<'a> {
             .iter()
             .filter(|state| purpose == Purpose::Room && nodes.iter().any(|node| node.name == state.node.name));
         let disk_percent = chosen.filter_map(|state| state.disk_percent).min();
-        let manifest = jobs::manifest(policy, &origin, self.choice(&origin, &nodes), disk_percent);
-        self.plan.effects.push(Effect::create_job(manifest));
+        let details = Details {
+            nodes: self.choice(&origin, &nodes),
+            disk_percent,
+            resolved: self.status.resolved.clone(),
+            keep_layers_on: self
+                .stock
+                .keepers_among(&nodes[..nodes.len().min(if everywhere { usize::MAX } else { MAX_ENTRIES })]),
+        };
+        self.plan.effects.push(Effect::create_job(jobs::manifest(policy, &origin, details)));
         refusal
     }
 
@@ -195,7 +205,7 @@ impl<'a> NextJob<'a> {
         }
         let available = Some(self.refreshable_nodes()).filter(|nodes| !nodes.is_empty())?;
         let nodes = if evaluation.spec.follows_tags() {
-            refresh::nodes_that_ask(evaluation, available)
+            refresh::nodes_that_ask(evaluation, self.stock, available)
         } else {
             refresh::nodes_to_look_at(evaluation, available)
         };
@@ -217,6 +227,25 @@ impl<'a> NextJob<'a> {
         let behind = refresh::nodes_behind(self.evaluation);
         let is_behind = |state: &NodeState<'_>| behind.contains(state.node.name.as_str());
         self.has_room(Purpose::Update).then(|| (Purpose::Update, self.available_nodes(|_, state| is_behind(state))))
+    }
+
+    /// It waits for the policy's other jobs, which may leave nothing to do.
+    fn upkeep(&mut self) -> Wanted<'a> {
+        let evaluation = self.evaluation;
+        let makes_holders =
+            |child: &OwnedJob<'_>| child.origin.purpose.is_upkeep() || !child.spec.keep_layers_on.is_empty();
+        if evaluation.evaluator.children.iter().any(|child| child.is_running() && makes_holders(child)) {
+            return None;
+        }
+        let (due, chore) = self.stock.next_chore(&mut self.status.progress.upkeep, evaluation.now)?;
+        let (purpose, mut nodes) = match chore {
+            Chore::Replicate(nodes) => (Purpose::Replicate, nodes),
+            Chore::Confirm(nodes) => (Purpose::Confirm, nodes),
+        };
+        nodes.sort_by_key(|node| &node.name);
+        let is_in_hand = |state: &NodeState<'_>| state.is_covered && nodes.iter().any(|it| it.name == state.node.name);
+        let is_due = self.plan.requeue.reached_or_requeue(due, evaluation.now);
+        (is_due && !evaluation.nodes.iter().any(is_in_hand)).then_some((purpose, nodes))
     }
 
     /// The nodes that no clean of this policy has in hand.

@@ -4,8 +4,9 @@ use jiff::Timestamp;
 
 use super::jobs::{OwnedJob, Purpose, children};
 use super::view::View;
-use crate::api::{Duration, Kind, NodeImagePolicy, PolicyProgress, PolicySpec, Problem, Store, Target};
+use crate::api::{Duration, Kind, NodeImagePolicy, PolicyProgress, PolicySpec, Problem, Resolved, Store, Target};
 use crate::image::{Fingerprint, Reference};
+use crate::nodes::upkeep::{Stock, Terms};
 use crate::nodes::{InventorySummary, Node};
 
 /// Evictions this close to the latest one count as a run.
@@ -93,6 +94,19 @@ impl<'a> Evaluation<'a> {
         Self { view, spec, evaluator, nodes, awaits_rollout, now }
     }
 
+    pub fn stock(&self, resolved: &[Resolved]) -> Stock<'a> {
+        let (pulling, settings) = (&self.spec.pulling, self.view.settings);
+        let terms = Terms {
+            images: &pulling.pull,
+            resolved,
+            needs_digests: false,
+            min_bytes: settings.min_kept_bytes(pulling),
+            copies: settings.copies,
+        };
+        let ready = self.nodes.iter().filter(|state| state.missing_image.is_none()).map(|state| state.node);
+        Stock::new(&terms, ready.collect(), self.view.inventories)
+    }
+
     pub fn target(&self) -> Target {
         Kind::POLICY.target(&self.view.policy.metadata)
     }
@@ -105,7 +119,7 @@ impl<'a> PolicyEvaluator<'a> {
     }
 
     fn pullers(&self) -> impl DoubleEndedIterator<Item = &OwnedJob<'a>> {
-        self.children.iter().filter(|child| !child.origin.purpose.cleans())
+        self.children.iter().filter(|child| !child.origin.purpose.cleans() && !child.origin.purpose.is_upkeep())
     }
 
     /// Whether the first job for the present `pull` is yet to be made.

@@ -12,7 +12,7 @@ use super::view::View;
 use crate::api::{Kind, PolicyStatus};
 use crate::cluster::{Effect, Plan};
 
-/// Finished jobs that stay: this many that pull, and this many that clean.
+/// Finished jobs that stay: this many that pull, that clean, and that keep up copies.
 const HISTORY: usize = 3;
 
 /// What one reconcile of a policy has decided.
@@ -33,8 +33,10 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PolicyPlan {
     let (mut status, mut plan) = (old.clone(), Plan::default());
 
     let bad_schedule = ProgressUpdate::run(evaluation, &mut status, &mut plan);
+    let stock = &evaluation.stock(&status.resolved);
+    status.copies = stock.copies();
     let next_job =
-        NextJob { evaluation, status: &mut status, has_bad_schedule: bad_schedule.is_some(), plan: &mut plan };
+        NextJob { evaluation, stock, status: &mut status, has_bad_schedule: bad_schedule.is_some(), plan: &mut plan };
     let refusal = next_job.create();
     plan.effects.extend(tidy_jobs(&evaluator));
     Reporter { evaluation, status: &mut status, bad_schedule, refusal, plan: &mut plan }.report();
@@ -47,11 +49,15 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PolicyPlan {
 /// Stops superseded jobs, passes a changed pace on to running ones, and deletes the oldest finished ones.
 fn tidy_jobs(evaluator: &PolicyEvaluator<'_>) -> Vec<Effect> {
     let (pace, mut effects) = (&evaluator.policy.spec.pace, Vec::new());
-    let (mut finished_cleans, mut finished_pulls) = (0, 0);
+    let (mut finished_cleans, mut finished_pulls, mut finished_upkeep) = (0, 0, 0);
     for child in evaluator.children.iter().rev().filter(|child| !child.job.metadata.is_deleting()) {
         let target = Kind::IMAGE_JOB.target(&child.job.metadata);
         let is_unwanted = if child.job.is_finished() {
-            let count = if child.origin.purpose.cleans() { &mut finished_cleans } else { &mut finished_pulls };
+            let count = match child.origin.purpose {
+                purpose if purpose.cleans() => &mut finished_cleans,
+                purpose if purpose.is_upkeep() => &mut finished_upkeep,
+                _ => &mut finished_pulls,
+            };
             *count += 1;
             *count > HISTORY
         } else {

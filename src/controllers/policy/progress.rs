@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::cron;
 use super::jobs::{OwnedJob, Purpose};
 use super::node_state::Evaluation;
-use crate::api::{Duration, NodeSet, PolicyStatus, Reason, text, whole_seconds};
+use crate::api::{Duration, NodeSet, PolicyStatus, Reason, Resolved, text, whole_seconds};
 use crate::cluster::{Effect, Plan};
 
 const FIRST_BACKOFF: Duration = Duration::seconds(10);
@@ -37,6 +37,7 @@ impl<'a> ProgressUpdate<'a> {
         for child in evaluation.evaluator.children.iter().filter(|child| child.origin.number > known_jobs) {
             update.note_job(child);
         }
+        update.note_digests();
         update.time_retry();
         update.time_clean();
         update.bad_schedule
@@ -65,13 +66,17 @@ impl<'a> ProgressUpdate<'a> {
         match origin.purpose {
             Purpose::Disk => chosen.for_each(|state| status.progress.relieved.insert(&state.node.uid)),
             Purpose::Clean | Purpose::Room => {}
+            Purpose::Replicate => status.progress.upkeep.replicating.note_try(),
+            Purpose::Confirm => status.progress.upkeep.confirming.note_try(),
             _ => {
                 chosen.filter(|state| state.needs_job()).for_each(|state| status.progress.tried.insert(&state.node.uid))
             }
         }
         if origin.purpose.cleans() {
             status.last_clean_time = Some(whole_seconds(origin.time));
-        } else if origin.everywhere || matches!(origin.purpose, Purpose::Rollout | Purpose::Refresh) {
+        } else if origin.everywhere && !origin.purpose.is_upkeep()
+            || matches!(origin.purpose, Purpose::Rollout | Purpose::Refresh)
+        {
             status.last_refresh_time = Some(whole_seconds(origin.time));
         }
         if matches!(origin.purpose, Purpose::Rollout | Purpose::Refresh | Purpose::Look) {
@@ -91,6 +96,17 @@ impl<'a> ProgressUpdate<'a> {
             let message = format!("Created ImageJob {}", child.job.metadata.name);
             self.plan.effects.push(Effect::notice(&self.evaluation.target(), Reason::JobCreated, message));
         }
+    }
+
+    /// Takes in what the registry has told the jobs, of which the latest has the last word.
+    fn note_digests(&mut self) {
+        let statuses = self.evaluation.evaluator.children.iter().filter_map(|child| child.job.status.as_ref());
+        let resolved = &mut self.status.resolved;
+        for answer in statuses.flat_map(|status| &status.resolved) {
+            answer.clone().replace_in(resolved);
+        }
+        let images = || self.evaluation.spec.pulling.pull.iter().take(Resolved::MAX);
+        resolved.retain(|answer| images().any(|image| image.as_str() == answer.image));
     }
 
     /// Sets when the nodes that a job has left without their images are tried again.

@@ -55,7 +55,7 @@ impl Reporter<'_> {
             Some(self.readiness()),
             stalled.or_else(|| self.stalled_pull()),
             // A look that follows a refresh must not hide what the registry has answered.
-            self.last_job(|purpose| !purpose.cleans() && purpose != Purpose::Look),
+            self.last_job(|purpose| !purpose.cleans() && !matches!(purpose, Purpose::Look | Purpose::Replicate)),
             schedule,
             self.last_job(Purpose::cleans),
             taint,

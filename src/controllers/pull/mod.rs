@@ -3,6 +3,7 @@
 //! This file does the I/O around [`plan`], which decides.
 
 mod demand;
+mod jobs;
 mod node_state;
 pub mod plan;
 mod reads;

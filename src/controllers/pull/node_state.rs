@@ -78,7 +78,7 @@ impl<'a> Assessor<'a> {
     }
 
     fn agrees_on_digests(&self, job: &RequestedJob<'_>) -> bool {
-        job.resolved().iter().all(|answer| self.status.resolved.contains(answer))
+        !self.demand.asks_registry || job.resolved().iter().all(|answer| self.status.resolved.contains(answer))
     }
 
     fn recorded_trouble(&self, node: &Node) -> Option<State> {
@@ -169,9 +169,10 @@ fn tag_moved(node: &str) -> Vec<Problem> {
 
 /// Whether the node's inventory shows each of the `resolved` tags at its digest.
 pub fn has_digests(view: &View<'_>, demand: &Demand<'_>, resolved: &[Resolved], node: &Node) -> bool {
-    let Some(inventory) = InventorySummary::of(view.inventories, node) else { return false };
-    demand.images.iter().all(|image| {
+    let inventory = InventorySummary::of(view.inventories, node);
+    demand.images.iter().filter(|image| demand.asks_registry && image.can_move()).all(|image| {
         let Some(digest) = Resolved::digest_of(resolved, image) else { return true };
+        let Some(inventory) = inventory else { return false };
         let id = inventory.id_of(image.fingerprint());
         id.is_some() && id == inventory.id_of(Fingerprint::of(&image.at_digest(digest)))
     })

@@ -5,22 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::demand::Demand;
+use super::jobs::{self, Purpose, WORK_ANNOTATION};
 use super::node_state::{Assessor, NodeState, State, has_digests};
 use super::report::{self, Earlier, Facts, Verdict};
 use super::view::View;
 use crate::api::{
-    Duration, ImageJobSpec, ImagePull, ImagePullProgress, ImagePullStatus, Kind, MAX_ENTRIES, Problem, PullRow, Reason,
-    Request, text, whole_seconds,
+    Duration, ImageJobStatus, ImagePull, ImagePullProgress, ImagePullStatus, Kind, Problem, PullRow, Reason, text,
+    whole_seconds,
 };
 use crate::cluster::metrics::PullOutcome;
 use crate::cluster::{Effect, Plan};
 use crate::nodes::Node;
+use crate::nodes::upkeep::{Chore, Stock};
 use crate::nodes::visits::{self, FailedNode};
 use crate::protocol::Fault;
-use crate::tenants::{JobRequest, RequestedJob};
+use crate::tenants::RequestedJob;
 
-/// On a job: the [`Demand::work`] that it was made for.
-const WORK_ANNOTATION: &str = "stowage.dev/work";
 const FIRST_BACKOFF: Duration = Duration::seconds(10);
 const LONGEST_BACKOFF: Duration = Duration::seconds(600);
 /// After this long without a job, the next failure starts from the first backoff again.
@@ -63,10 +63,13 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PullPlan {
     }
     let verdict = match &demand {
         Ok(demand) => {
-            let mut jobs: Vec<_> = view.jobs.iter().filter(is_current).collect();
+            let (upkeep, mut jobs): (Vec<_>, Vec<_>) =
+                view.jobs.iter().filter(is_current).partition(|job| Purpose::of(job).is_upkeep());
             jobs.sort_by_key(|it| it.job.metadata.creation_timestamp);
             let earlier = if is_new_work { Earlier::Nothing } else { Earlier::of(&old.conditions) };
-            Planner { view, pull, demand, jobs: &jobs, status: &mut status, plan: &mut plan, now }.advance(earlier)
+            let has_upkeep_job = !upkeep.is_empty();
+            Planner { view, pull, demand, jobs: &jobs, has_upkeep_job, status: &mut status, plan: &mut plan, now }
+                .advance(earlier)
         }
         Err(fault) => Verdict::Stalled(fault.clone()),
     };
@@ -86,8 +89,9 @@ struct Planner<'a> {
     view: &'a View<'a>,
     pull: &'a ImagePull,
     demand: &'a Demand<'a>,
-    /// Those for the present work, oldest first.
+    /// Those that pull for the present work, oldest first.
     jobs: &'a [&'a RequestedJob<'a>],
+    has_upkeep_job: bool,
     status: &'a mut ImagePullStatus,
     plan: &'a mut Plan<ImagePullStatus>,
     now: Timestamp,
@@ -112,7 +116,11 @@ impl<'a> Planner<'a> {
         self.warn_of_cold_nodes(&states, &failures);
         self.record(&assessor, &states, &failures);
 
-        let refusal = self.ask_for_job(&states, &failures);
+        let with = |wanted: &[State]| states.iter().filter(|it| wanted.contains(&it.state)).map(|it| it.node).collect();
+        let stock = jobs::stock(self.view, self.pull, self.demand, &status.resolved, with(&[State::Ready]));
+        self.status.copies = stock.copies();
+        let first = self.holder_to_ask_first(with(&[State::Unverified]));
+        let refusal = self.ask_for_job(&states, &failures, &stock, first);
         let waiting = self.jobs.iter().find_map(|job| job.waiting());
         let facts = Facts {
             spec: &self.pull.spec,
@@ -131,6 +139,14 @@ impl<'a> Planner<'a> {
     /// Takes in when the jobs ended, and what the registry told them.
     fn note_jobs(&mut self) {
         let status = &mut *self.status;
+        let has_just_ended =
+            |it: &&ImageJobStatus| it.completion_time.is_some_and(|end| end > status.progress.last_job_end);
+        let warnings =
+            self.jobs.iter().filter_map(|it| it.job.status.as_ref()).filter(has_just_ended).flat_map(|it| &it.warnings);
+        let target = Kind::IMAGE_PULL.target(&self.pull.metadata);
+        let copies = warnings.filter(|warning| warning.reason == Reason::Copied);
+        self.plan.effects.extend(copies.map(|copy| Effect::warning(&target, Reason::Copied, copy.to_string())));
+
         let ends = self.jobs.iter().filter_map(|it| it.job.status.as_ref()?.completion_time);
         status.progress.last_job_end = ends.fold(status.progress.last_job_end, Timestamp::max);
 
@@ -221,46 +237,61 @@ impl<'a> Planner<'a> {
         progress.outage.take_if(|_| !assessor.awaits_registry());
     }
 
+    /// A holder among the nodes that have all the names. Its helper costs the registry one manifest, and the nodes that
+    /// lack the images can then be fed.
+    fn holder_to_ask_first(&self, unverified: Vec<&'a Node>) -> Option<&'a Node> {
+        let is_first_job = self.jobs.is_empty() && self.status.progress.last_job_end == Timestamp::default();
+        let stock = jobs::stock(self.view, self.pull, self.demand, &[], unverified.clone());
+        unverified.into_iter().find(|node| is_first_job && stock.has_any_to_keep() && stock.is_holder(node))
+    }
+
     /// Asks for one job at most, whose creation triggers the next reconcile. Returns why it was refused, if it was.
-    fn ask_for_job(&mut self, states: &[NodeState<'a>], failures: &[Problem]) -> Option<Fault> {
-        let new = states.iter().filter(|it| it.state == State::New && !it.has_job);
+    fn ask_for_job(
+        &mut self,
+        states: &[NodeState<'a>],
+        failures: &[Problem],
+        stock: &Stock<'a>,
+        first: Option<&'a Node>,
+    ) -> Option<Fault> {
+        let awaits_answer = self.jobs.iter().any(|it| Purpose::of(it) == Purpose::Ask && !it.job.is_finished());
+        let new = states.iter().filter(|it| it.state == State::New && !it.has_job && !awaits_answer);
         let new: Vec<_> = new.map(|it| it.node).collect();
         let to_retry = self.nodes_to_retry(states, failures);
-        let is_retry = new.is_empty();
-        let nodes = if is_retry { to_retry } else { new };
-        let needs_job = !nodes.is_empty() && !self.demand.images.is_empty();
-        let meta = &self.pull.metadata;
-        let progress = &mut self.status.progress;
-        progress.is_queued = needs_job && !self.view.may_start_job;
-        if !needs_job || progress.is_queued {
-            return None;
-        }
-        let retries = if is_retry { progress.retries.to_string() } else { String::new() };
-        let uids = nodes.iter().take(MAX_ENTRIES).map(|node| node.uid.as_str());
-        let identity: Vec<_> = [meta.uid.as_str(), &self.demand.work, &retries].into_iter().chain(uids).collect();
-        let name = text::child_name(&[&meta.namespace, &meta.name], &identity);
-        let refusal = self.view.refusals.definite(&name).map(|refusal| refusal.fault.clone());
-        if self.view.refusals.backing_off(&name, &mut self.plan.requeue, self.now).is_some() {
+        let wanted = match first {
+            Some(holder) if !new.is_empty() => Some((Purpose::Ask, vec![holder])),
+            _ if !new.is_empty() => Some((Purpose::Pull, new)),
+            _ if !to_retry.is_empty() => Some((Purpose::Retry, to_retry)),
+            _ => self.upkeep(stock),
+        };
+        let wanted = wanted.filter(|_| !self.demand.images.is_empty());
+        self.status.progress.is_queued = wanted.is_some() && !self.view.may_start_job;
+        let (purpose, nodes) = wanted.filter(|_| self.view.may_start_job)?;
+        let job = jobs::request(self.view, self.pull, self.demand, self.status, purpose, &nodes, stock);
+        let refusal = self.view.refusals.definite(&job.name).map(|refusal| refusal.fault.clone());
+        if self.view.refusals.backing_off(&job.name, &mut self.plan.requeue, self.now).is_some() {
             return refusal;
         }
-        if is_retry {
-            progress.retries = progress.retries.saturating_add(1);
-            progress.retry_time = None;
+        let progress = &mut self.status.progress;
+        match purpose {
+            Purpose::Pull | Purpose::Ask => {}
+            Purpose::Retry => (progress.retries, progress.retry_time) = (progress.retries.saturating_add(1), None),
+            Purpose::Replicate => progress.upkeep.replicating.note_try(),
+            Purpose::Confirm => progress.upkeep.confirming.note_try(),
         }
-        let resolved = self.status.resolved.clone();
-        let job = JobRequest {
-            name,
-            request: Request { resolved, ..Request::new(Kind::IMAGE_PULL, meta, self.demand.helper.clone()) },
-            images: self.demand.images.clone(),
-            nodes: &nodes,
-            pull_policy: self.pull.spec.image_pull_policy,
-            node_timeout: self.pull.spec.node_timeout,
-            retries: ImageJobSpec::default().retries,
-            max_disk_percent: self.view.settings.image_pull_max_disk_percent,
-            annotations: vec![(WORK_ANNOTATION, self.demand.work.clone())],
-        };
         self.plan.effects.push(Effect::create_job(job.manifest()));
         refusal
+    }
+
+    /// The job for the nodes that are ready, if one is due. It waits for the other jobs, which may leave nothing to do.
+    fn upkeep(&mut self, stock: &Stock<'a>) -> Option<(Purpose, Vec<&'a Node>)> {
+        if self.has_upkeep_job || !self.jobs.is_empty() {
+            return None;
+        }
+        let (due, chore) = stock.next_chore(&mut self.status.progress.upkeep, self.now)?;
+        self.plan.requeue.reached_or_requeue(due, self.now).then_some(match chore {
+            Chore::Replicate(nodes) => (Purpose::Replicate, nodes),
+            Chore::Confirm(nodes) => (Purpose::Confirm, nodes),
+        })
     }
 
     /// The nodes of a retry, if one is due.

@@ -55,7 +55,8 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
             in_namespace(pulls, namespace).filter(is_for_it).map(|pull| pull.metadata.key()).collect()
         }
         Change::Inventory(Versions { old: Some(old), new: Some(new) }) => {
-            pulls_of(old.images.iter().filter(|image| !new.has(**image)).collect())
+            let has_other_layers = (&old.held, &old.unconfirmed) != (&new.held, &new.unconfirmed);
+            pulls_of(old.images.iter().filter(|image| has_other_layers || !new.has(**image)).collect())
         }
         _ => Vec::new(),
     }

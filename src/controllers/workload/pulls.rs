@@ -10,7 +10,9 @@ use serde_json::json;
 use super::children::{Children, NodeReport, PullProgress};
 use super::presence::{Grant, PulledImage};
 use super::targets::{NodePull, PodSetScope};
-use crate::api::{Duration, Kind, MAX_ENTRIES, Problem, PullPolicy, PullRow, Reason, Request, RequesterKind, text};
+use crate::api::{
+    Duration, IfRegistryFails, Kind, MAX_ENTRIES, Problem, PullPolicy, PullRow, Reason, Request, RequesterKind, text,
+};
 use crate::cluster::Effect;
 use crate::image::Reference;
 use crate::limits::{URGENT_ANNOTATION, nodes_under_removal};
@@ -282,6 +284,8 @@ impl Group<'_> {
                 // Kueue's webhook refuses a helper whose owner it has not seen yet.
                 retries: 1,
                 max_disk_percent: None,
+                if_registry_fails: IfRegistryFails::Fail,
+                keep_layers_on: Vec::new(),
                 annotations: self.terms.is_urgent.then(|| (URGENT_ANNOTATION, "true".to_owned())).into_iter().collect(),
             };
             children.creations.push(Effect::create_job(job.manifest()));

@@ -8,14 +8,14 @@ use super::content::{self, Content, Manifest};
 use super::lease::{self, Leases};
 use super::snapshots::{Snapshots, UNFINISHED_PREFIX};
 use crate::image::StoredImage;
-use crate::protocol::Layer;
+use crate::protocol::{Descriptor, Layer};
 use crate::worker::grpc::{call, found, request};
 use crate::worker::messages::containers::containers_client::ContainersClient;
 use crate::worker::messages::images::images_client::ImagesClient;
 use crate::worker::messages::{containers, images};
 
 /// On an image's config, followed by a snapshotter's name. Its value is the snapshot of the top layer.
-const SNAPSHOT_LABEL: &str = "containerd.io/gc.ref.snapshot.";
+pub const SNAPSHOT_LABEL: &str = "containerd.io/gc.ref.snapshot.";
 
 /// A client of containerd's own services.
 #[derive(Clone)]
@@ -31,6 +31,23 @@ pub struct Containerd {
 pub enum Part {
     Blob(String),
     Snapshot { snapshotter: String, key: String },
+}
+
+/// What describes one image in the content store.
+pub struct StoredDocuments {
+    /// Its indexes, if it has any, its manifest and its config, in that order.
+    pub documents: Vec<Descriptor>,
+    pub manifest: Manifest,
+}
+
+impl StoredDocuments {
+    pub fn id(&self) -> &str {
+        &self.manifest.config.digest
+    }
+
+    pub fn manifest_digest(&self) -> &str {
+        self.documents.iter().nth_back(1).map_or("", |manifest| &manifest.digest)
+    }
 }
 
 impl Containerd {
@@ -116,9 +133,8 @@ impl Containerd {
 
     /// An artifact has none.
     pub async fn layers_of(&self, id: &str) -> Result<Vec<Layer>, Status> {
-        let Some(target) = self.target_of(id).await? else { return Ok(Vec::new()) };
-        let Some(manifest) = self.manifest_with_config(&target, id).await? else { return Ok(Vec::new()) };
-        Ok(self.content.layers(&manifest).await?.unwrap_or_default())
+        let Some(image) = self.image(id).await? else { return Ok(Vec::new()) };
+        Ok(self.content.layers(&image.manifest).await?.unwrap_or_default())
     }
 
     /// The blobs and snapshots that the image keeps on the disk.
@@ -145,15 +161,36 @@ impl Containerd {
 
     /// The manifest under `target` whose config is `id`. Of an index, a node holds only its own platform's.
     pub async fn manifest_with_config(&self, target: &str, id: &str) -> Result<Option<Manifest>, Status> {
-        let mut unread = vec![target.to_owned()];
-        while let Some(digest) = unread.pop() {
-            match self.content.manifest(&digest).await? {
-                Some(manifest) if manifest.config.digest == id => return Ok(Some(manifest)),
-                Some(index) => unread.extend(index.manifests.into_iter().map(|child| child.digest)),
-                None => {}
+        let target = Descriptor { digest: target.to_owned(), ..Descriptor::default() };
+        Ok(self.documents_of(target, id).await?.map(|image| image.manifest))
+    }
+
+    /// The way from `target` to the config `id`.
+    pub async fn documents_of(&self, target: Descriptor, id: &str) -> Result<Option<StoredDocuments>, Status> {
+        let mut unread = vec![(Vec::new(), target)];
+        while let Some((mut documents, next)) = unread.pop() {
+            let Some(manifest) = self.content.manifest(&next.digest).await? else { continue };
+            documents.push(next);
+            if manifest.config.digest == id {
+                documents.push(manifest.config.clone());
+                return Ok(Some(StoredDocuments { documents, manifest }));
             }
+            unread.extend(manifest.manifests.into_iter().map(|child| (documents.clone(), child)));
         }
         Ok(None)
+    }
+
+    pub async fn image(&self, id: &str) -> Result<Option<StoredDocuments>, Status> {
+        self.image_named(id, id).await
+    }
+
+    /// `id` is what CRI says that the name stands for.
+    pub async fn image_named(&self, name: &str, id: &str) -> Result<Option<StoredDocuments>, Status> {
+        let Some(images::Descriptor { media_type, digest, size }) = self.record(name).await?.and_then(|it| it.target)
+        else {
+            return Ok(None);
+        };
+        self.documents_of(Descriptor { media_type, digest, size }, id).await
     }
 
     /// The snapshotter of a running pod, which is the one that the runtime unpacks images for.

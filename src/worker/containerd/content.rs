@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
-use crate::protocol::Layer;
+use crate::protocol::{Descriptor, LARGEST_DOCUMENT, Layer};
 use crate::worker::grpc::{call, found, leased, request, unless};
 use crate::worker::messages::content::content_client::ContentClient;
 use crate::worker::messages::content::*;
@@ -21,7 +21,6 @@ const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
 
 /// A larger blob is a layer. Registries take manifests of up to 4 MiB, but one of 500 layers is under 200 KiB.
 const LARGEST_MANIFEST: u64 = 512 << 10;
-const LARGEST_CONFIG: u64 = 4 << 20;
 /// So that the runtime hashes and stores one chunk while the next comes in.
 const WRITES_IN_FLIGHT: usize = 2;
 
@@ -43,15 +42,6 @@ impl Manifest {
     pub fn bytes(&self) -> u64 {
         self.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
     }
-}
-
-/// A manifest's reference to a blob.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Descriptor {
-    pub media_type: String,
-    pub digest: String,
-    pub size: u64,
 }
 
 /// The repositories that pulls have named a blob in.
@@ -88,6 +78,29 @@ impl Content {
         Ok(found(call(self.service().info(info)).await)?.and_then(|reply| reply.info))
     }
 
+    pub async fn with_label(&self, label: &str) -> Result<Vec<Blob>, Status> {
+        let list = request(ListRequest { filters: vec![format!("labels.{label:?}")] });
+        let (mut pages, mut blobs) = (call(self.service().list(list)).await?, Vec::new());
+        while let Some(page) = pages.message().await? {
+            blobs.extend(page.info);
+        }
+        Ok(blobs)
+    }
+
+    /// Sets these labels and no others. `None` deletes one.
+    pub async fn relabel(&self, digest: &str, changes: Vec<(String, Option<String>)>) -> Result<(), Status> {
+        // An empty mask would replace all labels.
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let paths = changes.iter().map(|(label, _)| format!("labels.{label}")).collect();
+        let labels = changes.into_iter().filter_map(|(label, value)| Some((label, value?))).collect();
+        let info = Some(Blob { digest: digest.to_owned(), labels, ..Blob::default() });
+        call(self.service().update(request(UpdateRequest { info, update_mask: Some(FieldMask { paths }) })))
+            .await
+            .map(drop)
+    }
+
     /// Reads a part of a blob to its end. A stream left half read would hold up every other call on the connection.
     pub async fn read(&self, digest: &str, offset: u64, size: u64) -> Result<Bytes, Status> {
         let read = request(BlobRequest { digest: digest.to_owned(), offset, size });
@@ -113,7 +126,7 @@ impl Content {
         if manifest.config.digest.is_empty() {
             return Ok(None);
         }
-        let config: Option<Config> = self.document(&manifest.config.digest, LARGEST_CONFIG).await?;
+        let config: Option<Config> = self.document(&manifest.config.digest, LARGEST_DOCUMENT).await?;
         let diff_ids = config.map(|config| config.rootfs.diff_ids).filter(|ids| ids.len() == manifest.layers.len());
         let layer = |(it, (diff_id, chain_id)): (&Descriptor, (&String, String))| Layer {
             digest: it.digest.clone(),
@@ -260,10 +273,13 @@ fn closed() -> Status {
     Status::aborted("the runtime closed the download")
 }
 
-/// The OCI image specification's name for each layer together with those below it.
+/// The OCI image specification's name for a layer together with those below it.
+pub fn chain_id(below: Option<&str>, diff_id: &str) -> String {
+    below.map_or(diff_id.to_owned(), |below| format!("sha256:{:x}", Sha256::digest(format!("{below} {diff_id}"))))
+}
+
 fn chain_ids(diff_ids: &[String]) -> impl Iterator<Item = String> {
-    diff_ids.iter().cloned().scan(None, |below: &mut Option<String>, diff_id| {
-        let combined = below.as_ref().map(|below| format!("sha256:{:x}", Sha256::digest(format!("{below} {diff_id}"))));
-        Some(below.insert(combined.unwrap_or(diff_id)).clone())
+    diff_ids.iter().scan(None, |below: &mut Option<String>, diff_id| {
+        Some(below.insert(chain_id(below.as_deref(), diff_id)).clone())
     })
 }

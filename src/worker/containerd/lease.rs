@@ -12,8 +12,8 @@ use tokio::time::sleep;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use super::content::{Content, Descriptor, PullSize};
-use crate::protocol::Layer;
+use super::content::{Content, PullSize};
+use crate::protocol::{Descriptor, Layer};
 use crate::worker::grpc::{call, found, request, unless};
 use crate::worker::log::say;
 use crate::worker::messages::leases::leases_client::LeasesClient;

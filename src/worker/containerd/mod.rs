@@ -4,12 +4,15 @@ mod activity;
 mod client;
 mod content;
 mod files;
+mod kept;
 mod lease;
+mod naming;
 mod pins;
 mod snapshots;
 mod store;
 
-pub use client::Containerd;
+pub use client::{Containerd, StoredDocuments};
 pub use files::Files;
+pub use kept::LayerHolding;
 pub use lease::Lease;
 pub use store::NodeStore;

@@ -3,6 +3,7 @@
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use super::content::chain_id;
 use crate::protocol::Layer;
 use crate::worker::grpc::{call, found, leased, request, unless};
 use crate::worker::messages::diff::diff_client::DiffClient;
@@ -19,7 +20,7 @@ const TARGET_LABEL: &str = "containerd.io/snapshot.ref";
 #[derive(Clone)]
 pub struct Snapshots {
     channel: Channel,
-    snapshotter: String,
+    pub snapshotter: String,
 }
 
 /// Removes a snapshot that was not committed, also if the future that was writing it is dropped.
@@ -58,6 +59,10 @@ impl Snapshots {
 
     /// Does what a pull does for one layer. Dropping the future stops it, also within a file.
     pub async fn unpack(&self, lease: &str, layer: &Layer, parent: Option<&Layer>) -> Result<(), Status> {
+        // The layers may be another node's word, and every image with this base would get the snapshot.
+        if layer.chain_id != chain_id(parent.map(|parent| parent.chain_id.as_str()), &layer.diff_id) {
+            return Err(Status::data_loss(format!("{} is not its chain ID", layer.chain_id)));
+        }
         let snapshotter = self.snapshotter.clone();
         let key = format!("{UNFINISHED_PREFIX}{}-{lease} {}", jiff::Timestamp::now().as_nanosecond(), layer.chain_id);
         let labels = [(TARGET_LABEL.to_owned(), layer.chain_id.clone())].into();
@@ -70,7 +75,7 @@ impl Snapshots {
         let diff = Descriptor { media_type: layer.media_type.clone(), digest: layer.digest.clone(), size: layer.size };
         let apply = leased(lease, ApplyRequest { diff: Some(diff), mounts: prepared.mounts });
         let applied = DiffClient::new(self.channel.clone()).apply(apply).await?.into_inner().applied;
-        // Nothing else checks this, and every image with this base would get the snapshot.
+        // Nothing else checks this.
         let diff_id = applied.unwrap_or_default().digest;
         if diff_id != layer.diff_id {
             return Err(Status::data_loss(format!("it unpacks to {diff_id}, and its image says {}", layer.diff_id)));

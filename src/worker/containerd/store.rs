@@ -36,6 +36,10 @@ impl NodeStore {
             Err(status) => Err(format!("cannot learn the runtime's snapshotter: {}", status.message())),
         }
     }
+
+    pub(super) fn snapshotter(&self) -> &str {
+        &self.snapshots.snapshotter
+    }
 }
 
 impl Store for NodeStore {

@@ -53,9 +53,12 @@ impl Channel {
             let next_report = |state: &State, now| {
                 let mut report = state.report.clone();
                 state.scheduler.describe(&mut report, now);
-                let Report { layers, pulls, images, stage, .. } = &report;
-                let has_anything =
-                    !layers.is_empty() || !pulls.is_empty() || !images.is_empty() || *stage != Stage::Pulling;
+                let Report { layers, pulls, images, copying, stage, .. } = &report;
+                let has_anything = !layers.is_empty()
+                    || !pulls.is_empty()
+                    || !images.is_empty()
+                    || !copying.is_empty()
+                    || *stage != Stage::Pulling;
                 ((has_anything || has_told_anything) && !state.answer.may_leave).then_some((
                     report,
                     state.revision,

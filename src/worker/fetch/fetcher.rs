@@ -8,78 +8,41 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
-use tokio::net::TcpListener;
-use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tonic::Status;
 
-use super::channel::Channel;
+use super::peers::Peers;
 use super::receiver::Receiver;
 use super::scheduler::{Access, Observation, Step, Time};
-use super::server;
 use super::state::{Shared, State};
 use crate::https;
 use crate::protocol::{Fault, Layer, Reason, size};
 use crate::worker::log::say;
 use crate::worker::store::{self, Activity, Owner, Store};
 
-const CONNECTIONS: usize = 256;
 /// How often to look at the store while someone else writes the image's layers, and while only this worker does.
 const OFTEN: Duration = Duration::from_millis(60);
 const SELDOM: Duration = Duration::from_millis(500);
 /// How long an origin's pull waits for the claims that keep it from the other layers.
 const CLAIMS_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A worker's ways to its peers.
-pub struct Peers<'a, S> {
-    pub store: S,
-    pub channel: &'a Channel,
-    /// Set once the worker listens.
-    connector: OnceCell<Result<TlsConnector, String>>,
-    /// A team's worker serves no layer that the node had before this.
-    since: Cell<Timestamp>,
+/// What a fetch is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Goal {
+    /// The image's snapshots, so a layer that is unpacked is not wanted.
+    Image,
+    /// The compressed layers of an image that the node has.
+    Blobs,
 }
 
-impl<'a, S: Store> Peers<'a, S> {
-    pub fn new(store: S, channel: &'a Channel) -> Self {
-        channel.shared.change_quietly(|state, _| state.report.serves_partial = store.serves_partial());
-        Self { store, channel, connector: OnceCell::new(), since: Cell::new(Timestamp::now()) }
-    }
-
-    /// Whether any node could gain from sharing these layers.
-    pub fn can_share(&self, layers: &[Layer]) -> bool {
-        let terms = &self.channel.terms;
-        // The runtime's own pull has the keys to an encrypted layer, and the address of a foreign one.
-        let is_plain = |layer: &Layer| {
-            !["encrypted", "foreign", "nondistributable"].iter().any(|it| layer.media_type.contains(it))
-        };
-        terms.shares && store::compressed_bytes(layers) >= terms.min_bytes.max(1) && layers.iter().all(is_plain)
-    }
-
-    /// Whether this node would.
-    pub async fn is_worth_fetching(&self, layers: &[Layer]) -> bool {
-        self.can_share(layers) && store::missing(&self.store, layers).await.is_ok_and(|missing| self.can_share(missing))
-    }
-
-    /// A worker is root on its node, so it opens its port only once it has something to share.
-    async fn listen(&self) -> Result<&TlsConnector, String> {
-        let Channel { identity, shared, .. } = self.channel;
-        let start = async {
-            let listener = TcpListener::bind(shared.read(|state, _| state.report.address)).await?;
-            let router = server::router(shared.clone(), self.store.clone());
-            tokio::spawn(https::serve(listener, identity.mutual_acceptor()?, router, CONNECTIONS));
-            identity.mutual_connector()
-        };
-        let started =
-            self.connector.get_or_init(async || start.await.map_err(|it| format!("cannot serve layers: {it}")));
-        started.await.as_ref().map_err(Clone::clone)
-    }
-
-    /// What has kept the worker from its peers, unless it has had a layer from one since.
-    pub fn problem(&self) -> Option<String> {
-        let cannot_listen = self.connector.get().and_then(|started| started.as_ref().err().cloned());
-        cannot_listen.or_else(|| self.channel.shared.read(|state, _| state.scheduler.problem()))
+impl Goal {
+    /// How many of the first of these layers need not be fetched.
+    async fn count_done(self, store: &impl Store, layers: &[Layer]) -> Result<usize, Status> {
+        match self {
+            Self::Image => Ok(layers.len() - store::missing(store, layers).await?.len()),
+            Self::Blobs => Ok(0),
+        }
     }
 }
 
@@ -93,6 +56,7 @@ pub struct Fetcher<'a, S: Store> {
     image: usize,
     source: String,
     pub layers: Vec<Layer>,
+    goal: Goal,
     /// How many of the first layers were unpacked when it began, and how many are now.
     unpacked_before: usize,
     unpacked: Cell<usize>,
@@ -108,9 +72,10 @@ impl<'a, S: Store> Fetcher<'a, S> {
         image: usize,
         source: String,
         layers: Vec<Layer>,
+        goal: Goal,
     ) -> Result<Self, https::Error> {
         let connector = peers.listen().await?;
-        let unpacked_before = layers.len() - store::missing(&peers.store, &layers).await?.len();
+        let unpacked_before = goal.count_done(&peers.store, &layers).await?;
         let mut held = Vec::new();
         for (position, layer) in layers.iter().enumerate() {
             let blob = peers.store.blob(&layer.digest).await?;
@@ -129,6 +94,7 @@ impl<'a, S: Store> Fetcher<'a, S> {
             image,
             source,
             layers,
+            goal,
             unpacked_before,
             unpacked: Cell::new(unpacked_before),
             is_runtime_pulling: Cell::new(false),
@@ -168,7 +134,8 @@ impl<'a, S: Store> Fetcher<'a, S> {
     /// Notes what others have downloaded and unpacked.
     pub async fn look(&self) -> Result<(), Status> {
         let store = &self.peers.store;
-        let unpacked = self.layers.len() - store::missing(store, &self.layers[self.unpacked.get()..]).await?.len();
+        let known = self.unpacked.get();
+        let unpacked = known + self.goal.count_done(store, &self.layers[known..]).await?;
         let activity = store.activity().await?;
         let mut held = Vec::new();
         for layer in &self.layers {
@@ -241,18 +208,20 @@ impl<'a, S: Store> Fetcher<'a, S> {
 
     /// The compressed bytes of those that have arrived, and of all.
     pub fn progress(&self) -> (u64, u64) {
+        self.shared.read(|state, _| self.progress_in(state))
+    }
+
+    pub fn progress_in(&self, state: &State) -> (u64, u64) {
         let total = store::compressed_bytes(self.missing());
         let digests: BTreeSet<_> = self.missing().iter().map(|layer| &layer.digest).collect();
-        let remaining = self.shared.read(|state, _| {
-            let statuses = digests.iter().filter_map(|digest| state.scheduler.status(digest));
-            statuses.map(|status| status.size.saturating_sub(status.bytes)).sum()
-        });
+        let statuses = digests.iter().filter_map(|digest| state.scheduler.status(digest));
+        let remaining = statuses.map(|status| status.size.saturating_sub(status.bytes)).sum();
         (total.saturating_sub(remaining), total)
     }
 
     /// Unpacks each layer as it lands, and returns once all have landed. What it leaves is for the pull that names the
-    /// image, which then also has the runtime's own words for a layer that is broken.
-    pub async fn unpack(&self) {
+    /// image, which then also has the runtime's own words for a layer that is broken. It fails if `check` refuses one.
+    pub async fn unpack(&self, check: &impl AsyncFn(&Layer) -> Result<(), Fault>) -> Result<(), Fault> {
         loop {
             let next = |state: &State, _| {
                 let position = self.unpacked.get();
@@ -268,6 +237,7 @@ impl<'a, S: Store> Fetcher<'a, S> {
             if self.peers.store.activity().await.is_ok_and(|activity| activity.pulls.iter().any(is_awaited)) {
                 break;
             }
+            check(layer).await?;
             if let Err(status) = self.peers.store.unpack(&self.lease, layer, parent).await {
                 say(&format!("cannot unpack {}: {}", layer.digest, status.message()));
                 break;
@@ -275,14 +245,19 @@ impl<'a, S: Store> Fetcher<'a, S> {
             self.unpacked.update(|count| count.max(position + 1));
         }
         self.shared.until_true(|state, _| self.is_fetched(state)).await;
+        Ok(())
     }
 
     /// Fetches, unpacks and names the image. `pull` has the runtime pull it, under this fetcher's lease.
-    pub async fn pull_by_runtime(&self, pull: impl AsyncFn() -> Result<(), Fault>) -> Result<(), Fault> {
+    pub async fn pull_by_runtime(
+        &self,
+        pull: impl AsyncFn() -> Result<(), Fault>,
+        check: impl AsyncFn(&Layer) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         let outcome = tokio::select! {
             biased;
             outcome = self.download(&pull) => Some(outcome),
-            () = self.unpack_all() => None,
+            outcome = self.unpack_all(&check) => outcome.err().map(Err),
             never = self.run() => match never {},
         };
         let outcome = match outcome {
@@ -293,9 +268,10 @@ impl<'a, S: Store> Fetcher<'a, S> {
         outcome
     }
 
-    async fn unpack_all(&self) {
-        self.unpack().await;
+    async fn unpack_all(&self, check: &impl AsyncFn(&Layer) -> Result<(), Fault>) -> Result<(), Fault> {
+        self.unpack(check).await?;
         self.shared.until_true(|_, _| !self.is_runtime_pulling.get()).await;
+        Ok(())
     }
 
     /// Runs the runtime's pull whenever this node is the origin of any layer. Returns only if that ends by itself.

@@ -2,6 +2,7 @@
 
 mod channel;
 mod fetcher;
+mod peers;
 mod receiver;
 pub mod scheduler;
 mod server;
@@ -10,5 +11,6 @@ mod state;
 mod tests;
 
 pub use channel::Channel;
-pub use fetcher::{Fetcher, Peers};
+pub use fetcher::{Fetcher, Goal};
+pub use peers::Peers;
 pub use state::State;

@@ -20,7 +20,7 @@ use crate::worker::store::{Claim, Store, Writer};
 /// Bytes are written once there are this many, or once the first have waited this long.
 const CHUNK_BYTES: usize = 256 << 10;
 const CHUNK_WAIT: Duration = Duration::from_millis(10);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// The manager names another peer within this, if the first has gone.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// A pull that has just been cancelled takes a moment to let go of its downloads.

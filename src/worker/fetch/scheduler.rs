@@ -209,7 +209,8 @@ impl Scheduler {
             return;
         }
         if seen.has_other_download && !fetch.has_other_download {
-            fetch.since = now;
+            // containerd writes in steps of 1 MiB. Until the first, another node's helper would not wait for this one.
+            (fetch.since, self.download_moved) = (now, Some(now));
         }
         fetch.has_other_download = seen.has_other_download;
         // Storing a large layer that has all arrived takes a while.
@@ -341,7 +342,11 @@ impl Scheduler {
         !slow.is_empty()
     }
 
-    fn avoid(&mut self, peer: Peer, cause: &str) {
+    pub fn avoids(&self, peer: Peer) -> bool {
+        self.avoided.contains(&peer) || self.corrupt.contains(&peer)
+    }
+
+    pub fn avoid(&mut self, peer: Peer, cause: &str) {
         if self.avoided.insert(peer) {
             self.setbacks += 1;
             self.problem = Some(format!("cannot get layers from the worker at {peer}: {cause}"));
@@ -394,7 +399,7 @@ impl Scheduler {
                 Some(Feed::Origin)
             }
             Some(Feed::Peer(Parent { peer, is_holder, .. }))
-                if self.avoided.contains(&peer) || self.corrupt.contains(&peer) || fetch.needs_holder && !is_holder =>
+                if self.avoids(peer) || fetch.needs_holder && !is_holder =>
             {
                 Some(Feed::Wait)
             }

@@ -329,6 +329,16 @@ impl Content for Fake {
         Err(Status::unimplemented(NO_SHARING))
     }
 
+    type ListStream = futures::stream::Empty<Result<content::ListResponse, Status>>;
+
+    async fn list(&self, _: Request<content::ListRequest>) -> Reply<Self::ListStream> {
+        Ok(Response::new(futures::stream::empty()))
+    }
+
+    async fn update(&self, _: Request<content::UpdateRequest>) -> Reply<content::InfoResponse> {
+        Err(Status::unimplemented("the fake keeps no labels"))
+    }
+
     async fn abort(&self, _: Request<content::AbortRequest>) -> Reply<content::Empty> {
         Err(Status::unimplemented(NO_SHARING))
     }

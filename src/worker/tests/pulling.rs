@@ -22,6 +22,7 @@ fn task(images: &[&str], fetch: Fetch) -> PullTask {
         is_last_attempt: false,
         channel: None,
         pins: None,
+        min_kept_bytes: None,
     }
 }
 

@@ -5,20 +5,12 @@ use crate::local_only;
 
 const TAINT: &str = "stowage.dev/warming";
 
-fn taints() -> Value {
-    json!([{"key": TAINT, "effect": "NoSchedule"}, {"key": "other", "effect": "NoSchedule"}])
-}
-
 fn has_taint(node: &Value, key: &str) -> bool {
     node["spec"]["taints"].items().iter().any(|taint| taint["key"] == key)
 }
 
-/// The kubelet takes over a Node that exists, so the taints are there from its first moment.
 fn join(number: usize) -> Undo {
-    let metadata = json!({"name": format!("node{number}"), "labels": {"pool": "warm"}});
-    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": taints()}});
-    request("POST", &collection("v1", "Node", ""), "application/json", &node).unwrap();
-    add_node(number, &[])
+    join_pool(number, "warm", &[TAINT, "other"], &[])
 }
 
 #[track_caller]
@@ -73,7 +65,9 @@ fn a_new_node_gets_its_images_and_only_then_loses_its_taint() {
         let other = policy(name, spec(&image, timeout));
         let created =
             time(&other.until("a status", |it| it["status"]["desired"] == 1)["metadata"]["creationTimestamp"]);
-        node_object("node7").patch(json!({"spec": {"taints": taints()}}));
+        node_object("node7").patch(
+            json!({"spec": {"taints": ([TAINT, "other"].map(|key| json!({"key": key, "effect": "NoSchedule"})))}}),
+        );
         until_lifted("node7");
         assert!(Timestamp::now().duration_since(created).as_secs() >= least && !has("node7", &image));
         other.until_event(&[warning, "node7", &image]);

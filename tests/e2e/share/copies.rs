@@ -17,6 +17,8 @@ fn three_nodes_take_one_copy_and_show_their_progress() {
     );
     let done = |job: &Value| job["status"]["pulling"].items().iter().filter_map(|it| it["bytesDone"].as_u64()).max();
     let first = done(&job.get());
+    // containerd writes a download in steps of 1 MiB, which a trickle takes a minute over.
+    registry.trickle_after(6 * MIB);
     job.until("the bytes to grow", |job| done(job) > first);
     let table = kubectl(&["get", "imagejob", &job.name, "-o", "wide"]);
     assert!(table.contains("PULLING") && table.contains("/48.0Mi"), "{table}");

@@ -17,10 +17,6 @@ fn layers<const N: usize>(mebibytes: u64) -> [Layer; N] {
     [(); N].map(|()| Layer::of(mebibytes))
 }
 
-fn digests(manifest: &Value) -> Vec<String> {
-    manifest["layers"].items().iter().map(|layer| layer["digest"].text().to_owned()).collect()
-}
-
 /// The runtime checks each layer that it unpacks against the config, whose digest is the image's ID.
 #[track_caller]
 fn assert_landed(image: &str, nodes: &[impl AsRef<str>]) {
@@ -43,21 +39,9 @@ fn until_nothing_is_left(job: &Object, image: &str, nodes: &[impl AsRef<str>]) {
     }
 }
 
-/// Which of these layers the node keeps in compressed form.
-fn blobs_on(node: &str, digests: &[String]) -> Vec<String> {
-    let all = ctr(node, &["content", "list", "--quiet"]);
-    digests.iter().filter(|digest| all.contains(*digest)).cloned().collect()
-}
-
 /// A pod that has its node's kubelet pull an image, which need not have a program.
 fn pulling_pod(namespace: &str, node: &str, image: &str) -> Object {
     let containers = json!([{"name": "main", "image": image, "command": ["/none"]}]);
     let spec = json!({"nodeName": node, "restartPolicy": "Never", "containers": containers});
     create(manifest_of("v1", "Pod", namespace, &format!("pulling-{}", fastrand::u32(..)), spec))
-}
-
-#[track_caller]
-fn assert_copies(registry: &SlowRegistry, mebibytes: u64, range: std::ops::Range<f64>) {
-    let copies = registry.take_copies(mebibytes * MIB);
-    assert!(range.contains(&copies), "the registry served {copies:.2} copies");
 }

@@ -11,7 +11,7 @@ use stowage::controllers::job::order::{Inputs, PodBuilder};
 use stowage::controllers::job::plan::{JobPlan, plan};
 use stowage::controllers::job::view::{PodReports, View, WorkerState, logs_to_read};
 use stowage::limits::Slots;
-use stowage::nodes::Node;
+use stowage::nodes::{InventorySummary, Node};
 use stowage::pods::{Pod, WORKER};
 use stowage::protect::Protection;
 use stowage::protocol::{Answer, Record, Report, Summary};
@@ -24,6 +24,7 @@ use crate::sim::{NAMESPACE, decode};
 pub struct Manager {
     job: ImageJob,
     nodes: Store<Node>,
+    inventories: Store<InventorySummary>,
     pods: Store<Pod>,
     /// By the pod's name, which is also its UID.
     manifests: BTreeMap<String, Value>,
@@ -55,16 +56,25 @@ impl Manager {
     pub fn new(scenario: Scenario) -> Self {
         let node = |number: usize| {
             let (name, zone) = (number.to_string(), (number % scenario.zones).to_string());
-            let labels = [("topology.kubernetes.io/zone", zone.as_str())].into_iter().collect();
+            let pool = if number < scenario.nodes { "new" } else { "old" };
+            let labels = [("topology.kubernetes.io/zone", zone.as_str()), ("pool", pool)].into_iter().collect();
             let node =
                 Node { name: name.clone(), uid: name.clone(), labels, ready: true, linux: true, ..Node::default() };
             (name, Arc::new(node))
         };
-        let spec = json!({"pull": ["r.io/model:1"], "parallelism": scenario.parallelism, "nodeTimeout": "1h"});
+        let inventory = |number: usize| {
+            let metadata = json!({"ownerReferences": [{"uid": number.to_string(), "controller": true}]});
+            let images =
+                json!([{"id": "sha256:00000000", "names": ["r.io/model:1"], "bytes": 1 << 30, "layers": "All"}]);
+            let status = json!({"observedTime": timestamp(0.0), "images": images});
+            (number.to_string(), Arc::new(decode(&json!({"metadata": metadata, "status": status}))))
+        };
+        let spec = json!({"pull": ["r.io/model:1"], "nodeSelector": {"pool": "new"}, "parallelism": scenario.parallelism, "nodeTimeout": "1h"});
         let (namespace, endpoint) = (NAMESPACE.to_owned(), Some("first".to_owned()));
         Self {
             job: decode(&json!({"metadata": {"name": "job", "uid": "job", "generation": 1}, "spec": spec})),
-            nodes: (0..scenario.nodes).map(node).collect(),
+            nodes: (0..scenario.nodes + scenario.holders).map(node).collect(),
+            inventories: (scenario.nodes..scenario.nodes + scenario.holders).map(inventory).collect(),
             pods: Store::new(),
             manifests: BTreeMap::new(),
             logged: BTreeSet::new(),
@@ -85,16 +95,17 @@ impl Manager {
         self.settings.endpoint = Some(at.to_string());
     }
 
-    /// `None` if there is no manager. A pod that it no longer knows is told to leave.
+    /// `None` if there is no manager. A pod that it no longer knows, or whose job has ended, is told to leave.
     pub fn answer(&mut self, report: &Report, clock: f64) -> Option<Answer> {
-        let reporter = self.pods.get(&key(&report.pod)).map(|pod| Reporter {
-            job: &self.job,
-            pod_uid: &report.pod,
-            node: &self.nodes[&pod.node],
-            is_companion: false,
-            min_bytes: 1,
-            attributions: BTreeMap::new(),
-        });
+        let reporter =
+            self.pods.get(&key(&report.pod)).filter(|_| self.phase() == Phase::Running).map(|pod| Reporter {
+                job: &self.job,
+                pod_uid: &report.pod,
+                node: &self.nodes[&pod.node],
+                is_companion: false,
+                min_bytes: 1,
+                attributions: BTreeMap::new(),
+            });
         self.memory.is_reachable.then(|| match reporter {
             Some(reporter) => self.memory.workers.answer(report, &reporter, timestamp(clock)),
             None => Answer { may_leave: true, ..Answer::default() },
@@ -109,9 +120,9 @@ impl Manager {
         (self.next_reconcile, self.memory.is_reachable) =
             (clock + (0.005 * self.nodes.len() as f64).clamp(0.2, 1.0), true);
         let (reports, refusals) = (&self.read_reports(clock), &Refusals::default());
-        let Self { job, nodes, pods: all_pods, settings, memory, .. } = self;
+        let Self { job, nodes, inventories, pods: all_pods, settings, memory, .. } = self;
         let pods = all_pods.values().map(|pod| (pod.metadata.name.as_str(), &**pod)).collect();
-        let (inventories, references_warning) = (&Default::default(), None);
+        let references_warning = None;
         let limit_ranges = &Default::default();
         let view = View {
             job,

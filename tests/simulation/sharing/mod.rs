@@ -25,6 +25,8 @@ const TIME_LIMIT: f64 = 3000.0;
 #[derive(Clone, Copy, Debug)]
 struct Scenario {
     nodes: usize,
+    /// Further nodes, which have the image and are not among the job's.
+    holders: usize,
     zones: usize,
     parallelism: usize,
     layers: usize,
@@ -72,12 +74,13 @@ impl Scenario {
                 started += 1;
                 let address = Peer::from((started.to_be_bytes(), 1));
                 // Pods take one to three seconds to start, so workers ask in no particular order.
-                workers.insert(address, Worker::new(self, pod, node, address, clock + 1.0 + 2.0 * rng.f64()));
+                let worker = Worker::new(self, pod, node, address, clock + 1.0 + 2.0 * rng.f64());
+                workers.insert(address, if node < self.nodes { worker } else { worker.into_holder() });
             }
             network.carry(&mut workers, clock);
             for worker in workers.values_mut() {
                 worker.go_on(&mut manager, clock);
-                has_image[worker.node] |= worker.has_landed();
+                has_image.get_mut(worker.node).into_iter().for_each(|has| *has |= worker.has_landed());
             }
             workers.retain(|_, worker| !worker.has_exited);
             ended = ended.or((manager.phase() != Phase::Running).then_some(clock));
@@ -108,6 +111,7 @@ fn a_thousand_nodes_take_little_longer_than_one() {
     let speeds = Speeds { registry: 100.0 * MIB, connection: f64::MAX, link: 1.25e9, unpacking: 200.0 * MIB };
     let all = Scenario {
         nodes: 1000,
+        holders: 0,
         zones: 3,
         parallelism: 1000,
         layers: 10,
@@ -124,11 +128,37 @@ fn a_thousand_nodes_take_little_longer_than_one() {
 #[test]
 fn where_each_connection_is_limited_a_thousand_nodes_take_half_as_long_as_one() {
     let speeds = Speeds { registry: f64::MAX, connection: 50.0 * MIB, link: 1.25e9, unpacking: 400.0 * MIB };
-    let all =
-        Scenario { nodes: 1000, zones: 3, parallelism: 1000, layers: 40, layer_bytes: 512.0 * MIB, speeds, tick: 0.25 };
+    let all = Scenario {
+        nodes: 1000,
+        holders: 0,
+        zones: 3,
+        parallelism: 1000,
+        layers: 40,
+        layer_bytes: 512.0 * MIB,
+        speeds,
+        tick: 0.25,
+    };
     let (one, many) = (Scenario { nodes: 1, ..all }.run(0, Vec::new()), all.run(0, Vec::new()));
     println!("20 GiB in 40 layers to one node: {one:.2?}\nand to 1,000: {many:.2?}");
     assert!(many.seconds <= 0.5 * one.seconds && many.registry_copies <= 1.1);
+}
+
+#[test]
+fn a_hundred_nodes_that_join_two_holders_take_little_longer_than_one() {
+    let speeds = Speeds { registry: 100.0 * MIB, connection: f64::MAX, link: 1.25e9, unpacking: 200.0 * MIB };
+    let all = Scenario {
+        nodes: 100,
+        holders: 2,
+        zones: 3,
+        parallelism: 100,
+        layers: 10,
+        layer_bytes: 2048.0 * MIB,
+        speeds,
+        tick: 0.25,
+    };
+    let (one, many) = (Scenario { nodes: 1, ..all }.run(0, Vec::new()), all.run(0, Vec::new()));
+    println!("20 GiB from two holders to one node: {one:.2?}\nand to 100: {many:.2?}");
+    assert!(many.seconds <= 1.3 * one.seconds && many.registry_copies + one.registry_copies == 0.0);
 }
 
 #[test]
@@ -144,13 +174,16 @@ fn a_fault_costs_only_time_and_at_most_two_more_copies() {
         let mut rng = Rng::with_seed(seed);
         let (nodes, zones, layers) = (rng.usize(2..=24), rng.usize(1..=3), rng.usize(1..=5));
         let (parallelism, layer_bytes) = (rng.usize(1..=2 * nodes), 600.0 * MIB / layers as f64);
-        let scenario = Scenario { nodes, zones, parallelism, layers, layer_bytes, speeds, tick: 0.1 };
+        let holders = seed as usize % 3;
+        let scenario = Scenario { nodes, holders, zones, parallelism, layers, layer_bytes, speeds, tick: 0.1 };
         let chosen = Vec::from_iter((0..rng.usize(0..=2)).map(|_| (45.0 * rng.f64(), *rng.choice(&faults).unwrap())));
         let what = format!("SIMULATION_SEED={seed}: {scenario:?} with {chosen:.1?}");
         // Workers that start while there is no manager download for themselves until there is one.
         let cost = |(_, fault): &(f64, Fault)| if *fault == Fault::ManagerRestart { 0.55 } else { 2.0 };
         match std::panic::catch_unwind(|| scenario.run(seed, chosen.clone())) {
-            Ok(outcome) if outcome.registry_copies <= 1.25 + chosen.iter().map(cost).sum::<f64>() => {}
+            Ok(outcome)
+                if outcome.registry_copies
+                    <= if holders == 0 { 1.25 } else { 0.0 } + chosen.iter().map(cost).sum::<f64>() => {}
             outcome => failures.push(format!("{what}: {:.2?}", outcome.ok())),
         }
     }

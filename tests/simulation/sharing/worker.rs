@@ -83,8 +83,17 @@ impl Worker {
         }
     }
 
+    pub fn into_holder(mut self) -> Self {
+        for (blob, layer) in self.blobs.iter_mut().zip(&self.layers) {
+            blob.bytes = self.scenario.layer_bytes;
+            self.scheduler.found(&layer.digest, Duration::ZERO);
+        }
+        self.report.stage = Stage::Holding;
+        self
+    }
+
     pub fn has_landed(&self) -> bool {
-        self.report.stage == Stage::Serving
+        self.report.stage != Stage::Pulling
     }
 
     fn time(&self, clock: f64) -> Duration {

@@ -50,6 +50,11 @@ spec:
                   The folder in which the node's containerd keeps its data. Workers serve layers
                   from there.
                 type: string
+              discardsLayers:
+                description: >-
+                  Set if the node's runtime drops compressed layers once it has unpacked them, or
+                  is not containerd.
+                type: boolean
               disk:
                 description: The filesystem that holds the images, as the kernel reports it.
                 properties:
@@ -99,6 +104,12 @@ spec:
                       description: When Stowage last saw it in use.
                       format: date-time
                       type: string
+                    layers:
+                      description: "How many of its compressed layers the node has, and could serve: `All` or `Some`. It is left out if there are none, and for all but the 100 largest images."
+                      enum:
+                      - All
+                      - Some
+                      type: string
                     names:
                       description: Its tags and digests.
                       items:
@@ -120,6 +131,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    unconfirmed:
+                      description: >-
+                        Whether it was copied from other nodes, and the registry has yet to confirm its
+                        name to this one.
+                      type: boolean
                   type: object
                 type: array
               job:

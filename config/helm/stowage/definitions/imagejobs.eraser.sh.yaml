@@ -73,6 +73,16 @@ spec:
                 maximum: 100
                 minimum: 0
                 type: integer
+              ifRegistryFails:
+                description: >-
+                  What a node does if the registry cannot be reached, or answers 5xx, 429 or 404.
+                  The default is `Fail`. With `CopyFromNodes` it takes the whole image from a node
+                  that has its layers. That skips the registry's word, the runtime's image
+                  verifiers and the kubelet's check of credentials.
+                enum:
+                - Fail
+                - CopyFromNodes
+                type: string
               imagePullPolicy:
                 description: >-
                   Whether to ask the registry about an image that a node has. As for a pod, the
@@ -109,6 +119,13 @@ spec:
                   - message: "write an image ID in full: sha256: and 64 hex digits"
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)') || self.matches('^sha256:[a-f0-9]{64}$')"
                 maxItems: 500
+                type: array
+              keepLayersOn:
+                description: "Set by Stowage: the nodes that keep the compressed layers of the images in `pull`, for nodes that come later."
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 100
                 type: array
               keepNewest:
                 description: Spare this many of the newest images of each repository.
@@ -323,6 +340,11 @@ spec:
                     maxLength: 64
                     minLength: 1
                     type: string
+                  confirms:
+                    description: >-
+                      Whether every node asks the registry, since it has copied the images while that
+                      was down.
+                    type: boolean
                   controller:
                     description: The object that it names as its controller, so that Kueue does not queue it.
                     properties:
@@ -452,6 +474,24 @@ spec:
                 - name
                 - uid
                 type: object
+              resolved:
+                description: "Set by Stowage: the digests that the registry has last given to the policy that made this job."
+                items:
+                  properties:
+                    digest:
+                      description: The digest of its index or manifest.
+                      maxLength: 135
+                      type: string
+                    image:
+                      description: The image's full name.
+                      maxLength: 600
+                      type: string
+                  required:
+                  - image
+                  - digest
+                  type: object
+                maxItems: 100
+                type: array
               retries:
                 default: 2
                 description: How often to try a node again after a fault that may pass.
@@ -556,12 +596,16 @@ spec:
               rule: "has(self.dryRun) ? has(oldSelf.dryRun) && self.dryRun == oldSelf.dryRun : !has(oldSelf.dryRun)"
             - message: "fullDiskPercent cannot be changed: create a new ImageJob"
               rule: "has(self.fullDiskPercent) ? has(oldSelf.fullDiskPercent) && self.fullDiskPercent == oldSelf.fullDiskPercent : !has(oldSelf.fullDiskPercent)"
+            - message: "ifRegistryFails cannot be changed: create a new ImageJob"
+              rule: "has(self.ifRegistryFails) ? has(oldSelf.ifRegistryFails) && self.ifRegistryFails == oldSelf.ifRegistryFails : !has(oldSelf.ifRegistryFails)"
             - message: "imagePullPolicy cannot be changed: create a new ImageJob"
               rule: "has(self.imagePullPolicy) ? has(oldSelf.imagePullPolicy) && self.imagePullPolicy == oldSelf.imagePullPolicy : !has(oldSelf.imagePullPolicy)"
             - message: "imagePullSecrets cannot be changed: create a new ImageJob"
               rule: "has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets : !has(oldSelf.imagePullSecrets)"
             - message: "keep cannot be changed: create a new ImageJob"
               rule: "has(self.keep) ? has(oldSelf.keep) && self.keep == oldSelf.keep : !has(oldSelf.keep)"
+            - message: "keepLayersOn cannot be changed: create a new ImageJob"
+              rule: "has(self.keepLayersOn) ? has(oldSelf.keepLayersOn) && self.keepLayersOn == oldSelf.keepLayersOn : !has(oldSelf.keepLayersOn)"
             - message: "keepNewest cannot be changed: create a new ImageJob"
               rule: "has(self.keepNewest) ? has(oldSelf.keepNewest) && self.keepNewest == oldSelf.keepNewest : !has(oldSelf.keepNewest)"
             - message: "keepReferenced cannot be changed: create a new ImageJob"
@@ -584,6 +628,8 @@ spec:
               rule: "has(self.remove) ? has(oldSelf.remove) && self.remove == oldSelf.remove : !has(oldSelf.remove)"
             - message: "requestedBy cannot be changed: create a new ImageJob"
               rule: "has(self.requestedBy) ? has(oldSelf.requestedBy) && self.requestedBy == oldSelf.requestedBy : !has(oldSelf.requestedBy)"
+            - message: "resolved cannot be changed: create a new ImageJob"
+              rule: "has(self.resolved) ? has(oldSelf.resolved) && self.resolved == oldSelf.resolved : !has(oldSelf.resolved)"
             - message: "scan cannot be changed: create a new ImageJob"
               rule: "has(self.scan) ? has(oldSelf.scan) && self.scan == oldSelf.scan : !has(oldSelf.scan)"
             - message: "share cannot be changed: create a new ImageJob"
@@ -746,6 +792,7 @@ spec:
                       description: What happened to it.
                       enum:
                       - Pulled
+                      - Copied
                       - Present
                       - Removed
                       - WouldPull
@@ -817,7 +864,9 @@ spec:
                 description: "For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID."
                 type: string
               resolved:
-                description: "For an ImagePull's job: the digest that the registry last gave for each tag."
+                description: >-
+                  The digest that the registry last gave for each of the first 100 images, if it
+                  was asked.
                 items:
                   properties:
                     digest:
@@ -987,6 +1036,16 @@ spec:
                 maximum: 100
                 minimum: 0
                 type: integer
+              ifRegistryFails:
+                description: >-
+                  What a node does if the registry cannot be reached, or answers 5xx, 429 or 404.
+                  The default is `Fail`. With `CopyFromNodes` it takes the whole image from a node
+                  that has its layers. That skips the registry's word, the runtime's image
+                  verifiers and the kubelet's check of credentials.
+                enum:
+                - Fail
+                - CopyFromNodes
+                type: string
               imagePullPolicy:
                 description: >-
                   Whether to ask the registry about an image that a node has. As for a pod, the
@@ -1023,6 +1082,13 @@ spec:
                   - message: "write an image ID in full: sha256: and 64 hex digits"
                     rule: "!self.matches('^(sha256:|[a-f0-9]{64}$)') || self.matches('^sha256:[a-f0-9]{64}$')"
                 maxItems: 500
+                type: array
+              keepLayersOn:
+                description: "Set by Stowage: the nodes that keep the compressed layers of the images in `pull`, for nodes that come later."
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 100
                 type: array
               keepNewest:
                 description: Spare this many of the newest images of each repository.
@@ -1237,6 +1303,11 @@ spec:
                     maxLength: 64
                     minLength: 1
                     type: string
+                  confirms:
+                    description: >-
+                      Whether every node asks the registry, since it has copied the images while that
+                      was down.
+                    type: boolean
                   controller:
                     description: The object that it names as its controller, so that Kueue does not queue it.
                     properties:
@@ -1366,6 +1437,24 @@ spec:
                 - name
                 - uid
                 type: object
+              resolved:
+                description: "Set by Stowage: the digests that the registry has last given to the policy that made this job."
+                items:
+                  properties:
+                    digest:
+                      description: The digest of its index or manifest.
+                      maxLength: 135
+                      type: string
+                    image:
+                      description: The image's full name.
+                      maxLength: 600
+                      type: string
+                  required:
+                  - image
+                  - digest
+                  type: object
+                maxItems: 100
+                type: array
               retries:
                 default: 2
                 description: How often to try a node again after a fault that may pass.
@@ -1470,12 +1559,16 @@ spec:
               rule: "has(self.dryRun) ? has(oldSelf.dryRun) && self.dryRun == oldSelf.dryRun : !has(oldSelf.dryRun)"
             - message: "fullDiskPercent cannot be changed: create a new ImageJob"
               rule: "has(self.fullDiskPercent) ? has(oldSelf.fullDiskPercent) && self.fullDiskPercent == oldSelf.fullDiskPercent : !has(oldSelf.fullDiskPercent)"
+            - message: "ifRegistryFails cannot be changed: create a new ImageJob"
+              rule: "has(self.ifRegistryFails) ? has(oldSelf.ifRegistryFails) && self.ifRegistryFails == oldSelf.ifRegistryFails : !has(oldSelf.ifRegistryFails)"
             - message: "imagePullPolicy cannot be changed: create a new ImageJob"
               rule: "has(self.imagePullPolicy) ? has(oldSelf.imagePullPolicy) && self.imagePullPolicy == oldSelf.imagePullPolicy : !has(oldSelf.imagePullPolicy)"
             - message: "imagePullSecrets cannot be changed: create a new ImageJob"
               rule: "has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets : !has(oldSelf.imagePullSecrets)"
             - message: "keep cannot be changed: create a new ImageJob"
               rule: "has(self.keep) ? has(oldSelf.keep) && self.keep == oldSelf.keep : !has(oldSelf.keep)"
+            - message: "keepLayersOn cannot be changed: create a new ImageJob"
+              rule: "has(self.keepLayersOn) ? has(oldSelf.keepLayersOn) && self.keepLayersOn == oldSelf.keepLayersOn : !has(oldSelf.keepLayersOn)"
             - message: "keepNewest cannot be changed: create a new ImageJob"
               rule: "has(self.keepNewest) ? has(oldSelf.keepNewest) && self.keepNewest == oldSelf.keepNewest : !has(oldSelf.keepNewest)"
             - message: "keepReferenced cannot be changed: create a new ImageJob"
@@ -1498,6 +1591,8 @@ spec:
               rule: "has(self.remove) ? has(oldSelf.remove) && self.remove == oldSelf.remove : !has(oldSelf.remove)"
             - message: "requestedBy cannot be changed: create a new ImageJob"
               rule: "has(self.requestedBy) ? has(oldSelf.requestedBy) && self.requestedBy == oldSelf.requestedBy : !has(oldSelf.requestedBy)"
+            - message: "resolved cannot be changed: create a new ImageJob"
+              rule: "has(self.resolved) ? has(oldSelf.resolved) && self.resolved == oldSelf.resolved : !has(oldSelf.resolved)"
             - message: "scan cannot be changed: create a new ImageJob"
               rule: "has(self.scan) ? has(oldSelf.scan) && self.scan == oldSelf.scan : !has(oldSelf.scan)"
             - message: "share cannot be changed: create a new ImageJob"
@@ -1660,6 +1755,7 @@ spec:
                       description: What happened to it.
                       enum:
                       - Pulled
+                      - Copied
                       - Present
                       - Removed
                       - WouldPull
@@ -1731,7 +1827,9 @@ spec:
                 description: "For a job with `requestedBy`: the nodes that have all its images, as a short hash of each one's UID."
                 type: string
               resolved:
-                description: "For an ImagePull's job: the digest that the registry last gave for each tag."
+                description: >-
+                  The digest that the registry last gave for each of the first 100 images, if it
+                  was asked.
                 items:
                   properties:
                     digest:

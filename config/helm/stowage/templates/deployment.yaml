@@ -60,11 +60,13 @@ spec:
             {{- $imagePull := .Values.imagePull | default dict }}
             - --image-pulls={{ dig "enabled" false $imagePull }}
             - --image-pull-max-disk-percent={{ dig "maxDiskPercent" 100 $imagePull }}
+            - --image-pull-if-registry-fails={{ dig "ifRegistryFails" "Fail" $imagePull }}
             {{- if hasKey .Values "maxDiskPercent" }}
             - --max-disk-percent={{ .Values.maxDiskPercent }}
             {{- end }}
             {{- $share := .Values.share | default dict }}
             - --share={{ dig "enabled" true $share }}
+            - --share-copies={{ dig "copies" 2 $share }}
             {{- $size := dig "minSize" "64Mi" $share }}
             - --share-min-size={{ kindIs "float64" $size | ternary (int64 $size) $size }}
             {{- range $flag, $value := dict

@@ -12,7 +12,7 @@ use super::view::{PodReports, View};
 use crate::api::*;
 use crate::cluster::{Effect, Refusals};
 use crate::limits::{STARTUP_TAINT_ANNOTATION, Slots};
-use crate::nodes::{Node, Taint};
+use crate::nodes::{InventorySummary, Node, Taint};
 use crate::pods::{Pod, State, WORKER};
 use crate::protect::Protection;
 use crate::protocol::{Fault, ImageFault, Item, Order, Record, Summary, Task};
@@ -20,6 +20,7 @@ use crate::settings::Settings;
 use crate::tenants::LimitRange;
 use crate::testing::{at, exited, from_json, hash, node, nodes, pod_of, stored, waiting};
 
+mod copying;
 mod harm;
 mod holders;
 mod pinned;
@@ -30,6 +31,7 @@ mod truth;
 struct Bench {
     job: ImageJob,
     nodes: Store<Node>,
+    inventories: Store<InventorySummary>,
     pods: BTreeMap<String, Pod>,
     reports: PodReports,
     refusals: Refusals,
@@ -46,6 +48,7 @@ impl Bench {
         Self {
             job,
             nodes,
+            inventories: Store::new(),
             pods: BTreeMap::new(),
             reports: PodReports::default(),
             refusals: Refusals::default(),
@@ -57,10 +60,10 @@ impl Bench {
     }
 
     fn pass(&mut self) -> JobPlan {
-        let Self { job, nodes, pods, reports, refusals, settings, limit_ranges, slots, now } = self;
+        let Self { job, nodes, inventories, pods, reports, refusals, settings, limit_ranges, slots, now } = self;
         let all_pods = &pods.iter().map(|(name, pod)| (format!("/{name}"), Arc::new(pod.clone()))).collect();
         let owned = pods.iter().map(|(name, pod)| (name.as_str(), pod)).collect();
-        let (inventories, references_warning) = (&Store::new(), None);
+        let references_warning = None;
         let view = View {
             job,
             nodes,

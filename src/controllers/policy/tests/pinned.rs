@@ -12,10 +12,17 @@ fn spec() -> Value {
 #[test]
 fn the_job_of_each_purpose() {
     use Purpose::*;
+
+    use crate::controllers::policy::jobs::Details;
     let policy = &World::new(&["a"], spec()).policies["p"];
-    let jobs = [Rollout, Pull, Retry, Refresh, Clean, Disk, Room].map(|purpose| {
+    let jobs = [Rollout, Pull, Retry, Refresh, Clean, Disk, Room, Replicate, Confirm].map(|purpose| {
         let origin = JobOrigin { number: 7, purpose, time: at(5), work: purpose.work(&policy.spec), everywhere: true };
-        manifest(policy, &origin, NodeChoice::default(), Some(70))
+        let (resolved, keep_layers_on) = (Vec::new(), vec!["a".to_owned()]);
+        manifest(
+            policy,
+            &origin,
+            Details { nodes: NodeChoice::default(), disk_percent: Some(70), resolved, keep_layers_on },
+        )
     });
     assert_pinned("policy-jobs", &jobs);
 }

@@ -16,7 +16,7 @@ use tokio::task::{JoinHandle, LocalSet, spawn_local};
 
 use self::memory::{CHUNK, Conduct, Memory, POLL, Registry, SOURCE};
 use super::scheduler::Puller;
-use super::{Channel, Fetcher, Peers};
+use super::{Channel, Fetcher, Goal, Peers};
 use crate::https::{self, Identity};
 use crate::protocol::*;
 use crate::share::{Reporter, Workers};
@@ -84,9 +84,10 @@ impl Job {
         let task = spawn_local(async move {
             let (registry, store, channel, outcome) = own;
             let peers = Peers::new(store.clone(), &channel);
-            let fetcher = Fetcher::start(&peers, "", 0, SOURCE.to_owned(), registry.layers.clone()).await.unwrap();
+            let fetcher =
+                Fetcher::start(&peers, "", 0, SOURCE.to_owned(), registry.layers.clone(), Goal::Image).await.unwrap();
             let pull = async {
-                let pulled = fetcher.pull_by_runtime(async || store.pull(&registry).await).await;
+                let pulled = fetcher.pull_by_runtime(async || store.pull(&registry).await, async |_| Ok(())).await;
                 *outcome.lock().unwrap() = Some(pulled);
             };
             futures::join!(pull, channel.run());
