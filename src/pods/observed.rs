@@ -81,6 +81,16 @@ pub enum State {
 }
 
 impl Container {
+    /// Whether the kubelet is done with its image, which it is before it tries to create the container.
+    pub fn is_pulled(&self) -> bool {
+        match &self.state {
+            _ if self.has_image => true,
+            State::Running => true,
+            State::Waiting { reason, .. } => reason.starts_with("CreateContainer") || reason == "RunContainerError",
+            State::Unreported | State::Exited { .. } => false,
+        }
+    }
+
     /// A kubelet shows a container that it has created, and not yet started, as waiting for no reason.
     pub fn is_running_or_about_to(&self) -> bool {
         match &self.state {

@@ -158,17 +158,12 @@ pub enum PullState {
 /// missing image keeps the pod Pending while the others arrive.
 pub fn pull_states(pod: &Pod) -> Result<Vec<(&str, PullState)>, Fault> {
     let state = |container: &Container| match &container.state {
-        _ if container.has_image => PullState::Pulled,
-        State::Running => PullState::Pulled,
+        _ if container.is_pulled() => PullState::Pulled,
         State::Waiting { message, .. } if PullError::of(container).is_some_and(|error| error.is_failure()) => {
             PullState::Failed(Fault::new(PullFailure::classify(message).into(), message))
         }
         State::Waiting { reason, message } if reason == "InvalidImageName" => {
             PullState::Failed(Fault::new(Reason::ImageNotFound, message))
-        }
-        // The kubelet tries to create a container only once it has the image.
-        State::Waiting { reason, .. } if reason.starts_with("CreateContainer") || reason == "RunContainerError" => {
-            PullState::Pulled
         }
         _ => PullState::Pulling,
     };

@@ -40,7 +40,7 @@ impl Attribution {
         let is_of_repository = |name: &str| Name::split(name).source() == source;
         let is_strangers = job.request().is_some_and(|request| request.namespace != pod.metadata.namespace);
         self.is_in_doubt |= is_strangers && pod.images().any(is_of_repository);
-        for container in pod.containers.iter().filter(|it| !it.has_image && is_of_repository(&it.image)) {
+        for container in pod.containers.iter().filter(|it| !it.is_pulled() && is_of_repository(&it.image)) {
             self.is_in_doubt |= !container.image.parse::<Reference>().is_ok_and(|theirs| theirs == *image);
             self.is_awaited_by_pod |= pod.role().is_empty();
         }

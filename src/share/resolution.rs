@@ -55,6 +55,11 @@ impl Resolver {
         if can_move { &mut self.suggestion } else { &mut self.layers }.get_or_insert_with(|| layers.to_vec());
     }
 
+    /// The registry has failed a node, which now copies the image. No other has to wait for a second opinion.
+    pub fn stop_taking_turns(&mut self) {
+        self.tries = TRIES + 1;
+    }
+
     pub fn suggestion(&self) -> Option<Vec<Layer>> {
         self.suggestion.clone().filter(|_| self.layers.is_none())
     }

@@ -307,6 +307,9 @@ impl Workers {
             let resolvers = &mut self.jobs.entry(worker.job.clone()).or_default().resolvers;
             let resolver = resolvers.entry((*index, reporter.node.platform().to_owned())).or_default();
 
+            if reporter.progress().is_some_and(|it| it.registry_failures.iter().any(|it| it.image == name.as_str())) {
+                resolver.stop_taking_turns();
+            }
             let downloaders = self.downloaders.entry((worker.node.clone(), name.name().source())).or_default();
             let layers = image.layers.as_deref().unwrap_or_default();
             if let Some(attribution) = reporter.attributions.get(index) {

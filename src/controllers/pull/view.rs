@@ -54,10 +54,13 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
             let is_for_it = |pull: &&ImagePull| pull.spec.workload.as_ref().is_some_and(|it| it.name == name);
             in_namespace(pulls, namespace).filter(is_for_it).map(|pull| pull.metadata.key()).collect()
         }
-        Change::Inventory(Versions { old: Some(old), new: Some(new) }) => {
-            let has_other_layers = (&old.held, &old.unconfirmed) != (&new.held, &new.unconfirmed);
-            pulls_of(old.images.iter().filter(|image| has_other_layers || !new.has(**image)).collect())
+        Change::Inventory(Versions { old: Some(old), new: Some(new) })
+            if (&old.held, &old.unconfirmed) == (&new.held, &new.unconfirmed) =>
+        {
+            pulls_of(old.images.iter().filter(|image| !new.has(**image)).collect())
         }
+        // The node may have become a holder of any of its images, or have ceased to be one.
+        Change::Inventory(inventory) => pulls_of(inventory.iter().flat_map(|it| &it.images).collect()),
         _ => Vec::new(),
     }
 }

@@ -12,7 +12,6 @@ use crate::worker::messages::images::{CreateRequest, Descriptor, ImageRecord};
 
 const CONFIG_LABEL: &str = "containerd.io/gc.ref.content.config";
 const MANIFEST_LABEL: &str = "containerd.io/gc.ref.content.m.copied";
-const CRI_LABEL: (&str, &str) = ("io.cri-containerd.image", "managed");
 
 impl NodeStore {
     /// Has each document keep what it refers to, and the config its snapshots. With `keeps_layers`, the manifest keeps
@@ -40,7 +39,8 @@ impl NodeStore {
             digest: it.digest.clone(),
             size: it.size,
         });
-        let labels = [(CRI_LABEL.0.to_owned(), CRI_LABEL.1.to_owned())].into();
+        // CRI adds its own label, and a record under the image's ID, only to a record that lacks that label.
+        let labels = Default::default();
         let create = request(CreateRequest { image: Some(ImageRecord { name: name.to_owned(), labels, target }) });
         unless(Code::AlreadyExists, call(ImagesClient::new(self.containerd.channel.clone()).create(create)).await)
             .map(drop)

@@ -104,6 +104,7 @@ struct Manager {
 #[derive(Debug, Default)]
 struct Fetch {
     size: u64,
+    chain_id: String,
     bytes: u64,
     is_held: bool,
     is_claimed: bool,
@@ -174,7 +175,7 @@ impl Scheduler {
     pub fn set_layers<'a>(&mut self, image: usize, layers: impl Iterator<Item = &'a Layer>, now: Time) {
         let mut digests = Vec::new();
         for layer in layers {
-            let new = || Fetch { size: layer.size, since: now, moved: now, ..Fetch::default() };
+            let new = || Fetch { size: layer.size, chain_id: layer.chain_id.clone(), since: now, moved: now, ..Fetch::default() };
             self.layers.entry(layer.digest.clone()).or_insert_with(new);
             digests.extend((!digests.contains(&layer.digest)).then(|| layer.digest.clone()));
         }
@@ -232,7 +233,8 @@ impl Scheduler {
         if fetch.feed == Some(Feed::Origin) {
             self.download_moved = Some(now);
         }
-        *fetch = Fetch { size: fetch.size, bytes: fetch.size, is_held: true, access: fetch.access, ..Fetch::default() };
+        let chain_id = std::mem::take(&mut fetch.chain_id);
+        *fetch = Fetch { size: fetch.size, chain_id, bytes: fetch.size, is_held: true, access: fetch.access, ..Fetch::default() };
         // A peer that failed this worker once is worth another try for the next image.
         if self.layers.values().all(|fetch| fetch.is_held) {
             self.avoided.clear();
@@ -367,6 +369,7 @@ impl Scheduler {
             let step = match self.feed(fetch, now) {
                 _ if fetch.is_held => Step::Done,
                 _ if self.puller == Puller::Kubelet || self.has_other_download(fetch, now) => Step::Wait,
+                Some(Feed::Origin) if self.has_other_form(fetch, now) => Step::Claim,
                 Some(Feed::Origin) => Step::Download,
                 Some(Feed::Neighbor { .. }) => Step::Wait,
                 _ if fetch.is_awaited && now - fetch.moved > CLAIM_PATIENCE => Step::Wait,
@@ -405,6 +408,13 @@ impl Scheduler {
             }
             feed => feed,
         }
+    }
+
+    /// Whether the layer's snapshot is about to be made from another image's layer, which is compressed differently.
+    fn has_other_form(&self, fetch: &Fetch, now: Time) -> bool {
+        let is_at_hand = |other: &Fetch| other.is_held || other.parent().is_some_and(|parent| parent.is_holder);
+        let is_same = |other: &Fetch| !fetch.chain_id.is_empty() && other.chain_id == fetch.chain_id;
+        now - fetch.since < STALL && self.layers.values().any(|it| is_same(it) && is_at_hand(it))
     }
 
     fn has_other_download(&self, fetch: &Fetch, now: Time) -> bool {

@@ -220,7 +220,7 @@ fn nor_does_one_of_many_files_or_one_that_peers_feed() {
     small.assert_unharmed();
     for files in [1, 4500] {
         let registry = SlowRegistry::open(None);
-        let image = bomb(&registry.name(&format!("small/fed-bomb:{files}")), files);
+        let image = bomb(&registry.name(&format!("small/fed-bomb-{files}:1")), files);
         let on_both = [label(NODE, "bomb", "true"), label(node(2), "bomb", "true")];
         // The team's own pod makes the other node the origin.
         registry.trickle_after(8 * MIB);
