@@ -63,7 +63,9 @@ fn work(order: &Order, images: &[StoredImage]) -> Record {
         record.items.push(item(&unused.remove(0), Outcome::Removed, "matches *"));
         record.items.extend(in_use.iter().map(|image| item(image, Outcome::InUse, "a container uses it")));
     }
-    Record { node: Some(Snapshot { began: now, taken: now, in_use, unused, ..Snapshot::default() }), ..record }
+    // Each node is a holder of all its images, which costs the manager the most memory.
+    let layers = images.iter().map(|image| (image.id.clone(), stowage::api::HeldLayers::All)).collect();
+    Record { node: Some(Snapshot { began: now, taken: now, in_use, unused, layers, ..Snapshot::default() }), ..record }
 }
 
 async fn run_worker(client: kube::Client, pod: Value, images: Arc<Vec<StoredImage>>, logs: Logs) {

@@ -54,6 +54,19 @@ fn a_claim_that_stands_still_for_five_seconds_is_released_only_if_a_pod_waits_fo
 }
 
 #[test]
+fn a_layer_is_not_downloaded_for_ten_seconds_while_another_form_of_it_is_at_hand() {
+    let mut scheduler = Scheduler::new(Puller::Runtime { can_split: true });
+    for (image, digest) in [LAYER, "sha256:b"].into_iter().enumerate() {
+        let layer = Layer { digest: digest.to_owned(), size: MIB, chain_id: "base".to_owned(), ..Layer::default() };
+        scheduler.set_layers(image, [layer].iter(), second(0));
+    }
+    scheduler.answered(&[(LAYER.to_owned(), Feed::Origin)].into(), second(0));
+    assert_eq!(scheduler.step(0, LAYER, second(1)), Step::Download);
+    scheduler.found("sha256:b", second(1));
+    assert_eq!([9, 10].map(|time| scheduler.step(0, LAYER, second(time))), [Step::Claim, Step::Download]);
+}
+
+#[test]
 fn a_worker_downloads_for_itself_after_a_minute_with_no_manager_and_no_bytes() {
     for (last_bytes, expected) in [(0, Step::Download), (30, Step::Receive(peer()))] {
         let mut scheduler = fed(500);
