@@ -1,7 +1,5 @@
-//! The worker's part in pulls by the kubelet.
-//!
-//! Before the helper, it learns each image's layers from the manager, and fetches and unpacks what peers have. Beside
-//! the helper, it guards the disk, and offers to peers what the kubelet downloads.
+//! The worker's part in pulls by the kubelet. Beside the helper, it guards the disk, and offers to peers what the
+//! kubelet downloads. `kubelet_feed.rs` has what it does before the helper.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +16,7 @@ use tonic::Status;
 
 use super::containerd::NodeStore;
 use super::cri::Runtime;
-use super::fetch::scheduler::{KUBELET_STALL, Puller, Step, Time};
+use super::fetch::scheduler::KUBELET_STALL;
 use super::fetch::{Fetcher, Peers, State};
 use super::guard::Guard;
 use super::log::say;
@@ -32,26 +30,17 @@ const LOOK: Duration = Duration::from_millis(40);
 
 /// The kubelet's pulls for one task, on a node that can share.
 pub struct KubeletPulls<'a, 's> {
-    runtime: &'a Runtime,
-    task: &'a PullTask,
-    session: &'a Session<'s>,
-    peers: &'s Peers<'s, NodeStore>,
+    pub(super) runtime: &'a Runtime,
+    pub(super) task: &'a PullTask,
+    pub(super) session: &'a Session<'s>,
+    pub(super) peers: &'s Peers<'s, NodeStore>,
     began: Timestamp,
 }
 
 /// The disk guard's verdict, with the room that the image is known to need, or 0.
-struct NoRoom {
-    fault: Fault,
-    needs: u64,
-}
-
-/// What follows for an image before its helper.
-enum Next {
-    /// Fetching the layers that the registry has confirmed for it.
-    Confirmed(Vec<Layer>),
-    /// Fetching those that a holder has for its tag.
-    Suggested(Vec<Layer>),
-    Helper,
+pub(super) struct NoRoom {
+    pub fault: Fault,
+    pub needs: u64,
 }
 
 impl<'a, 's> KubeletPulls<'a, 's> {
@@ -59,143 +48,12 @@ impl<'a, 's> KubeletPulls<'a, 's> {
         Some(Self { runtime, task, session, peers: session.peers?, began: Timestamp::now() })
     }
 
-    /// Returns once the helper may start, with the images that have no room, by position.
-    pub async fn before_helper(&self, wanted: impl Iterator<Item = &ImageToPull>) -> BTreeMap<usize, Fault> {
-        let mut images = Vec::new();
-        for wanted in wanted {
-            let Some(lease) = self.session.lease(self.runtime, self.task, wanted).await else { continue };
-            let (fetcher, top_layer, missing) = Default::default();
-            images.push(KubeletImage { wanted: wanted.clone(), lease, fetcher, top_layer, missing });
-        }
-        let shared = &self.peers.channel.shared;
-        shared.change_and_report(|state, _| {
-            state.scheduler.puller = Puller::KubeletToCome;
-            state.report.images.extend(images.iter().map(|image| (image.wanted.index, ImageReport::default())));
-        });
-        let outcomes = tokio::select! {
-            outcomes = join_all(images.iter().map(|image| self.receive(image, &images))) => outcomes,
-            never = self.follow_pulls(&images, false) => match never {},
-        };
-        shared.change_and_report(|state, now| state.scheduler.leave_to_kubelet(now));
-        let mut refused = BTreeMap::new();
-        for (image, outcome) in images.into_iter().zip(outcomes) {
-            if let Err(NoRoom { fault, needs }) = outcome {
-                refused.insert(image.wanted.index, fault.clone());
-                self.set_state(&image, KubeletState::NoRoom { fault, needs });
-                drop(image.fetcher);
-                image.lease.release_and_collect().await;
-            } else {
-                self.set_state(&image, KubeletState::Pulling);
-                self.session.kubelet_images.borrow_mut().push(image);
-            }
-        }
-        refused
-    }
-
-    /// Takes from peers what they have of one image.
-    async fn receive(&self, image: &KubeletImage<'s>, all: &[KubeletImage<'s>]) -> Result<(), NoRoom> {
-        let (channel, index) = (self.peers.channel, image.wanted.index);
-        let first_answer = |state: &State, now| {
-            let needs = state.answer.images.get(&index).map(|answer| answer.needs);
-            needs.or(channel.has_lost_manager(state, now).then_some(0))
-        };
-        let needs = channel.shared.until(first_answer).await;
-        self.check_room(needs, needs).await?;
-        if !self.may_be_shared(image) {
-            return Ok(());
-        }
-        let mut has_taken_suggestion = false;
-        loop {
-            let next = |state: &State, now| {
-                let suggestion = state.answer.images.get(&index).and_then(|answer| answer.suggestion.as_ref());
-                match (confirmed(state, image), suggestion.filter(|_| !has_taken_suggestion)) {
-                    (Some(layers), _) => Some(Next::Confirmed(layers.to_vec())),
-                    (None, Some(layers)) => Some(Next::Suggested(layers.clone())),
-                    (None, None) => self.must_start_helper(all, state, now, true).then_some(Next::Helper),
-                }
-            };
-            match channel.shared.until(next).await {
-                Next::Confirmed(layers) => return self.fetch(image, layers, all, true).await,
-                Next::Suggested(layers) => self.fetch(image, layers, all, false).await?,
-                Next::Helper => return Ok(()),
-            }
-            has_taken_suggestion = true;
-        }
-    }
-
-    /// Returns the guard for what follows. `needs` is what a refusal is to remember.
-    async fn check_room(&self, bytes: u64, needs: u64) -> Result<Option<Guard<'a>>, NoRoom> {
-        loop {
-            let guard = Guard::start(self.runtime, self.task);
-            match guard.map_or(Ok(()), |guard| guard.check(bytes)) {
-                Ok(()) => return Ok(guard),
-                Err(_) if kept_layers::drop_all(self.runtime).await => {}
-                Err(fault) => return Err(NoRoom { fault, needs }),
-            }
-        }
-    }
-
-    /// Layers that are only suggested are not cut short for a helper that is to resolve the image, since that would
-    /// download them.
-    async fn fetch(
+    /// The image's fetcher, which is made anew unless it has these layers.
+    pub(super) async fn fetcher_of(
         &self,
         image: &KubeletImage<'s>,
         layers: Vec<Layer>,
-        all: &[KubeletImage<'s>],
-        is_confirmed: bool,
-    ) -> Result<(), NoRoom> {
-        let (channel, index) = (self.peers.channel, image.wanted.index);
-        if !self.peers.is_worth_fetching(&layers).await {
-            return Ok(());
-        }
-        let Some(fetcher) = self.fetcher_of(image, layers).await else { return Ok(()) };
-        let (arrived, total) = fetcher.progress();
-        let guard = self.check_room(total - arrived, total).await?;
-
-        let is_left_to_kubelet = |state: &State, now| {
-            let is_little = state.scheduler.lacking_bytes(index) < channel.terms.min_bytes;
-            let is_superseded = confirmed(state, image).is_some_and(|layers| layers != fetcher.layers);
-            !is_confirmed && is_superseded
-                || !fetcher.is_fetched(state)
-                    && (is_little && !state.scheduler.is_arriving(index, now)
-                        || self.must_start_helper(all, state, now, is_confirmed))
-        };
-        let is_stopping = Cell::new(false);
-        let check = async |layer: &Layer| Guard::check_layer(guard, &self.peers.store, layer).await;
-        tokio::select! {
-            outcome = fetcher.unpack(&check) => match outcome {
-                Ok(()) => Ok(()),
-                Err(fault) => Err(self.after_stop(guard, fault, &image.lease.id).await),
-            },
-            () = channel.shared.until_true(is_left_to_kubelet) => Ok(()),
-            Some(fault) = OptionFuture::from(guard.map(|guard| guard.watch(&is_stopping))) => {
-                Err(self.after_stop(guard, fault, &image.lease.id).await)
-            }
-            never = fetcher.run() => match never {},
-            never = channel.show_progress(index, async || Some(fetcher.progress())) => match never {},
-        }
-    }
-
-    fn may_be_shared(&self, image: &KubeletImage<'_>) -> bool {
-        let terms = &self.peers.channel.terms;
-        terms.shares && image.wanted.bytes.is_none_or(|bytes| bytes >= terms.min_bytes)
-    }
-
-    /// One helper pulls all of a node's images. So a node that others wait for waits only for bytes that are on their
-    /// way, and never for another node that may be waiting in turn.
-    fn must_start_helper(&self, all: &[KubeletImage<'_>], state: &State, now: Time, may_resolve: bool) -> bool {
-        let indexes = || all.iter().filter(|image| self.may_be_shared(image)).map(|image| image.wanted.index);
-        let is_origin = |index| {
-            may_resolve
-                && state.answer.images.get(&index).is_some_and(|answer| answer.resolution == Resolution::ByKubelet)
-                || state.scheduler.steps(index, now).any(|(_, step)| step == Step::Download)
-        };
-        state.scheduler.is_alone(now)
-            || indexes().any(is_origin) && !indexes().any(|index| state.scheduler.is_arriving(index, now))
-    }
-
-    /// The image's fetcher, which is made anew unless it has these layers.
-    async fn fetcher_of(&self, image: &KubeletImage<'s>, layers: Vec<Layer>) -> Option<Rc<Fetcher<'s, NodeStore>>> {
+    ) -> Option<Rc<Fetcher<'s, NodeStore>>> {
         let fetcher = match image.fetcher.take().filter(|fetcher| fetcher.layers == layers) {
             Some(fetcher) => fetcher,
             None => {
@@ -259,7 +117,7 @@ impl<'a, 's> KubeletPulls<'a, 's> {
 
     /// Finds the kubelet's pulls from the images' repositories. With `is_beside_helper`, new ones are taken for the
     /// helper's, and guarded.
-    async fn follow_pulls(&self, images: &[KubeletImage<'s>], is_beside_helper: bool) -> Infallible {
+    pub(super) async fn follow_pulls(&self, images: &[KubeletImage<'s>], is_beside_helper: bool) -> Infallible {
         let since = Timestamp::now();
         let mut known = BTreeSet::new();
         let mut followed = FuturesUnordered::new();
@@ -399,7 +257,7 @@ impl<'a, 's> KubeletPulls<'a, 's> {
     }
 
     /// A pull that has filled the disk by itself needs more room than there was. Beside another, nothing is known.
-    async fn after_stop(&self, guard: Option<Guard<'_>>, fault: Fault, lease: &str) -> NoRoom {
+    pub(super) async fn after_stop(&self, guard: Option<Guard<'_>>, fault: Fault, lease: &str) -> NoRoom {
         let is_other = |pull: &Pull| pull.lease != lease && !pull.lease.starts_with(&self.task.lease_prefix);
         let was_alone = self.peers.store.activity().await.is_ok_and(|activity| !activity.pulls.iter().any(is_other));
         NoRoom { fault, needs: guard.filter(|_| was_alone).map_or(0, |guard| guard.room() + guard.room() / 20) }
@@ -440,13 +298,13 @@ impl<'a, 's> KubeletPulls<'a, 's> {
         self.peers.store.containerd.layers_of(&id).await.ok()
     }
 
-    fn set_state(&self, image: &KubeletImage<'_>, new: KubeletState) {
+    pub(super) fn set_state(&self, image: &KubeletImage<'_>, new: KubeletState) {
         let set = |state: &mut State, _| state.report.images.entry(image.wanted.index).or_default().state = new;
         self.peers.channel.shared.change_and_report(set);
     }
 }
 
-fn confirmed<'a>(state: &'a State, image: &KubeletImage<'_>) -> Option<&'a [Layer]> {
+pub(super) fn confirmed<'a>(state: &'a State, image: &KubeletImage<'_>) -> Option<&'a [Layer]> {
     match &state.answer.images.get(&image.wanted.index)?.resolution {
         Resolution::Layers(layers) => Some(layers),
         Resolution::Wait | Resolution::ByKubelet => None,

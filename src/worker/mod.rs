@@ -15,6 +15,7 @@ mod grpc;
 mod guard;
 mod holder;
 mod kept_layers;
+mod kubelet_feed;
 mod kubelet_pull;
 pub mod launcher;
 mod log;

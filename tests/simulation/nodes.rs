@@ -392,7 +392,10 @@ impl Sim {
         let has_source = self.machines.iter().any(|(name, machine)| holds(machine) && self.is_up(name));
         let machine = self.machines.get_mut(node).unwrap();
         let has_image = machine.images.contains_key(image);
-        if (has_source || !has_image) && machine.layers.insert(image.to_owned()) && has_image {
+        if has_image && !has_source {
+            return;
+        }
+        if machine.layers.insert(image.to_owned()) && has_image {
             self.count("holders replaced");
         }
     }

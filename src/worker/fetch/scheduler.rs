@@ -175,7 +175,13 @@ impl Scheduler {
     pub fn set_layers<'a>(&mut self, image: usize, layers: impl Iterator<Item = &'a Layer>, now: Time) {
         let mut digests = Vec::new();
         for layer in layers {
-            let new = || Fetch { size: layer.size, chain_id: layer.chain_id.clone(), since: now, moved: now, ..Fetch::default() };
+            let new = || Fetch {
+                size: layer.size,
+                chain_id: layer.chain_id.clone(),
+                since: now,
+                moved: now,
+                ..Fetch::default()
+            };
             self.layers.entry(layer.digest.clone()).or_insert_with(new);
             digests.extend((!digests.contains(&layer.digest)).then(|| layer.digest.clone()));
         }
@@ -234,7 +240,14 @@ impl Scheduler {
             self.download_moved = Some(now);
         }
         let chain_id = std::mem::take(&mut fetch.chain_id);
-        *fetch = Fetch { size: fetch.size, chain_id, bytes: fetch.size, is_held: true, access: fetch.access, ..Fetch::default() };
+        *fetch = Fetch {
+            size: fetch.size,
+            chain_id,
+            bytes: fetch.size,
+            is_held: true,
+            access: fetch.access,
+            ..Fetch::default()
+        };
         // A peer that failed this worker once is worth another try for the next image.
         if self.layers.values().all(|fetch| fetch.is_held) {
             self.avoided.clear();

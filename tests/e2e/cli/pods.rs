@@ -11,9 +11,12 @@ const TRIVY: &str = "eraser::alone::trivy::trivy_condemns_once_for_all_nodes_and
 const LOG: &str = "job::alone::the_debug_log_says_what_triggered_a_reconcile_and_what_it_decided_on_which_node";
 
 /// The flags that other tests set, most of them through the chart. [`BY_HAND`] passes all the rest.
-const SET_ELSEWHERE: [(&str, &str); 8] = [
+const SET_ELSEWHERE: [(&str, &str); 10] = [
     ("max-nodes", "limits::alone::slots::a_small_job_gets_a_turn_while_a_large_one_has_all_of_max_nodes"),
-    ("share-copies", "holders::alone::a_pod_runs_on_a_new_node_while_the_registry_is_down_and_a_drained_holder_is_replaced"),
+    (
+        "share-copies",
+        "holders::alone::a_pod_runs_on_a_new_node_while_the_registry_is_down_and_a_drained_holder_is_replaced",
+    ),
     ("image-pull-if-registry-fails", "holders::alone::a_team_copies_only_what_the_registry_has_confirmed_to_it"),
     ("max-tasks-per-node", "share::alone::a_worker_that_only_serves_gives_its_slot_to_another_job"),
     (

@@ -46,3 +46,20 @@ fn a_teams_later_nodes_are_fed_and_so_are_those_of_another_team_that_has_access(
     assert_eq!(holders(&image), [1, 2, 3]);
     assert_copies(&registry, 8, 0.0..0.1);
 }
+
+#[test]
+fn a_tag_that_has_moved_since_the_holder_pulled_it_costs_kubelets_one_download() {
+    local_only!();
+    let registry = SlowRegistry::open(Some(2 * MIB));
+    let image = layered(&registry.name("held/moved:1"), &[Layer::of(5)]);
+    complete("held-unmoved", json!({"pull": [image], "nodeNames": [node(1)], "keepLayersOn": [node(1)]}));
+    let old = digests(&image_manifest(&image));
+    let new_id = image_manifest(&layered(&image, &[Layer::of(10)]))["config"]["digest"].take();
+    registry.take_copies(1);
+    complete("held-moved", json!({"pull": [image], "nodeNames": [node(2), node(3)], "pullMethod": "Kubelet"}));
+    assert_copies(&registry, 10, 1.0..1.3);
+    for node in [node(2), node(3)] {
+        assert!(has(node, new_id.text()));
+        eventually("the old layers to be freed", || blobs_on(node, &old).is_empty());
+    }
+}
