@@ -116,7 +116,8 @@ impl<'a> Load<'a> {
             is_full.then_some(Wait::MaxTasksPerNode)
         } else if can_wait_for_teams && others.iter().any(is_same_team) {
             Some(Wait::SameTeam)
-        } else if task.work != Work::Other && runs(Work::Remove) {
+        } else if !matches!(task.work, Work::Other | Work::Serve) && runs(Work::Remove) {
+            // A worker that only serves changes no image, and its lease keeps the layers from a removal.
             Some(Wait::Removal)
         } else if task.work == Work::PullAfterDiskFull && runs(Work::PullAfterDiskFull) {
             Some(Wait::DiskFullRetry)
@@ -263,6 +264,7 @@ mod tests {
             (vec![&removal], team.clone(), Some(Wait::Removal)),
             (vec![&removal], doing(Work::Remove, new.clone()), Some(Wait::Removal)),
             (vec![&removal], doing(Work::Other, new.clone()), None),
+            (vec![&removal], doing(Work::Serve, new.clone()), None),
             (vec![&a], doing(Work::Remove, new.clone()), None),
             (vec![&retry], doing(Work::PullAfterDiskFull, new.clone()), Some(Wait::DiskFullRetry)),
             (vec![&retry], new.clone(), None),
