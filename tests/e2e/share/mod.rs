@@ -6,7 +6,6 @@ mod faults;
 mod files;
 mod pins;
 mod pods;
-mod tenants;
 
 use crate::support::*;
 

@@ -1,5 +1,7 @@
 //! Sharing with the chart's defaults, on more nodes, and with the network or the manager gone.
 
+mod tenants;
+
 use super::*;
 use crate::local_only;
 

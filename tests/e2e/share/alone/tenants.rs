@@ -1,4 +1,5 @@
-//! One team's private layers, and another team that knows their digests.
+//! One team's private layers, and another team that knows their digests. The owner's helper is held in its download,
+//! which would keep all other tests' helpers off that node.
 
 use super::*;
 use crate::local_only;
@@ -8,6 +9,7 @@ use crate::support::tenant::Tenant;
 #[test]
 fn a_team_that_names_anothers_image_or_layer_brings_no_byte_of_it_to_any_node() {
     local_only!();
+    let _values = helm_values(json!({"share": {"minSize": "4Mi"}}));
     let (owner, thief) = (Tenant::new("share-owner"), Tenant::new("share-thief"));
     let secret = layer(&tar("head -c 8M /dev/urandom >weights", &[]), Compression::Gzip);
     let forged = push(&reference("share/thief:1"), std::slice::from_ref(&secret));
