@@ -75,6 +75,7 @@ fn a_new_node_gets_its_images_and_only_then_loses_its_taint() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_missed_clean_runs_once_and_stops_at_the_target_and_a_filling_disk_does_not_wait() {
     local_only!();
     let (_node, here) = (add_node(9, &["CLUSTER_NODE_DISK=700M"]), "node9");

@@ -13,6 +13,7 @@ fn slot_of(job: &Object) -> i64 {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn scheduled_runs_keep_their_rhythm_through_a_broken_file_and_a_restart() {
     local_only!();
     let (_tidy, collector) = (tidy_up(), Collector::start());

@@ -13,6 +13,7 @@ fn all_at_once(run: &str) -> Vec<Value> {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-faults`"]
 fn a_crash_after_every_write_or_a_flaky_api_server_changes_no_outcome() {
     local_only!();
     let harness = Harness::start();

@@ -129,6 +129,7 @@ fn a_pull_that_is_stopped_as_it_ends_leaves_the_whole_image_or_nothing_and_the_j
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn an_image_that_unpacks_to_twenty_times_its_size_is_stopped_and_its_bytes_are_freed() {
     local_only!();
     let node = SmallNode::start();

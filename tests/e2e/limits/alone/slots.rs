@@ -54,6 +54,7 @@ fn twenty_stalled_jobs_leave_room_for_a_users_pod_and_for_startup_pulls() {
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn a_small_job_gets_a_turn_while_a_large_one_has_all_of_max_nodes() {
     local_only!();
     let _values = helm_values(json!({"maxNodes": 3}));

@@ -65,6 +65,7 @@ fn where_pods_cannot_reach_each_other_each_node_pulls_and_the_job_says_so_once()
 }
 
 #[test]
+#[ignore = "slow: run by `make test-slow`"]
 fn killing_the_manager_changes_nothing() {
     local_only!();
     let registry = SlowRegistry::open(FAST);
