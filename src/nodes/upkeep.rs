@@ -15,7 +15,7 @@ use crate::image::{Fingerprint, Reference};
 const REPLICATION_TRIES: u32 = 6;
 
 /// The images of one policy or ImagePull, on its nodes.
-pub struct Stock<'a> {
+pub struct ImageCopies<'a> {
     inventories: &'a Store<InventorySummary>,
     /// Those that have all the images.
     ready: Vec<&'a Node>,
@@ -29,7 +29,7 @@ pub struct Stock<'a> {
     wanted: usize,
 }
 
-/// What a [`Stock`] is of.
+/// The images that an [`ImageCopies`] counts, and how many copies they should have.
 pub struct Terms<'a> {
     pub images: &'a [Reference],
     pub resolved: &'a [Resolved],
@@ -42,14 +42,14 @@ pub struct Terms<'a> {
 
 /// A job that is due.
 #[derive(Debug, PartialEq)]
-pub enum Chore<'a> {
+pub enum UpkeepJob<'a> {
     /// These nodes are to take the layers from a holder, and keep them.
     Replicate(Vec<&'a Node>),
     /// These nodes are to ask the registry.
     Confirm(Vec<&'a Node>),
 }
 
-impl<'a> Stock<'a> {
+impl<'a> ImageCopies<'a> {
     pub fn new(terms: &Terms<'_>, ready: Vec<&'a Node>, inventories: &'a Store<InventorySummary>) -> Self {
         let is_to_keep = |image: &&Reference| {
             let size =
@@ -150,7 +150,7 @@ impl<'a> Stock<'a> {
     }
 
     /// Brings `upkeep` up to date, and returns the next job with the time at which it is due.
-    pub fn next_chore(&self, upkeep: &mut Upkeep, now: Timestamp) -> Option<(Timestamp, Chore<'a>)> {
+    pub fn next_job(&self, upkeep: &mut Upkeep, now: Timestamp) -> Option<(Timestamp, UpkeepJob<'a>)> {
         let Upkeep { replicating, confirming } = upkeep;
         let replacements = self.replacements(replicating.tries as usize);
         let replicate = replicating.update(replacements.len(), now).filter(|_| replicating.tries < REPLICATION_TRIES);
@@ -161,9 +161,11 @@ impl<'a> Stock<'a> {
         if !confirming.has_succeeded && !unconfirmed.is_empty() {
             unconfirmed = vec![unconfirmed[confirming.tries as usize % unconfirmed.len()]];
         }
-        let chores =
-            [replicate.zip(Some(Chore::Replicate(replacements))), confirm.zip(Some(Chore::Confirm(unconfirmed)))];
-        chores.into_iter().flatten().min_by_key(|(due, _)| *due)
+        let upkeep_jobs = [
+            replicate.zip(Some(UpkeepJob::Replicate(replacements))),
+            confirm.zip(Some(UpkeepJob::Confirm(unconfirmed))),
+        ];
+        upkeep_jobs.into_iter().flatten().min_by_key(|(due, _)| *due)
     }
 }
 
@@ -194,20 +196,23 @@ mod tests {
         (letters.chars().enumerate().map(node).collect(), store(letters.chars().enumerate().map(inventory)))
     }
 
-    fn stock<'a>((nodes, inventories): &'a (Vec<Node>, Store<InventorySummary>), copies: usize) -> Stock<'a> {
+    fn image_copies<'a>(
+        (nodes, inventories): &'a (Vec<Node>, Store<InventorySummary>),
+        copies: usize,
+    ) -> ImageCopies<'a> {
         let images = &["a.io/large:1", "a.io/small:1"].map(|name| name.parse().unwrap());
-        Stock::new(
+        ImageCopies::new(
             &Terms { images, resolved: &[], needs_digests: false, min_bytes: Some(64 << 20), copies },
             nodes.iter().collect(),
             inventories,
         )
     }
 
-    fn chore(letters: &str, upkeep: &mut Upkeep, now: i64) -> String {
+    fn upkeep_job(letters: &str, upkeep: &mut Upkeep, now: i64) -> String {
         let names = |nodes: Vec<&Node>| nodes.iter().map(|node| node.name.as_str()).collect::<String>();
-        match stock(&cluster(letters), 2).next_chore(upkeep, at(now)) {
-            Some((due, Chore::Replicate(nodes))) => format!("replicate {} at {}", names(nodes), due.as_second()),
-            Some((due, Chore::Confirm(nodes))) => format!("confirm {} at {}", names(nodes), due.as_second()),
+        match image_copies(&cluster(letters), 2).next_job(upkeep, at(now)) {
+            Some((due, UpkeepJob::Replicate(nodes))) => format!("replicate {} at {}", names(nodes), due.as_second()),
+            Some((due, UpkeepJob::Confirm(nodes))) => format!("confirm {} at {}", names(nodes), due.as_second()),
             None => String::new(),
         }
     }
@@ -222,8 +227,8 @@ mod tests {
             ("Hfff", 1, ""),
             ("nnnn", 0, ""),
         ] {
-            assert_eq!(stock(&cluster(letters), 2).copies(), copies, "{letters}");
-            assert_eq!(chore(letters, &mut Upkeep::default(), 0), expected, "{letters}");
+            assert_eq!(image_copies(&cluster(letters), 2).copies(), copies, "{letters}");
+            assert_eq!(upkeep_job(letters, &mut Upkeep::default(), 0), expected, "{letters}");
         }
     }
 
@@ -231,24 +236,24 @@ mod tests {
     fn tries_to_replace_a_holder_take_turns_slow_down_and_end() {
         let mut upkeep = Upkeep::default();
         let tries = [(); 7].map(|()| {
-            let next = chore("Hfnn", &mut upkeep, 0);
+            let next = upkeep_job("Hfnn", &mut upkeep, 0);
             upkeep.replicating.note_try();
             next.replace("replicate ", "")
         });
         assert_eq!(tries, ["2 at 10", "3 at 20", "2 at 40", "3 at 80", "2 at 160", "3 at 320", ""]);
-        chore("HfHn", &mut upkeep, 0);
+        upkeep_job("HfHn", &mut upkeep, 0);
         assert_eq!(upkeep, Upkeep::default());
     }
 
     #[test]
     fn one_node_asks_the_registry_until_that_is_back_and_then_all_do() {
         let mut upkeep = Upkeep::default();
-        assert_eq!(chore("HHuuu", &mut upkeep, 0), "confirm 2 at 10");
+        assert_eq!(upkeep_job("HHuuu", &mut upkeep, 0), "confirm 2 at 10");
         upkeep.confirming.note_try();
-        assert_eq!(chore("HHuuu", &mut upkeep, 10), "confirm 3 at 30");
+        assert_eq!(upkeep_job("HHuuu", &mut upkeep, 10), "confirm 3 at 30");
         upkeep.confirming.note_try();
-        assert_eq!(chore("HHunu", &mut upkeep, 31), "confirm 24 at 41");
-        assert_eq!(chore("HHnnn", &mut upkeep, 50), "");
+        assert_eq!(upkeep_job("HHunu", &mut upkeep, 31), "confirm 24 at 41");
+        assert_eq!(upkeep_job("HHnnn", &mut upkeep, 50), "");
     }
 
     proptest! {
@@ -257,7 +262,7 @@ mod tests {
         #[test]
         fn the_keepers_are_as_many_as_wanted_and_possible_in_as_many_zones(letters in "[nfC]{0,9}", copies in 0..5usize) {
             let cluster = cluster(&letters);
-            let keepers = stock(&cluster, copies).keepers_among(&cluster.0.iter().collect::<Vec<_>>());
+            let keepers = image_copies(&cluster, copies).keepers_among(&cluster.0.iter().collect::<Vec<_>>());
             let keepers: Vec<usize> = keepers.iter().map(|name| name.parse().unwrap()).collect();
             let open: Vec<_> = letters.match_indices('n').map(|(number, _)| number).collect();
             let zones = |numbers: &[usize]| numbers.iter().map(|number| number / 2).collect::<BTreeSet<_>>().len();

@@ -37,7 +37,7 @@ pub enum Origin {
 }
 
 /// One image's copy.
-struct Copy<'a, 's> {
+struct ImageCopy<'a, 's> {
     runtime: &'a Runtime,
     task: &'a PullTask,
     peers: &'s Peers<'s, NodeStore>,
@@ -58,7 +58,7 @@ pub async fn copy(
     let lease = session.lease(runtime, task, wanted).await.ok_or_else(|| failed("containerd gives no lease"))?;
     let shared = &peers.channel.shared;
     shared.change_and_report(|state, _| _ = state.report.copying.insert(wanted.index));
-    let outcome = Copy { runtime, task, peers, wanted, terms, lease: &lease }.run().await;
+    let outcome = ImageCopy { runtime, task, peers, wanted, terms, lease: &lease }.run().await;
     shared.change_and_report(|state, _| _ = state.report.copying.remove(&wanted.index));
     match outcome {
         Ok((origin, fetcher)) => {
@@ -82,7 +82,7 @@ fn refused(status: Status) -> Fault {
 }
 
 impl CopyTerms {
-    fn names(&self, offer: &Offer) -> bool {
+    fn matches(&self, offer: &Offer) -> bool {
         match &self.identity {
             ImageIdentity::Digest(digest) => offer.digest() == Some(digest),
             ImageIdentity::Id(id) => offer.id().and_then(Mark::of) == Some(*id),
@@ -90,7 +90,7 @@ impl CopyTerms {
     }
 }
 
-impl<'s> Copy<'_, 's> {
+impl<'s> ImageCopy<'_, 's> {
     async fn run(&self) -> Result<(Origin, Fetcher<'s, NodeStore>), Fault> {
         let no_offer = |_| failed(format!("no node has offered it within {} s", PATIENCE.as_secs()));
         let (origin, image) = timeout(PATIENCE, self.resolve()).await.map_err(no_offer)??;
@@ -125,7 +125,7 @@ impl<'s> Copy<'_, 's> {
         let shared = &self.peers.channel.shared;
         let next_offer = |state: &State, _| {
             let mut offers = state.answer.offers.get(&self.wanted.index)?.iter();
-            let found = offers.find(|(peer, offer)| self.terms.names(offer) && !state.scheduler.avoids(**peer))?;
+            let found = offers.find(|(peer, offer)| self.terms.matches(offer) && !state.scheduler.avoids(**peer))?;
             Some((*found.0, found.1.clone()))
         };
         loop {

@@ -53,13 +53,20 @@ impl<'a> Copier<'a> {
 
     /// A node that has the name keeps what it has.
     fn could_copy(&self, index: usize, image: &Reference) -> bool {
-        let Some(node) = self.view.nodes.get(&self.task.node) else { return false };
-        let has_name = InventorySummary::of(self.view.inventories, node).is_some_and(|it| it.has(image.fingerprint()));
         let is_first_choice = matches!(
             self.task.images.get(index),
             Some(ImageState::Wanted | ImageState::WithKubelet { earlier_id: None })
         );
-        is_first_choice && !has_name && !self.task.has_no_worker && self.results.progress.token_hash.is_some()
+        is_first_choice
+            && self.node_lacks_name(image)
+            && !self.task.has_no_worker
+            && self.results.progress.token_hash.is_some()
+    }
+
+    /// It is false for a node that has gone.
+    fn node_lacks_name(&self, image: &Reference) -> bool {
+        let Some(node) = self.view.nodes.get(&self.task.node) else { return false };
+        !InventorySummary::of(self.view.inventories, node).is_some_and(|it| it.has(image.fingerprint()))
     }
 
     fn holders(&self, image: &Reference) -> Vec<Holder<'a>> {
@@ -102,9 +109,10 @@ impl<'a> Copier<'a> {
             Some(RequesterKind::Workload) => return None,
         };
         RegistryFailure::classify(&fault.message).filter(|failure| *failure != RegistryFailure::Refusal)?;
-        let node = self.view.nodes.get(&self.task.node)?;
-        let has_name = InventorySummary::of(self.view.inventories, node).is_some_and(|it| it.has(image.fingerprint()));
-        let found = self.holders(image).into_iter().filter(|holder| holder.holding == Holding::All && !has_name);
+        if !self.node_lacks_name(image) {
+            return None;
+        }
+        let found = self.holders(image).into_iter().filter(|holder| holder.holding == Holding::All);
         let names = text::some_of(found.map(|holder| &holder.node.name));
         (!names.is_empty())
             .then(|| format!("Its layers are on {names}: with {setting}: CopyFromNodes, it would be copied"))

@@ -11,7 +11,7 @@ use super::refresh;
 use crate::api::{Duration, MAX_ENTRIES, NodeChoice, PolicyStatus, whole_seconds};
 use crate::cluster::{Effect, Plan};
 use crate::nodes::Node;
-use crate::nodes::upkeep::{Chore, Stock};
+use crate::nodes::upkeep::{ImageCopies, UpkeepJob};
 use crate::nodes::visits::{self, FailedNode};
 
 /// New nodes share a job: it waits this long after the latest of them, and no longer than the second after the first.
@@ -26,7 +26,7 @@ type Wanted<'a> = Option<(Purpose, Vec<&'a Node>)>;
 /// Decides which job a policy creates next.
 pub struct NextJob<'a> {
     pub evaluation: &'a Evaluation<'a>,
-    pub stock: &'a Stock<'a>,
+    pub image_copies: &'a ImageCopies<'a>,
     pub status: &'a mut PolicyStatus,
     pub has_bad_schedule: bool,
     pub plan: &'a mut Plan<PolicyStatus>,
@@ -79,7 +79,7 @@ impl<'a> NextJob<'a> {
             disk_percent,
             resolved: self.status.resolved.clone(),
             keep_layers_on: self
-                .stock
+                .image_copies
                 .keepers_among(&nodes[..nodes.len().min(if everywhere { usize::MAX } else { MAX_ENTRIES })]),
         };
         self.plan.effects.push(Effect::create_job(jobs::manifest(policy, &origin, details)));
@@ -205,7 +205,7 @@ impl<'a> NextJob<'a> {
         }
         let available = Some(self.refreshable_nodes()).filter(|nodes| !nodes.is_empty())?;
         let nodes = if evaluation.spec.follows_tags() {
-            refresh::nodes_that_ask(evaluation, self.stock, available)
+            refresh::nodes_that_ask(evaluation, self.image_copies, available)
         } else {
             refresh::nodes_to_look_at(evaluation, available)
         };
@@ -237,10 +237,10 @@ impl<'a> NextJob<'a> {
         if evaluation.evaluator.children.iter().any(|child| child.is_running() && makes_holders(child)) {
             return None;
         }
-        let (due, chore) = self.stock.next_chore(&mut self.status.progress.upkeep, evaluation.now)?;
-        let (purpose, mut nodes) = match chore {
-            Chore::Replicate(nodes) => (Purpose::Replicate, nodes),
-            Chore::Confirm(nodes) => (Purpose::Confirm, nodes),
+        let (due, upkeep_job) = self.image_copies.next_job(&mut self.status.progress.upkeep, evaluation.now)?;
+        let (purpose, mut nodes) = match upkeep_job {
+            UpkeepJob::Replicate(nodes) => (Purpose::Replicate, nodes),
+            UpkeepJob::Confirm(nodes) => (Purpose::Confirm, nodes),
         };
         nodes.sort_by_key(|node| &node.name);
         let is_in_hand = |state: &NodeState<'_>| state.is_covered && nodes.iter().any(|it| it.name == state.node.name);

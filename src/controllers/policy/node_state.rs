@@ -6,7 +6,7 @@ use super::jobs::{OwnedJob, Purpose, children};
 use super::view::View;
 use crate::api::{Duration, Kind, NodeImagePolicy, PolicyProgress, PolicySpec, Problem, Resolved, Store, Target};
 use crate::image::{Fingerprint, Reference};
-use crate::nodes::upkeep::{Stock, Terms};
+use crate::nodes::upkeep::{ImageCopies, Terms};
 use crate::nodes::{InventorySummary, Node};
 
 /// Evictions this close to the latest one count as a run.
@@ -94,7 +94,7 @@ impl<'a> Evaluation<'a> {
         Self { view, spec, evaluator, nodes, awaits_rollout, now }
     }
 
-    pub fn stock(&self, resolved: &[Resolved]) -> Stock<'a> {
+    pub fn image_copies(&self, resolved: &[Resolved]) -> ImageCopies<'a> {
         let (pulling, settings) = (&self.spec.pulling, self.view.settings);
         let terms = Terms {
             images: &pulling.pull,
@@ -104,7 +104,7 @@ impl<'a> Evaluation<'a> {
             copies: settings.copies,
         };
         let ready = self.nodes.iter().filter(|state| state.missing_image.is_none()).map(|state| state.node);
-        Stock::new(&terms, ready.collect(), self.view.inventories)
+        ImageCopies::new(&terms, ready.collect(), self.view.inventories)
     }
 
     pub fn target(&self) -> Target {

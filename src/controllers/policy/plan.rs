@@ -33,10 +33,15 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PolicyPlan {
     let (mut status, mut plan) = (old.clone(), Plan::default());
 
     let bad_schedule = ProgressUpdate::run(evaluation, &mut status, &mut plan);
-    let stock = &evaluation.stock(&status.resolved);
-    status.copies = stock.copies();
-    let next_job =
-        NextJob { evaluation, stock, status: &mut status, has_bad_schedule: bad_schedule.is_some(), plan: &mut plan };
+    let image_copies = &evaluation.image_copies(&status.resolved);
+    status.copies = image_copies.copies();
+    let next_job = NextJob {
+        evaluation,
+        image_copies,
+        status: &mut status,
+        has_bad_schedule: bad_schedule.is_some(),
+        plan: &mut plan,
+    };
     let refusal = next_job.create();
     plan.effects.extend(tidy_jobs(&evaluator));
     Reporter { evaluation, status: &mut status, bad_schedule, refusal, plan: &mut plan }.report();

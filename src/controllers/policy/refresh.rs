@@ -7,12 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::jobs::Purpose;
 use super::node_state::Evaluation;
-use crate::nodes::upkeep::Stock;
+use crate::nodes::upkeep::ImageCopies;
 use crate::nodes::{InventorySummary, Listing, Node};
 
 /// One of `available` for each platform, in name order. It is the same one each time, so that the others can go.
 /// A holder keeps the layers of a tag that has moved, so the others can take them from there.
-pub fn nodes_that_ask<'a>(evaluation: &Evaluation<'_>, stock: &Stock<'_>, available: Vec<&'a Node>) -> Vec<&'a Node> {
+pub fn nodes_that_ask<'a>(
+    evaluation: &Evaluation<'_>,
+    image_copies: &ImageCopies<'_>,
+    available: Vec<&'a Node>,
+) -> Vec<&'a Node> {
     let view = evaluation.view;
     let limit = view.settings.disk_limit(evaluation.spec.pulling.max_disk_percent);
     let rank = |node: &Node| {
@@ -20,7 +24,7 @@ pub fn nodes_that_ask<'a>(evaluation: &Evaluation<'_>, stock: &Stock<'_>, availa
         let disk_percent = InventorySummary::of(view.inventories, node).and_then(|inventory| inventory.disk_percent);
         // A full node could not fetch a moved tag, and so would not show that it has moved.
         let is_full = limit.zip(disk_percent).is_some_and(|(limit, percent)| percent >= limit.percent());
-        (has_failed || is_full, view.idle_nodes.contains(&node.name), !stock.is_holder(node))
+        (has_failed || is_full, view.idle_nodes.contains(&node.name), !image_copies.is_holder(node))
     };
     let mut by_platform = BTreeMap::<_, Vec<_>>::new();
     for node in available {

@@ -6,7 +6,7 @@ use crate::api::{
     ImageJobSpec, ImagePull, ImagePullStatus, Kind, MAX_ENTRIES, PullPolicy, Pulling, Request, Resolved, text,
 };
 use crate::nodes::Node;
-use crate::nodes::upkeep::{Stock, Terms};
+use crate::nodes::upkeep::{ImageCopies, Terms};
 use crate::tenants::{JobRequest, RequestedJob};
 
 /// On a job: the [`Demand::work`] that it was made for.
@@ -49,13 +49,13 @@ impl Purpose {
 }
 
 /// An ImagePull that is about to be deleted serves no later node, and so keeps no copies.
-pub fn stock<'a>(
+pub fn image_copies<'a>(
     view: &View<'a>,
     pull: &ImagePull,
     demand: &Demand<'_>,
     resolved: &[Resolved],
     nodes: Vec<&'a Node>,
-) -> Stock<'a> {
+) -> ImageCopies<'a> {
     let settings = view.settings;
     let pulling = Pulling { if_registry_fails: settings.image_pull_if_registry_fails, ..Pulling::default() };
     let copies = if pull.spec.ttl_seconds_after_finished.is_none() { settings.copies } else { 0 };
@@ -66,7 +66,7 @@ pub fn stock<'a>(
         min_bytes: settings.min_kept_bytes(&pulling),
         copies,
     };
-    Stock::new(&terms, nodes, view.inventories)
+    ImageCopies::new(&terms, nodes, view.inventories)
 }
 
 pub fn request<'a>(
@@ -76,7 +76,7 @@ pub fn request<'a>(
     status: &ImagePullStatus,
     purpose: Purpose,
     nodes: &'a [&'a Node],
-    stock: &Stock<'a>,
+    image_copies: &ImageCopies<'a>,
 ) -> JobRequest<'a> {
     let (meta, progress, nodes) = (&pull.metadata, &status.progress, &nodes[..nodes.len().min(MAX_ENTRIES)]);
     let round = match purpose {
@@ -109,7 +109,7 @@ pub fn request<'a>(
         keep_layers_on: if purpose == Purpose::Ask {
             nodes.iter().map(|it| it.name.clone()).collect()
         } else {
-            stock.keepers_among(nodes)
+            image_copies.keepers_among(nodes)
         },
         annotations: annotations.map(|(key, value)| (key, value.to_owned())).collect(),
     }

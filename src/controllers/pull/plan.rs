@@ -16,7 +16,7 @@ use crate::api::{
 use crate::cluster::metrics::PullOutcome;
 use crate::cluster::{Effect, Plan};
 use crate::nodes::Node;
-use crate::nodes::upkeep::{Chore, Stock};
+use crate::nodes::upkeep::{ImageCopies, UpkeepJob};
 use crate::nodes::visits::{self, FailedNode};
 use crate::protocol::Fault;
 use crate::tenants::RequestedJob;
@@ -117,10 +117,11 @@ impl<'a> Planner<'a> {
         self.record(&assessor, &states, &failures);
 
         let with = |wanted: &[State]| states.iter().filter(|it| wanted.contains(&it.state)).map(|it| it.node).collect();
-        let stock = jobs::stock(self.view, self.pull, self.demand, &status.resolved, with(&[State::Ready]));
-        self.status.copies = stock.copies();
+        let image_copies =
+            jobs::image_copies(self.view, self.pull, self.demand, &status.resolved, with(&[State::Ready]));
+        self.status.copies = image_copies.copies();
         let first = self.holder_to_ask_first(with(&[State::Unverified]));
-        let refusal = self.ask_for_job(&states, &failures, &stock, first);
+        let refusal = self.ask_for_job(&states, &failures, &image_copies, first);
         let waiting = self.jobs.iter().find_map(|job| job.waiting());
         let facts = Facts {
             spec: &self.pull.spec,
@@ -241,8 +242,10 @@ impl<'a> Planner<'a> {
     /// lack the images can then be fed.
     fn holder_to_ask_first(&self, unverified: Vec<&'a Node>) -> Option<&'a Node> {
         let is_first_job = self.jobs.is_empty() && self.status.progress.last_job_end == Timestamp::default();
-        let stock = jobs::stock(self.view, self.pull, self.demand, &[], unverified.clone());
-        unverified.into_iter().find(|node| is_first_job && stock.has_any_to_keep() && stock.is_holder(node))
+        let image_copies = jobs::image_copies(self.view, self.pull, self.demand, &[], unverified.clone());
+        unverified
+            .into_iter()
+            .find(|node| is_first_job && image_copies.has_any_to_keep() && image_copies.is_holder(node))
     }
 
     /// Asks for one job at most, whose creation triggers the next reconcile. Returns why it was refused, if it was.
@@ -250,7 +253,7 @@ impl<'a> Planner<'a> {
         &mut self,
         states: &[NodeState<'a>],
         failures: &[Problem],
-        stock: &Stock<'a>,
+        image_copies: &ImageCopies<'a>,
         first: Option<&'a Node>,
     ) -> Option<Fault> {
         let awaits_answer = self.jobs.iter().any(|it| Purpose::of(it) == Purpose::Ask && !it.job.is_finished());
@@ -261,12 +264,12 @@ impl<'a> Planner<'a> {
             Some(holder) if !new.is_empty() => Some((Purpose::Ask, vec![holder])),
             _ if !new.is_empty() => Some((Purpose::Pull, new)),
             _ if !to_retry.is_empty() => Some((Purpose::Retry, to_retry)),
-            _ => self.upkeep(stock),
+            _ => self.upkeep(image_copies),
         };
         let wanted = wanted.filter(|_| !self.demand.images.is_empty());
         self.status.progress.is_queued = wanted.is_some() && !self.view.may_start_job;
         let (purpose, nodes) = wanted.filter(|_| self.view.may_start_job)?;
-        let job = jobs::request(self.view, self.pull, self.demand, self.status, purpose, &nodes, stock);
+        let job = jobs::request(self.view, self.pull, self.demand, self.status, purpose, &nodes, image_copies);
         let refusal = self.view.refusals.definite(&job.name).map(|refusal| refusal.fault.clone());
         if self.view.refusals.backing_off(&job.name, &mut self.plan.requeue, self.now).is_some() {
             return refusal;
@@ -283,14 +286,14 @@ impl<'a> Planner<'a> {
     }
 
     /// The job for the nodes that are ready, if one is due. It waits for the other jobs, which may leave nothing to do.
-    fn upkeep(&mut self, stock: &Stock<'a>) -> Option<(Purpose, Vec<&'a Node>)> {
+    fn upkeep(&mut self, image_copies: &ImageCopies<'a>) -> Option<(Purpose, Vec<&'a Node>)> {
         if self.has_upkeep_job || !self.jobs.is_empty() {
             return None;
         }
-        let (due, chore) = stock.next_chore(&mut self.status.progress.upkeep, self.now)?;
-        self.plan.requeue.reached_or_requeue(due, self.now).then_some(match chore {
-            Chore::Replicate(nodes) => (Purpose::Replicate, nodes),
-            Chore::Confirm(nodes) => (Purpose::Confirm, nodes),
+        let (due, upkeep_job) = image_copies.next_job(&mut self.status.progress.upkeep, self.now)?;
+        self.plan.requeue.reached_or_requeue(due, self.now).then_some(match upkeep_job {
+            UpkeepJob::Replicate(nodes) => (Purpose::Replicate, nodes),
+            UpkeepJob::Confirm(nodes) => (Purpose::Confirm, nodes),
         })
     }
 
