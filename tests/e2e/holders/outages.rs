@@ -68,9 +68,12 @@ fn a_job_copies_after_a_404_or_a_refused_connection_and_never_after_a_refusal() 
         assert_eq!(images_with(&ends(&job, "Completed"), "Copied"), [image.as_str()]);
         job.until_event(&["Warning Copied", words]);
         assert_eq!(digest_on(node(3), &image), digest_on(node(1), &image));
+        // A removal spares an image for as long as the pod that failed to pull it is there.
+        let uid = job.uid.clone();
         drop(job);
+        eventually("the job's pods to go", || pods_of(&uid).is_empty());
         let removal = complete(&format!("{name}-remove"), json!({"remove": [image], "nodeNames": [node(3)]}));
-        assert_eq!(images_with(&removal, "Removed"), [image.as_str()]);
+        assert_eq!(images_with(&removal, "Removed"), [image.as_str()], "{removal:#}");
         until_no_trace(node(3), &image);
     }
 }
