@@ -190,9 +190,14 @@ impl<'a, S: Store> Fetcher<'a, S> {
             scheduler.observed(digest, seen, now);
         }
         // No pull downloads a layer whose snapshot exists, which another image's layer of the same content may have made.
-        let is_held = |layer: &&Layer| scheduler.status(&layer.digest).is_some_and(|status| status.is_held);
+        // But one that has begun it goes on to the end, and peers would otherwise turn to the registry for the rest.
+        let is_worth_serving = |layer: &&Layer| {
+            scheduler.status(&layer.digest).is_some_and(|status| {
+                status.is_held || self.is_runtime_pulling.get() && !status.is_claimed && status.bytes > 0
+            })
+        };
         let (unpacked, missing) = self.layers.split_at(self.unpacked.get());
-        let wanted: Vec<_> = unpacked.iter().filter(is_held).chain(missing).collect();
+        let wanted: Vec<_> = unpacked.iter().filter(is_worth_serving).chain(missing).collect();
         scheduler.set_layers(self.image, wanted.into_iter(), now);
     }
 

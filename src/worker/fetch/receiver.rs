@@ -60,6 +60,8 @@ impl Drop for ClaimNote<'_> {
 /// Why a transfer ended early.
 enum Failure {
     Peer(https::Error),
+    /// The peer no longer wants the layer, as when it has made the snapshot from another form of it.
+    Withdrawn,
     Store(Status),
 }
 
@@ -108,6 +110,10 @@ impl<'a, S: Store> Receiver<'a, S> {
             match self.transfer(claim, peer).await {
                 Ok(()) => return Ok(()),
                 Err(Failure::Store(status)) => return Err(status),
+                Err(Failure::Withdrawn) => {
+                    self.shared.change_and_report(|state, now| state.scheduler.withdrawn(&self.layer.digest, peer, now));
+                    sleep(PAUSE_AFTER_FAILURE).await;
+                }
                 Err(Failure::Peer(error)) => {
                     say(&format!("A request to the worker at {peer} has failed: {error}"));
                     let (digest, cause) = (&self.layer.digest, error.to_string());
@@ -154,8 +160,10 @@ impl<'a, S: Store> Receiver<'a, S> {
             Request::get(format!("{BLOBS_PATH}{digest}")).header(header::RANGE, format!("bytes={}-", writer.offset()));
         let response = https::send(self.connector, peer, request, Bytes::new(), CONNECT_TIMEOUT);
         let response = response.await.map_err(Failure::Peer)?;
-        if response.status() != StatusCode::PARTIAL_CONTENT {
-            return Err(Failure::Peer(format!("it answered {}", response.status()).into()));
+        match response.status() {
+            StatusCode::PARTIAL_CONTENT => {}
+            StatusCode::NOT_FOUND => return Err(Failure::Withdrawn),
+            status => return Err(Failure::Peer(format!("it answered {status}").into())),
         }
         let mut body = response.into_body();
         while writer.offset() < *size {

@@ -20,8 +20,6 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
 const MANAGER_PATIENCE: Duration = Duration::from_secs(60);
 const RATE_WINDOW: Duration = Duration::from_secs(1);
-/// A peer is avoided after this many requests in a row have brought nothing.
-const REQUESTS: u32 = 2;
 /// After this many setbacks with no layer from a peer in between, the worker turns to the registry.
 const SETBACKS: u32 = 3;
 /// How many of an image's layers come from peers at once.
@@ -121,7 +119,8 @@ struct Fetch {
     rate: Option<u64>,
     transfer: Option<Transfer>,
     sender: Sender,
-    failed_requests: u32,
+    /// The peer to which the last request has failed, unless bytes have come since.
+    failed_peer: Option<Peer>,
     failed_writes: u32,
     needs_holder: bool,
 }
@@ -291,19 +290,28 @@ impl Scheduler {
         self.last_received = now;
         fetch.bytes = offset;
         fetch.moved = now;
-        fetch.failed_requests = 0;
+        fetch.failed_peer = None;
         if let Some(transfer) = &mut fetch.transfer {
             transfer.began += now - transfer.writing_since.take().unwrap_or(now);
         }
     }
 
+    /// A peer is avoided once two requests to it in a row have brought nothing.
     pub fn request_failed(&mut self, digest: &str, peer: Peer, cause: &str) {
         let Some(fetch) = self.layers.get_mut(digest) else { return };
         fetch.transfer = None;
-        fetch.failed_requests += 1;
-        if fetch.failed_requests >= REQUESTS {
-            fetch.failed_requests = 0;
+        if fetch.failed_peer.replace(peer) == Some(peer) {
+            fetch.failed_peer = None;
             self.avoid(peer, cause);
+        }
+    }
+
+    /// The peer does not offer the layer. That is no fault, unless the manager goes on naming it.
+    pub fn withdrawn(&mut self, digest: &str, peer: Peer, now: Time) {
+        let Some(fetch) = self.layers.get_mut(digest) else { return };
+        fetch.transfer = None;
+        if now - fetch.moved >= STALL {
+            self.avoid(peer, "it does not offer a layer that it is said to have");
         }
     }
 

@@ -110,7 +110,6 @@ fn a_tag_that_moves_during_a_job_leaves_each_node_with_one_whole_version() {
 }
 
 #[test]
-#[ignore = "it fails at times on a busy machine, through a fault that docs/testing.md describes"]
 fn a_base_with_two_compressed_forms_is_downloaded_twice_at_most() {
     local_only!();
     let registry = SlowRegistry::open(RATE);

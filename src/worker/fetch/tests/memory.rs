@@ -75,6 +75,8 @@ pub struct Disk {
     pub conduct: Conduct,
     pub writes_to_fail: u32,
     pub hides_partial: bool,
+    /// How often its downloads have been listed.
+    pub looks: u32,
 }
 
 #[derive(Clone, Default)]
@@ -126,6 +128,7 @@ impl Store for Memory {
     }
 
     async fn activity(&self) -> Result<Arc<Activity>, Status> {
+        self.disk().looks += 1;
         let downloads = self.disk().downloads.iter().map(|(digest, it)| (digest.clone(), it.len() as u64)).collect();
         Ok(Arc::new(Activity { downloads, pulls: Vec::new() }))
     }

@@ -236,6 +236,20 @@ fn an_origin_that_cannot_read_its_download_passes_the_layer_on_once_it_is_whole(
 }
 
 #[test]
+fn an_origin_goes_on_serving_a_layer_whose_snapshot_has_been_made_from_another_form() {
+    run(1, 2, async |job| {
+        let workers = job.half_way(2).await;
+        let (origin, layer) = (&workers[0].store, &job.registry.layers[0]);
+        origin.disk().snapshots.insert(layer.chain_id.clone());
+        let looks = origin.disk().looks;
+        until(|| origin.disk().looks > looks + 2).await;
+        job.go_on();
+        all_land(&workers).await;
+        assert_eq!((workers[1].layers_from_peers(), job.registry.copies()), (1, 1.0));
+    });
+}
+
+#[test]
 fn transfers_go_on_without_the_manager() {
     run(1, 3, async |job| {
         let workers = job.half_way(3).await;

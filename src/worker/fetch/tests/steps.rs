@@ -43,6 +43,21 @@ fn a_peer_is_dropped_if_it_has_more_and_sends_under_half_of_the_registrys_rate_f
 }
 
 #[test]
+fn peers_that_give_a_layer_up_are_not_blamed_for_it() {
+    let (mut scheduler, other) = (fed(500), Peer::from(([10, 0, 0, 2], 1)));
+    scheduler.request_failed(LAYER, other, "the body ended early");
+    scheduler.request_failed(LAYER, peer(), "the body ended early");
+    scheduler.withdrawn(LAYER, peer(), second(9));
+    assert_eq!((scheduler.problem(), scheduler.avoids(peer())), (None, false));
+    scheduler.withdrawn(LAYER, peer(), second(10));
+    assert!(scheduler.avoids(peer()));
+
+    let mut scheduler = fed(500);
+    (0..2).for_each(|_| scheduler.request_failed(LAYER, peer(), "no route"));
+    assert!(scheduler.avoids(peer()));
+}
+
+#[test]
 fn a_claim_that_stands_still_for_five_seconds_is_released_only_if_a_pod_waits_for_it() {
     for (is_awaited, seconds, expected) in
         [(true, 4, Step::Receive(peer())), (true, 6, Step::Wait), (false, 6, Step::Receive(peer()))]
