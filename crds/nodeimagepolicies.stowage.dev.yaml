@@ -457,10 +457,19 @@ spec:
                   Start no further jobs. Protection stays, and startup taints are still lifted at
                   their timeout.
                 type: boolean
+              waitForImagePulls:
+                description: >-
+                  Keep the taint until the node also has the images of each ImagePull whose
+                  workload has pods that wait to be scheduled, and that could run there.
+                type: boolean
             type: object
             x-kubernetes-validations:
-            - message: a policy needs pull, keep or clean
-              rule: has(self.pull) || has(self.keep) || has(self.clean)
+            - message: a policy needs pull, keep or clean, unless it has waitForImagePulls
+              rule: >-
+                has(self.pull) || has(self.keep) || has(self.clean) ||
+                has(self.waitForImagePulls) && self.waitForImagePulls
+            - message: waitForImagePulls needs a startupTaint
+              rule: "!has(self.waitForImagePulls) || !self.waitForImagePulls || has(self.startupTaint)"
           status:
             default:
               observedGeneration: -1

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ResourceRequirements;
 
 use crate::api::{DiskLimit, IfRegistryFails, Pulling};
@@ -55,6 +56,8 @@ pub struct Settings {
     pub endpoint: Option<String>,
     /// Whether the cluster's admission picks the user of pods in tenants' namespaces, as OpenShift's does.
     pub assigns_users: bool,
+    /// When this process began.
+    pub started: Timestamp,
     pub node_filter: NodeFilter,
     pub scanning: Scanning,
 }
@@ -84,6 +87,7 @@ impl Default for Settings {
             min_shared_bytes: 64 << 20,
             endpoint: None,
             assigns_users: false,
+            started: Timestamp::default(),
             node_filter: NodeFilter::default(),
             scanning: Scanning::default(),
         }

@@ -74,6 +74,7 @@ pub fn exited(code: i32, message: &str) -> State {
 
 pub fn pod_of<const N: usize>(containers: [(&str, State); N]) -> Pod {
     let container = |(name, state): (&str, State)| Container {
+        digest: None,
         name: name.into(),
         image: name.into(),
         has_image: matches!(state, State::Exited { .. }),

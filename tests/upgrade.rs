@@ -128,6 +128,7 @@ fn a_policy_that_has_rolled_out_makes_no_job_and_deletes_none() {
     for (format, name) in [(V1, "warm"), (V2, "warm"), (V2, "pinned")] {
         let policies = store::<NodeImagePolicy>(format, "nodeimagepolicies");
         let view = policy::view::View {
+            tenants: &Default::default(),
             policy: &policies[name],
             policies: &policies,
             jobs: &store(format, "imagejobs"),

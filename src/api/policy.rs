@@ -45,8 +45,11 @@ pub type NodeImagePolicy = Object<PolicySpec, PolicyStatus>;
 ))]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "has(self.pull) || has(self.keep) || has(self.clean)",
-    "message": "a policy needs pull, keep or clean"
+    "rule": "has(self.pull) || has(self.keep) || has(self.clean) || has(self.waitForImagePulls) && self.waitForImagePulls",
+    "message": "a policy needs pull, keep or clean, unless it has waitForImagePulls"
+}, {
+    "rule": "!has(self.waitForImagePulls) || !self.waitForImagePulls || has(self.startupTaint)",
+    "message": "waitForImagePulls needs a startupTaint"
 }]), transform = describe_pull_policy)]
 pub struct PolicySpec {
     #[serde(flatten)]
@@ -79,6 +82,10 @@ pub struct PolicySpec {
         "message": "this taint belongs to Kubernetes: use a key of your own, such as stowage.dev/warming"
     }]))]
     pub startup_taint: Option<String>,
+    /// Keep the taint until the node also has the images of each ImagePull whose workload has pods that wait to be
+    /// scheduled, and that could run there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub wait_for_image_pulls: bool,
     /// Lift the taint this long after the node became Ready, even without the images.
     #[serde(default = "default_startup_timeout")]
     #[schemars(transform = at_least_a_second)]

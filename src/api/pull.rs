@@ -18,6 +18,16 @@ use crate::image::Reference;
 /// An ImagePull as the caches hold it. [`ImagePullResource`] is the full type.
 pub type ImagePull = Object<ImagePullSpec, ImagePullStatus>;
 
+/// On a Namespace or a workload, it asks for ImagePulls. Those have it too.
+pub const PRE_PULL_LABEL: &str = "stowage.dev/pre-pull";
+
+impl ImagePull {
+    /// Whether Stowage has made it, for a workload that is labelled or whose namespace is.
+    pub fn is_from_label(&self) -> bool {
+        self.metadata.labels.get(PRE_PULL_LABEL) == Some("true") && self.spec.follows_workload()
+    }
+}
+
 /// The most images of one ImagePull.
 pub const MAX_PULL_IMAGES: usize = 20;
 
@@ -67,7 +77,8 @@ pub struct ImagePullSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253), regex(pattern = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$"))]
     pub service_account_name: Option<String>,
-    /// Pull to at most this many nodes, starting with those that run `for`. Pods may still land on others.
+    /// Pull to at most this many nodes, starting with those that run `for`. Pods may still land on others. A node on
+    /// which such a pod fails to pull is added, whatever this says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100000))]
     pub node_limit: Option<u32>,
@@ -88,6 +99,13 @@ pub struct ImagePullSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 2147483647))]
     pub ttl_seconds_after_finished: Option<u32>,
+}
+
+impl ImagePullSpec {
+    /// Whether its images are those of `for`.
+    pub fn follows_workload(&self) -> bool {
+        self.images.is_empty() && self.workload.is_some()
+    }
 }
 
 impl Default for ImagePullSpec {
@@ -130,6 +148,10 @@ pub enum AppKind {
 
 impl AppKind {
     pub const ALL: [Self; 5] = [Self::Deployment, Self::StatefulSet, Self::DaemonSet, Self::CronJob, Self::Job];
+    /// Those on which [`PRE_PULL_LABEL`] has an effect. They are the first of [`Self::ALL`].
+    pub const LABELLED: [Self; 4] = [Self::Deployment, Self::StatefulSet, Self::DaemonSet, Self::CronJob];
+    /// Those for which their namespace's label counts too.
+    pub const LABELLED_BY_NAMESPACE: [Self; 3] = [Self::Deployment, Self::StatefulSet, Self::DaemonSet];
 
     pub fn kind(self) -> Kind {
         match self {
@@ -193,7 +215,7 @@ pub struct ImagePullProgress {
     pub work: String,
     /// The nodes that the generation began with, which decide whether it is `Ready`.
     pub members: NodeSet,
-    /// The nodes that `nodeLimit` has chosen.
+    /// The nodes that have been chosen, under a `nodeLimit` or for a labelled workload.
     #[serde(skip_serializing_if = "is_default")]
     pub chosen: NodeSet,
     pub ready: NodeSet,
@@ -227,6 +249,15 @@ pub struct ImagePullProgress {
     pub is_queued: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub upkeep: Upkeep,
+    /// While the workload has pods that no node can take: the nodes whose startup taint need not wait for it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub released: NodeSet,
+    /// When the registry was last asked about the digests that the workload's pods run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub digests_asked: Option<Timestamp>,
+    /// Whether the workload has had its Event about an image that cannot be pulled.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_warned: bool,
 }
 
 fn few_images(schema: &mut Schema) {

@@ -50,7 +50,7 @@ reasons! {
     NodesReady NodesPending BackingOff Suspended Scheduled InvalidSchedule JobCreated ImagesEvicted
     TaintLifted StartupTimeout Permitted PermissionMissing ImagesPinned PinsPending CannotPin
     // An ImagePull.
-    WorkloadNotFound TagMoved
+    WorkloadNotFound TagMoved ImagePullRefused
 }
 
 impl Reason {

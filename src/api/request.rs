@@ -6,7 +6,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::schema::bounded_list;
-use super::{Kind, Meta, Owner, Resolved, Toleration, is_default};
+use super::{ImageJob, Kind, Meta, Owner, Resolved, Toleration, is_default};
+
+/// On a team's job: no helper may start, since the team's own pods go first. Workers share what those pods download.
+pub const HOLD_ANNOTATION: &str = "stowage.dev/hold-helpers";
+
+impl ImageJob {
+    pub fn holds_helpers(&self) -> bool {
+        self.request().is_some() && self.metadata.annotations.get(HOLD_ANNOTATION).is_some()
+    }
+}
 
 /// Set by Stowage: the ImagePull or Kueue Workload that asked for the job. The kubelet then pulls for a helper pod in
 /// that namespace, with that namespace's credentials alone. The job is deleted when its requester no longer needs it.

@@ -44,7 +44,7 @@ impl Error {
         self.code() == Some(403)
     }
 
-    pub(super) fn is_already_exists(&self) -> bool {
+    pub fn is_already_exists(&self) -> bool {
         matches!(self, Self::Refused(status) if status.is_already_exists())
     }
 

@@ -111,9 +111,12 @@ impl Context {
         self.forward(&self.tenants.pulls, |pull| Change::ImagePull(pull));
         self.forward(&self.tenants.limits, |_| Change::KueueSetup("a LimitRange"));
         self.forward(&self.tenants.runtime_classes, |_| Change::RuntimeClass);
-        for apps in &self.tenants.apps {
+        for apps in self.tenants.apps.iter().chain(&self.tenants.labelled_apps) {
             self.forward(apps, |app| Change::App(app));
         }
+        self.forward(&self.tenants.labelled_namespaces, |namespace| Change::Namespace(namespace));
+        self.forward(&self.tenants.pending_pods, |pod| Change::PendingPod(pod));
+        self.note_needs_on_change(&self.tenants.labelled_namespaces);
         self.note_needs_on_change(&self.jobs);
         self.note_needs_on_change(&self.tenants.pulls);
         let Some(kueue) = &self.kueue else { return };

@@ -12,7 +12,9 @@ use crate::nodes::{InventorySummary, Node};
 use crate::pods::Pod;
 use crate::protocol::ImageHash;
 use crate::settings::Settings;
-use crate::tenants::{AppImages, Member, NamedImage, ReferencedImages, Referrer, TenantState};
+use crate::tenants::{
+    AppImages, AppPod, LabelledNamespace, Member, NamedImage, ReferencedImages, Referrer, TenantState,
+};
 
 /// Every cache at one moment. It is cheap to make, and must not be kept across an `await`.
 #[derive(Debug, Default)]
@@ -76,6 +78,10 @@ pub enum Change<'a> {
     ImagePull(&'a Versions<'a, ImagePull>),
     /// A Deployment, or another kind that an ImagePull can be for.
     App(&'a Versions<'a, AppImages>),
+    /// One that has, or had, the label for pre-pulling.
+    Namespace(&'a Versions<'a, LabelledNamespace>),
+    /// A pod that is, or was, Pending.
+    PendingPod(&'a Versions<'a, AppPod>),
     RuntimeClass,
     EraserConfig(&'a Versions<'a, ConfigMap>),
     EraserState,
@@ -122,6 +128,8 @@ impl fmt::Display for Change<'_> {
             Self::List(list) => describe("ImageList", list, |list| list.metadata.key()),
             Self::ImagePull(pull) => describe("ImagePull", pull, |pull| pull.metadata.key()),
             Self::App(app) => describe("workload", app, |app| app.key.to_string()),
+            Self::Namespace(namespace) => describe("labelled Namespace", namespace, |it| it.metadata.key()),
+            Self::PendingPod(pod) => describe("a Pending pod in", pod, |pod| pod.namespace.to_string()),
             Self::RuntimeClass => "a RuntimeClass changed".to_owned(),
             Self::EraserConfig(config) => describe("ConfigMap", config, |config| config.metadata.key()),
             Self::EraserState => "the stored state of Eraser's schedule changed".to_owned(),

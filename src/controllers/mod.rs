@@ -6,6 +6,7 @@
 
 pub mod check;
 pub mod job;
+pub mod label;
 pub mod list;
 pub mod policy;
 pub mod pull;
@@ -30,6 +31,9 @@ pub async fn run(context: &Arc<Context>) {
         schedule::run(context.clone()).boxed_local(),
         schedule::report::run(context.clone()).boxed_local(),
     ];
+    if context.eraser.settings().serves_image_pulls {
+        controllers.push(label::run(context.clone()).boxed_local());
+    }
     if context.kueue.is_some() {
         controllers.extend([check::run(context.clone()).boxed_local(), workload::run(context.clone()).boxed_local()]);
     }
@@ -40,6 +44,9 @@ pub async fn run(context: &Arc<Context>) {
 pub fn register_metrics(context: &Context) {
     for name in [job::NAME, policy::NAME, pull::NAME, unpin::NAME, list::NAME, schedule::NAME, schedule::report::NAME] {
         context.metrics.reconciles(name);
+    }
+    if context.eraser.settings().serves_image_pulls {
+        context.metrics.reconciles(label::NAME);
     }
     if context.kueue.is_some() {
         for name in [check::NAME, workload::NAME] {

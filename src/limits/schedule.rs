@@ -107,8 +107,11 @@ impl<'a> Load<'a> {
         let is_full = is_full(task, others.iter().map(|other| **other).collect(), limit);
         let can_wait_for_teams =
             matches!(task.requester, Requester::Namespace(_)) && !task.is_urgent && task.work != Work::Serve;
-        let is_same_team =
-            |other: &&&TaskPod| other.requester == task.requester && other.job != task.job && other.work != Work::Serve;
+        let is_same_team = |other: &&&TaskPod| {
+            other.requester == task.requester
+                && other.job != task.job
+                && !matches!(other.work, Work::Serve | Work::Wait)
+        };
         if can_wait_for_teams && task.work != Work::Other && runs(Work::Helper) {
             Some(Wait::Helper)
         } else if task.has_slot {

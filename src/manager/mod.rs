@@ -32,7 +32,8 @@ pub async fn run(flags: Flags) -> Result<(), String> {
 
     let api = ApiClient::connect().await.map_err(|error| format!("cannot reach a cluster: {error}"))?;
     let channel = flags.pod_ip.map(Channel::new).transpose().map_err(|error| format!("cannot make a key: {error}"))?;
-    let settings = Settings { endpoint: channel.as_ref().map(Channel::endpoint), ..flags.settings() };
+    let endpoint = channel.as_ref().map(Channel::endpoint);
+    let settings = Settings { endpoint, started: jiff::Timestamp::now(), ..flags.settings() };
     let eraser = Eraser::new(settings, &flags.exclusion_namespaces);
     let tenants = Tenants::new(&api);
     let kueue = flags.kueue.then(|| Kueue::new(&api, &tenants));

@@ -34,8 +34,7 @@ pub async fn run(context: &Context, flags: &Flags) -> Infallible {
         let query = Query { labels: exclusions::LABEL.into(), ..in_namespace(namespace) };
         watches.push(watch(context, &format!("exclusions/{namespace}"), lists, Kind::CONFIG_MAP, query));
     }
-    let makes_helpers = context.eraser.settings().makes_helpers();
-    watches.push(context.tenants.run_watches(makes_helpers, &context.api, &context.metrics).boxed_local());
+    watches.push(context.tenants.run_watches(context.eraser.settings(), &context.api, &context.metrics).boxed_local());
     if let Some(kueue) = &context.kueue {
         watches.push(kueue.run_watches(&context.api, &context.metrics).boxed_local());
     }

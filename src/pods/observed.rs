@@ -13,6 +13,7 @@ const MAX_CONTAINERS: usize = 1000;
 const MAX_OWNERS: usize = 8;
 const MAX_LABEL_BYTES: usize = 8 << 10;
 const MAX_IMAGE_BYTES: usize = 1024;
+const MAX_DIGEST_BYTES: usize = 135;
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
 
 /// A pod as the cache holds it.
@@ -59,6 +60,8 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub has_image: bool,
+    /// The digest by which a registry gave that image to the node.
+    pub digest: Option<Box<str>>,
     pub state: State,
 }
 
@@ -168,7 +171,8 @@ impl Pod {
                 }
                 State::Unreported | State::Running => 0,
             };
-            size_of::<Container>() + container.name.len() + container.image.len() + words
+            let digest = container.digest.as_deref().map_or(0, str::len);
+            size_of::<Container>() + container.name.len() + container.image.len() + digest + words
         };
         let containers: usize = self.containers.iter().map(container_bytes).sum();
         let volumes: usize = self.volume_images.iter().map(|image| size_of::<String>() + image.len()).sum();
@@ -278,7 +282,9 @@ impl From<Object<Spec, Status>> for Pod {
         let containers = declared.take(MAX_CONTAINERS).map(|Declared { name, image }| {
             let report = reports.remove(&name).unwrap_or_default();
             let image = shortened(image, MAX_IMAGE_BYTES);
-            Container { name, image, has_image: !report.image_id.is_empty(), state: report.state.into() }
+            let digest = report.image_id.split_once('@').map(|(_, digest)| digest);
+            let digest = digest.filter(|digest| digest.len() <= MAX_DIGEST_BYTES).map(Box::from);
+            Container { name, image, has_image: !report.image_id.is_empty(), digest, state: report.state.into() }
         });
         let unscheduled =
             status.conditions.into_iter().find(|each| each.r#type == "PodScheduled" && spec.node_name.is_empty());

@@ -71,6 +71,15 @@ impl<'a> PullError<'a> {
     }
 }
 
+impl Container {
+    /// Why the kubelet has failed to pull its image, if it has. An old kubelet's back-off gives no cause.
+    pub fn pull_fault(&self) -> Option<Fault> {
+        let error = PullError::of(self).filter(|error| error.is_failure() || !error.has_cause())?;
+        let reason = if error.has_cause() { PullFailure::classify(error.message).into() } else { Reason::PullFailed };
+        Some(Fault::new(reason, error.message))
+    }
+}
+
 fn cannot_start(container: &Container) -> Option<Fault> {
     let State::Waiting { reason, message } = &container.state else { return None };
     let stuck = match PullError::of(container) {

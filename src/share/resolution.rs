@@ -36,8 +36,8 @@ pub struct Resolver {
 pub struct Company {
     pub nodes: usize,
     pub have_all_reported: bool,
-    /// A holder's worker is about to show the layers, so no kubelet has to.
-    pub awaits_holder: bool,
+    /// A holder's worker or one of the team's own pods is about to show the layers, so no helper has to.
+    pub awaits_layers: bool,
 }
 
 impl Resolver {
@@ -85,7 +85,7 @@ impl Resolver {
     fn consider(&mut self, report: &Report, company: Company, now: Timestamp) {
         let first_asked = *self.first_asked.get_or_insert(now);
         let is_due = match report.is_kubelet_busy {
-            _ if company.awaits_holder => false,
+            _ if company.awaits_layers => false,
             _ if company.nodes <= 1 => true,
             true => now >= PATIENCE_IF_BUSY.after(first_asked),
             false => company.have_all_reported || now >= PATIENCE.after(first_asked),

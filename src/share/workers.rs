@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use super::confirmation::Attribution;
 use super::resolution::{Company, Resolver};
 use super::tracker::{Placement, Tracker};
-use crate::api::{Duration, Holders, ImageJob, ImageState, NodeTask, Progress, Step, text, whole_seconds};
+use crate::api::{
+    Duration, HOLD_ANNOTATION, Holders, ImageJob, ImageState, NodeTask, Progress, Step, text, whole_seconds,
+};
 use crate::image::Reference;
 use crate::nodes::Node;
 use crate::protocol::{
@@ -90,7 +92,7 @@ impl Reporter<'_> {
     fn attempt_key(&self, image: &Reference) -> String {
         let meta = &self.job.metadata;
         let requester = self.job.request().map_or(meta.uid.as_str(), |request| &request.uid);
-        let annotations = meta.annotations.iter().map(|(_, value)| value);
+        let annotations = meta.annotations.iter().filter(|(key, _)| *key != HOLD_ANNOTATION).map(|(_, value)| value);
         text::digest(
             &[&self.node.uid, image.as_str(), requester].into_iter().chain(annotations).collect::<Vec<_>>(),
             16,
@@ -302,8 +304,9 @@ impl Workers {
             let Some(name) = spec.pulling.pull.get(*index) else { continue };
             let is_fetching = |other: &&Worker| other.job == worker.job && other.stage == Stage::Pulling;
             let reported = 1 + self.workers.values().filter(is_fetching).count();
+            let awaits_layers = awaits_holder || reporter.job.holds_helpers();
             let company =
-                Company { nodes: fetching_nodes, have_all_reported: reported >= fetching_nodes, awaits_holder };
+                Company { nodes: fetching_nodes, have_all_reported: reported >= fetching_nodes, awaits_layers };
             let resolvers = &mut self.jobs.entry(worker.job.clone()).or_default().resolvers;
             let resolver = resolvers.entry((*index, reporter.node.platform().to_owned())).or_default();
 

@@ -1,7 +1,6 @@
 //! The Deployment, StatefulSet, DaemonSet, CronJob or Job that an ImagePull is for.
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::PodSet;
@@ -18,12 +17,16 @@ const TOLERATED_BY_DAEMONS: [&str; 4] = [
 
 /// One of those objects, cut down to its pod template.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(from = "Object<Spec, IgnoredAny>")]
+#[serde(from = "Object<Spec, Status>")]
 pub struct App {
     pub metadata: Meta,
     pub pod_set: PodSet,
-    /// The labels of its pods.
+    /// Labels that its pods have, of whichever revision.
     pub pod_labels: Labels,
+    /// How many pods it is to have. It is 0 for a Job or a CronJob.
+    pub replicas: usize,
+    /// Whether its controller replaces its pods by itself when the template changes.
+    pub rolls_out: bool,
     /// Whether Kueue queues its pods. Kueue leaves a pod alone whose controller it manages.
     pub is_queued: bool,
 }
@@ -49,6 +52,28 @@ impl App {
 pub(super) struct Spec<T = Template> {
     template: T,
     job_template: Option<JobTemplate<T>>,
+    pub replicas: Option<u32>,
+    selector: Selector,
+    paused: bool,
+    update_strategy: Strategy,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Selector {
+    match_labels: Labels,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Strategy {
+    r#type: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    desired_number_scheduled: Option<u32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -69,10 +94,16 @@ impl<T> Spec<T> {
     }
 }
 
-impl From<Object<Spec, IgnoredAny>> for App {
-    fn from(Object { metadata, spec, .. }: Object<Spec, IgnoredAny>) -> Self {
+impl From<Object<Spec, Status>> for App {
+    fn from(Object { metadata, spec, status }: Object<Spec, Status>) -> Self {
+        // A new DaemonSet's controller has yet to count its nodes.
+        let replicas =
+            spec.replicas.or(status.desired_number_scheduled.map(|count| count.max(1))).unwrap_or(0) as usize;
+        let rolls_out = !spec.paused && spec.update_strategy.r#type != "OnDelete";
+        let selected = Some(spec.selector.match_labels.clone()).filter(|labels| labels.iter().next().is_some());
         let template = spec.into_template();
+        let pod_labels = selected.unwrap_or_else(|| template.labels().clone());
         let is_queued = metadata.labels.get("kueue.x-k8s.io/queue-name").is_some() || template.is_suspended_by_kueue();
-        Self { metadata, pod_labels: template.labels().clone(), pod_set: template.into(), is_queued }
+        Self { metadata, pod_labels, replicas, rolls_out, pod_set: template.into(), is_queued }
     }
 }

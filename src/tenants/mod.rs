@@ -2,6 +2,7 @@
 
 mod admission;
 mod app;
+mod app_pod;
 mod caches;
 pub mod lenient;
 mod limit_range;
@@ -12,7 +13,8 @@ mod requested_job;
 
 pub use admission::{Admission, pod_from};
 pub use app::App;
-pub use caches::{TenantState, Tenants};
+pub use app_pod::{AppPod, ImageOfPod, Scheduling};
+pub use caches::{LabelledNamespace, TenantState, Tenants};
 pub use limit_range::{HelperSize, LimitRange, least_resources};
 pub use placement::{PodPlacement, RuntimeClass, extended_resource_tolerations};
 pub use pod_set::{Access, Member, PodSet, Requirements, Stage, Template};

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Access, Admission, PodSet};
 use crate::api::{ControllerReference, HelperSpec, Labels, Owner, Reason, Store, Term, Toleration};
-use crate::nodes::{Node, Resources, Taint, has_labels, meets_a_term};
+use crate::nodes::{Node, Quantity, Resources, Taint, has_labels, meets_a_term};
 
 /// Kubernetes itself sets and lifts the taints with this prefix, as a node's conditions change.
 const CONDITION_TAINTS: &str = "node.kubernetes.io/";
@@ -85,12 +85,37 @@ impl<'a> PodPlacement<'a> {
 
     /// Whether the pod could go to the node once that is Ready, schedulable and under no pressure.
     pub fn could_allow(&self, node: &Node) -> bool {
-        let mut lasting = node.taints.iter().filter(|taint| !taint.key.starts_with(CONDITION_TAINTS));
+        self.suits(node, &[]) && self.requests.fit_in(&node.allocatable)
+    }
+
+    /// Whether the pod could go to a new node once these startup taints are lifted. With none, the node is not new.
+    pub fn allows_once_started(&self, node: &Node, startup_taints: &[&str]) -> bool {
+        // A device plugin may start after the node is Ready. So a device that the node does not list yet is expected
+        // if the pod picks its nodes itself, or the node bears the name of the device's maker.
+        let is_expected = |resource: &str| {
+            let Some((domain, _)) = resource.split_once('/') else { return false };
+            let mut keys = node.labels.iter().map(|(key, _)| key).chain(node.taints.iter().map(|it| it.key.as_str()));
+            !self.selector.is_empty() || !self.terms.is_empty() || keys.any(|key| key.starts_with(domain))
+        };
+        let fits = |(resource, needed)| match node.allocatable.get(resource).filter(|room| room.0 > 0) {
+            Some(room) => needed <= room,
+            None => needed == Quantity::default() || is_expected(resource),
+        };
+        !startup_taints.is_empty()
+            && node.ready
+            && !node.cordoned
+            && self.suits(node, startup_taints)
+            && self.requests.iter().all(fits)
+    }
+
+    fn suits(&self, node: &Node, passing_taints: &[&str]) -> bool {
+        let is_lasting =
+            |taint: &&Taint| !taint.key.starts_with(CONDITION_TAINTS) && !passing_taints.contains(&taint.key.as_str());
+        let mut lasting = node.taints.iter().filter(is_lasting);
         (self.node_name.is_empty() || self.node_name == node.name)
             && node.skip_reason().is_none_or(|(reason, _)| reason == Reason::NodeNotReady)
             && has_labels(&node.labels, self.selector.iter().copied())
             && meets_a_term(node, self.terms)
-            && self.requests.fit_in(&node.allocatable)
             && !lasting.any(|taint| self.is_repelled_by(taint))
     }
 
@@ -144,6 +169,32 @@ mod tests {
                 "allocatable": {"cpu": "4", "nvidia.com/gpu": gpus},
             },
         }))
+    }
+
+    #[test]
+    fn a_new_node_is_expected_to_get_the_devices_that_it_is_marked_or_picked_for() {
+        let gpu = json!([{"image": "app", "resources": {"limits": {"nvidia.com/gpu": 2}}}]);
+        for (selector, second_taint, gpus, expected) in [
+            (json!({}), None, 8, true),
+            (json!({}), None, 1, false),
+            (json!({}), None, 0, false),
+            (json!({"pool": "new"}), None, 0, true),
+            (json!({}), Some("nvidia.com/gpu"), 0, true),
+            (json!({}), Some("dedicated"), 8, false),
+        ] {
+            let mut new = node("new", Some("warming"), gpus);
+            new.taints.extend(node("", second_taint, 0).taints);
+            let pod_set: PodSet =
+                from_json(json!({"template": {"spec": {"containers": gpu, "nodeSelector": selector}}}));
+            let classes = Store::new();
+            let placement = PodPlacement::of(&pod_set, &classes);
+            assert_eq!(
+                placement.allows_once_started(&new, &["warming"]),
+                expected,
+                "{selector} {second_taint:?} {gpus}"
+            );
+            assert!(!placement.allows_once_started(&new, &[]));
+        }
     }
 
     #[test]

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::app::Spec;
-use crate::api::{Meta, Object, Outcome, Store, text};
+use crate::api::{Meta, Object, Outcome, PRE_PULL_LABEL, Store, text};
 use crate::protect::{MAX_TENANT_IMAGES, TenantImages};
 use crate::protocol::{ImageHash, Rule};
 
@@ -25,6 +25,9 @@ pub struct AppImages {
     /// It shows that the spec has changed, which an ImagePull then reads whole.
     generation: i64,
     created: i64,
+    /// What its own [`PRE_PULL_LABEL`] says.
+    pub pre_pull: Option<bool>,
+    pub is_scaled_to_zero: bool,
     /// It is empty for a Job that has finished.
     images: Box<[NamedImage]>,
 }
@@ -177,6 +180,8 @@ impl From<Object<Spec<Template>, Status>> for AppImages {
         Self {
             key: metadata.key().into(),
             generation: metadata.generation,
+            pre_pull: metadata.labels.get(PRE_PULL_LABEL).and_then(|value| value.parse().ok()),
+            is_scaled_to_zero: spec.replicas == Some(0),
             created: metadata.creation_timestamp.as_second(),
             images: spec.into_template().spec.into_images().filter(|_| !is_finished).collect(),
         }

@@ -8,6 +8,7 @@ mod figures;
 mod meters;
 mod parts {
     mod kueue;
+    mod label;
     mod late;
     mod pull;
     mod remove;

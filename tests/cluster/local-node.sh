@@ -128,7 +128,7 @@ volumePluginDir: $root/volume-plugins
 resolvConf: ""
 oomScoreAdj: 0
 maxPods: ${CLUSTER_NODE_PODS:-110}
-serializeImagePulls: $([ "$i" = 1 ] && echo true || echo false)
+serializeImagePulls: ${CLUSTER_SERIAL_PULLS:-$([ "$i" = 1 ] && echo true || echo false)}
 evictionPressureTransitionPeriod: 5s
 featureGates: {$(kubelet_feature_gates)}
 imageMinimumGCAge: ${CLUSTER_NODE_IMAGE_AGE:-2m}

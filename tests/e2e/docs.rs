@@ -92,7 +92,7 @@ mod alone {
             shop.delete("Background");
             shop.until_gone();
         });
-        let [web, ..] = ["web:1", "web:2", "web:3", "trainer:2.4", "server:1"]
+        let [web, ..] = ["web:1", "web:1.1", "web:2", "web:3", "trainer:2.4", "server:1"]
             .map(|it| sample_at(&format!("ghcr.io/acme/{it}"), 0));
         kubectl(&["-n", "shop", "create", "deployment", "web", "--replicas=2", "--image", &web]);
         kubectl(&["-n", "shop", "rollout", "status", "deployment/web"]);

@@ -4,6 +4,7 @@ mod api;
 pub mod crafted;
 mod failing_registry;
 mod gate;
+pub mod labelled;
 mod manager;
 mod nodes;
 mod sharing;

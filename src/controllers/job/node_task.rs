@@ -214,6 +214,7 @@ impl TaskPlanner<'_> {
         }
         let settled = match task.step {
             Step::Pull => self.pulls(task).before_copying(),
+            Step::KubeletPull if self.view.job.holds_helpers() => Some(Next::Wait),
             Step::KubeletPull => self.pulls(task).before_kubelet_pull(),
             Step::Measure if task.has_no_worker => Some(self.pulls(task).without_measuring()),
             Step::AwaitRegistry => Some(self.pulls(task).next_step()),

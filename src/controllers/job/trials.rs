@@ -23,7 +23,8 @@ const OPINIONS: i64 = 2;
 /// The images to try alone, those that no node has first. One that is known to be small hides nothing.
 pub fn needed(view: &View<'_>, spec: &ImageJobSpec) -> Vec<usize> {
     let images = &spec.pulling.pull;
-    if spec.requested_by.is_none() || images.len() < 2 {
+    // A workload's own pod finds a typo too, and every node has to be ready for whichever image that pod downloads.
+    if spec.requested_by.is_none() || images.len() < 2 || view.job.holds_helpers() {
         return Vec::new();
     }
     let size = |index: &usize| InventorySummary::size_anywhere(view.inventories, images[*index].fingerprint());

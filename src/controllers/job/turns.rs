@@ -88,7 +88,11 @@ impl Turns {
         };
         let wanted: Vec<_> = self.starts.iter().filter_map(pod_of).collect();
         let asker = asker(&view.job.metadata.name);
-        let waiting = view.pods.values().filter(|pod| view.reports.workers.waiting.contains(&pod.metadata.uid));
+        let workers = &view.reports.workers;
+        let is_waiting = |uid: &String| {
+            workers.waiting.contains(uid) || view.job.holds_helpers() && workers.landed.contains_key(uid)
+        };
+        let waiting = view.pods.values().filter(|pod| is_waiting(&pod.metadata.uid));
         slots.note_waiting_workers(&asker, waiting.map(|pod| pod.metadata.key()).collect());
         let decision = slots.request(&asker, wanted.clone(), view.all_pods, view.settings, now);
         for pod in wanted {

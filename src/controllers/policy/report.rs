@@ -173,6 +173,10 @@ impl Reporter<'_> {
 
     fn taint(&self) -> Option<Verdict> {
         let key = self.evaluation.spec.startup_taint.as_ref()?;
+        if self.evaluation.spec.wait_for_image_pulls && !self.evaluation.view.settings.serves_image_pulls {
+            let message = "waitForImagePulls has no effect until imagePull.enabled=true is set in the chart";
+            return Some(Verdict::no(Reason::PermissionMissing, message.to_owned()));
+        }
         if self.evaluation.view.may_untaint {
             return Some(Verdict::yes(Reason::Permitted, format!("Stowage may lift {key}")));
         }

@@ -4,9 +4,10 @@ use jiff::Timestamp;
 
 use super::node_state::PolicyEvaluator;
 use super::view::View;
-use crate::api::{Kind, Meta, Reason};
+use crate::api::{ImagePull, Kind, Meta, Reason};
 use crate::cluster::{Effect, Requeue};
 use crate::nodes::Node;
+use crate::tenants::TenantState;
 
 /// The lifting of one node's startup taint.
 #[derive(Debug)]
@@ -33,7 +34,7 @@ pub fn lifts(view: &View<'_>, requeue: &mut Requeue, now: Timestamp) -> Vec<Tain
         evaluators.first().filter(|first| first.policy.metadata.uid == view.policy.metadata.uid)?;
         let consents = evaluators
             .iter()
-            .map(|evaluator| Some((&evaluator.policy.metadata, consent(evaluator, node, requeue, now)?)));
+            .map(|evaluator| Some((&evaluator.policy.metadata, consent(view, evaluator, node, requeue, now)?)));
         let events = events(key, node, consents.collect::<Option<_>>()?);
         Some(TaintLift { untaint: Effect::Untaint { node: node.name.clone(), key: key.clone() }, events })
     };
@@ -42,15 +43,16 @@ pub fn lifts(view: &View<'_>, requeue: &mut Requeue, now: Timestamp) -> Vec<Tain
 }
 
 fn consent<'a>(
+    view: &View<'_>,
     evaluator: &PolicyEvaluator<'a>,
     node: &'a Node,
     requeue: &mut Requeue,
     now: Timestamp,
 ) -> Option<Consent> {
     let (policy, it) = (evaluator.policy, evaluator.node_state(node, evaluator.awaits_rollout()));
-    let Some(image) = it.missing_image.or(policy.spec.pulling.pull.first()).filter(|_| !it.is_ready()) else {
-        return Some(Consent::Given);
-    };
+    let own_image = it.missing_image.or(policy.spec.pulling.pull.first()).filter(|_| !it.is_ready());
+    let of_teams = || policy.spec.wait_for_image_pulls.then(|| awaited_by_teams(view, node)).flatten();
+    let Some(image) = own_image.map(ToString::to_string).or_else(of_teams) else { return Some(Consent::Given) };
     if let Some((reason, cause)) = node.skip_reason() {
         return Some(Consent::Forced(reason, format!("without {image}: {cause}")));
     }
@@ -63,6 +65,21 @@ fn consent<'a>(
     requeue.reached_or_requeue(timeout.after(start), now).then(|| {
         Consent::Forced(Reason::StartupTimeout, format!("without {image}, which did not come within {timeout}{cause}"))
     })
+}
+
+/// Names what the node lacks of the workloads that wait for a node. Each ImagePull says for itself when a node may go on.
+fn awaited_by_teams(view: &View<'_>, node: &Node) -> Option<String> {
+    let TenantState { pulls, pending_pods, .. } = view.tenants;
+    if !view.settings.serves_image_pulls {
+        return None;
+    }
+    if pulls.is_stale() || pending_pods.is_stale() && pulls.values().any(|pull| pull.spec.workload.is_some()) {
+        return Some("the images of ImagePulls".to_owned());
+    }
+    let holds_it =
+        |pull: &&ImagePull| !pull.metadata.is_deleting() && !pull.status.progress.released.contains(&node.uid);
+    let holder = view.tenants.pulls_that_lack_nodes().into_iter().find(holds_it)?;
+    Some(format!("the images of ImagePull {}", holder.metadata.key()))
 }
 
 /// For each policy, and for the node.

@@ -8,6 +8,7 @@ use crate::context::{Change, ClusterState};
 use crate::nodes::visits::IdleNodes;
 use crate::nodes::{InventorySummary, Node};
 use crate::settings::Settings;
+use crate::tenants::TenantState;
 
 /// The names of the policies to reconcile after a change.
 pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
@@ -15,6 +16,13 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState) -> Vec<String> {
         // Policies that share a taint wait for each other, so any of these may matter to any policy.
         Change::Startup | Change::Policy(_) | Change::Job(_) | Change::Node(_) | Change::Inventory(_) => {
             state.policies.keys().cloned().collect()
+        }
+        Change::ImagePull(_) | Change::PendingPod(_) => {
+            let waiting = state.policies.iter().filter(|(_, policy)| policy.spec.wait_for_image_pulls);
+            // The first policy of a taint lifts it for all.
+            let taints: Vec<_> = waiting.map(|(_, policy)| &policy.spec.startup_taint).collect();
+            let concerned = state.policies.iter().filter(|(_, policy)| taints.contains(&&policy.spec.startup_taint));
+            concerned.map(|(name, _)| name.clone()).collect()
         }
         _ => Vec::new(),
     }
@@ -40,6 +48,7 @@ pub struct View<'a> {
     pub jobs: &'a Store<ImageJob>,
     pub nodes: &'a Store<Node>,
     pub inventories: &'a Store<InventorySummary>,
+    pub tenants: &'a TenantState,
     pub refusals: &'a Refusals,
     pub settings: &'a Settings,
     /// Whether the manager has the permission to patch nodes.
@@ -58,7 +67,7 @@ impl<'a> View<'a> {
         may_untaint: bool,
         idle_nodes: &'a IdleNodes,
     ) -> Option<Self> {
-        let ClusterState { policies, jobs, nodes, inventories, settings, .. } = state;
+        let ClusterState { policies, jobs, nodes, inventories, tenants, settings, .. } = state;
         if policies.is_stale() || jobs.is_stale() || nodes.is_stale() || inventories.is_stale() {
             return None;
         }
@@ -68,6 +77,7 @@ impl<'a> View<'a> {
             jobs,
             nodes,
             inventories,
+            tenants,
             refusals,
             settings,
             may_untaint,

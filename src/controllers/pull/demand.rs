@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 
 use serde_json::json;
 
+use super::choice::{Choice, Chooser};
+use super::rollout::Rollout;
 use super::view::View;
 use crate::api::{HelperSpec, ImagePull, MAX_PULL_IMAGES, NodeSet, PullPolicy, Reason, text};
 use crate::image::Reference;
-use crate::nodes::Node;
 use crate::protocol::Fault;
 use crate::tenants::{Access, Admission, App, PodPlacement, PodSet};
 
@@ -23,8 +24,8 @@ pub struct Demand<'a> {
     /// The workload's images that are left out, since it never pulls them.
     pub never_pulled: BTreeSet<&'a str>,
     pub asks_registry: bool,
-    /// In name order.
-    pub nodes: Vec<&'a Node>,
+    pub choice: Choice<'a>,
+    pub rollout: Rollout<'a>,
     /// Whether any other node could run the pods once it is Ready and schedulable again.
     pub has_nodes_away: bool,
     pub helper: HelperSpec,
@@ -73,24 +74,26 @@ impl<'a> Demand<'a> {
             let all: BTreeSet<_> = access.secrets.iter().chain(&plain.secrets).cloned().collect();
             access.secrets = all.into_iter().collect();
         }
-        let mut nodes: Vec<_> = view.nodes.values().map(|node| &**node).filter(|node| placement.allows(node)).collect();
-        if let Some(limit) = spec.node_limit {
-            limit_nodes(&mut nodes, limit as usize, view, pull, work != pull.status.progress.work);
-        }
+        let expected = app.filter(|app| app.rolls_out && spec.follows_workload()).map_or(0, |app| app.replicas);
+        let (rollout, is_new_work) = (Rollout::new(&reads.pods, &images, expected), work != pull.status.progress.work);
+        let choice =
+            Chooser { view, pull, app, placement: &placement, images: &images, rollout: &rollout, is_new_work }
+                .choose();
         Ok(Self {
             images,
             written_images,
             never_pulled: preloaded.map(|member| &*member.image).collect(),
             asks_registry: spec.image_pull_policy == PullPolicy::Always,
-            has_nodes_away: nodes.is_empty() && view.nodes.values().any(|node| placement.could_allow(node)),
-            nodes,
+            has_nodes_away: choice.nodes.is_empty() && view.nodes.values().any(|node| placement.could_allow(node)),
+            choice,
+            rollout,
             helper: placement.helper(&access, controller),
             work,
         })
     }
 
-    pub fn set_of(&self, is_wanted: impl Fn(&Node) -> bool) -> NodeSet {
-        self.nodes.iter().filter(|node| is_wanted(node)).map(|node| node.uid.as_str()).collect()
+    pub fn members(&self) -> NodeSet {
+        self.choice.nodes.iter().map(|node| node.uid.as_str()).collect()
     }
 }
 
@@ -139,16 +142,4 @@ fn parse(names: BTreeSet<&str>) -> Result<Vec<Reference>, Fault> {
         return Err(Fault::new(Reason::TooManyImages, message));
     }
     Ok(images.into_iter().collect())
-}
-
-/// A new generation starts with the nodes that run the workload. After that, a chosen node stays chosen.
-fn limit_nodes(nodes: &mut Vec<&Node>, limit: usize, view: &View<'_>, pull: &ImagePull, is_new_work: bool) {
-    nodes.sort_by_cached_key(|node| {
-        let (is_chosen, is_running) =
-            (pull.status.progress.chosen.contains(&node.uid), view.reads.running_on.contains(&node.name));
-        let preference = if is_new_work { [is_running, is_chosen] } else { [is_chosen, is_running] };
-        (std::cmp::Reverse(preference), text::digest(&[&pull.metadata.key(), &node.name], 8))
-    });
-    nodes.truncate(limit);
-    nodes.sort_by_key(|node| &node.name);
 }

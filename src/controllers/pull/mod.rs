@@ -2,12 +2,16 @@
 //!
 //! This file does the I/O around [`plan`], which decides.
 
+mod choice;
 mod demand;
+mod groundwork;
 mod jobs;
+mod next_job;
 mod node_state;
 pub mod plan;
 mod reads;
 mod report;
+mod rollout;
 #[cfg(test)]
 mod tests;
 pub mod view;
@@ -75,7 +79,8 @@ async fn observe_plan_apply(key: &str, context: &PullContext) -> Result<Requeue,
         plan::plan(&view, Timestamp::now())
     };
     let target = Kind::IMAGE_PULL.target(&pull.map(|pull| pull.metadata.clone()).unwrap_or_default());
-    let requeue = shared.team_jobs.apply_plan(api, &shared.jobs, &target, planned.plan).await?;
+    let mut requeue = shared.team_jobs.apply_plan(api, &shared.jobs, &target, planned.plan).await?;
+    requeue.merge(Requeue { at: reads.pods_expire, ..Requeue::default() });
     if let Some(outcome) = planned.outcome {
         shared.metrics.image_pull_settled(outcome);
     }

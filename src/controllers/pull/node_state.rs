@@ -8,7 +8,7 @@ use crate::api::{Duration, ImagePullStatus, Problem, Reason, Resolved};
 use crate::cluster::Requeue;
 use crate::image::{Fingerprint, Reference};
 use crate::nodes::{InventorySummary, Listing, Node};
-use crate::tenants::{NodeProgress, RequestedJob};
+use crate::tenants::{AppPod, NodeProgress, RequestedJob};
 
 /// How long an inventory is believed about an image that its Node has no room to list.
 const TRUST: Duration = Duration::seconds(600);
@@ -51,6 +51,8 @@ pub struct Assessor<'a> {
     pub demand: &'a Demand<'a>,
     /// Those for the present work.
     pub jobs: &'a [&'a RequestedJob<'a>],
+    /// The workload's pods that cannot pull one of the images.
+    pub failed_pods: Vec<&'a AppPod>,
     pub status: &'a ImagePullStatus,
     pub now: Timestamp,
 }
@@ -89,6 +91,14 @@ impl<'a> Assessor<'a> {
     }
 
     fn without_job(&self, node: &Node, requeue: &mut Requeue) -> State {
+        if self.demand.choice.observed.contains(node.name.as_str()) {
+            return State::Ready;
+        }
+        // A pod that cannot start does not wait for a retry, whatever was known of its node.
+        let is_news = |pod: &AppPod| pod.node() == Some(&node.name) && pod.created >= self.status.progress.last_job_end;
+        if self.failed_pods.iter().any(|pod| is_news(pod)) {
+            return State::New;
+        }
         if self.status.progress.ready.contains(&node.uid) {
             return if self.has_lost_an_image(node, requeue) { State::Outdated } else { State::Ready };
         }

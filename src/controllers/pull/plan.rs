@@ -1,30 +1,29 @@
 //! Plans one reconcile of an ImagePull: reads its jobs, asks for the next one, and reports. Pure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use serde_json::json;
 
 use super::demand::Demand;
+use super::groundwork;
 use super::jobs::{self, Purpose, WORK_ANNOTATION};
+use super::next_job::NextJob;
 use super::node_state::{Assessor, NodeState, State, has_digests};
 use super::report::{self, Earlier, Facts, Verdict};
+use super::rollout::Hold;
 use super::view::View;
 use crate::api::{
-    Duration, ImageJobStatus, ImagePull, ImagePullProgress, ImagePullStatus, Kind, Problem, PullRow, Reason, text,
-    whole_seconds,
+    Duration, HOLD_ANNOTATION, ImageJobStatus, ImagePull, ImagePullProgress, ImagePullStatus, Kind, NodeSet, Problem,
+    PullRow, Reason, text, whole_seconds,
 };
 use crate::cluster::metrics::PullOutcome;
 use crate::cluster::{Effect, Plan};
 use crate::nodes::Node;
-use crate::nodes::upkeep::{ImageCopies, UpkeepJob};
-use crate::nodes::visits::{self, FailedNode};
-use crate::protocol::Fault;
 use crate::tenants::RequestedJob;
 
-const FIRST_BACKOFF: Duration = Duration::seconds(10);
-const LONGEST_BACKOFF: Duration = Duration::seconds(600);
-/// After this long without a job, the next failure starts from the first backoff again.
-const QUIET: Duration = Duration::seconds(6 * 3600);
+/// Helpers wait for a rollout no longer than a Deployment waits for its progress by default.
+const LONGEST_HOLD: Duration = Duration::seconds(600);
 const MAX_FAILURES: usize = 20;
 
 /// What one reconcile of an ImagePull has decided.
@@ -50,13 +49,19 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PullPlan {
     let is_current = |job: &&RequestedJob<'_>| {
         job.request.uid == pull.metadata.uid && job.job.metadata.annotations.get(WORK_ANNOTATION) == Some(&work)
     };
-    // A finished job goes once the status holds its results.
-    plan.effects.extend(view.jobs.iter().filter(|job| !is_current(job) || job.job.is_finished()).map(delete));
+    // A finished job goes once the status holds its results. But one that has failed to bring Stowage's image stays
+    // until its TTL, so that those nodes are not tried again and again.
+    let has_left_a_node_out = |job: &RequestedJob<'_>| {
+        let mut nodes = job.spec.nodes.node_names.iter().filter_map(|name| view.nodes.get(name));
+        Purpose::of(job.job) == Purpose::Prepare && nodes.any(|node| groundwork::lacks_own_image(view, node, now))
+    };
+    let is_spent = |job: &&RequestedJob<'_>| !is_current(job) || job.job.is_finished() && !has_left_a_node_out(job);
+    plan.effects.extend(view.jobs.iter().filter(is_spent).map(delete));
 
     let mut status = old.clone();
     let is_new_work = status.progress.work != work;
     if is_new_work {
-        let members = demand.as_ref().map(|demand| demand.set_of(|_| true)).unwrap_or_default();
+        let members = demand.as_ref().map(Demand::members).unwrap_or_default();
         let progress =
             ImagePullProgress { work: work.clone(), members, began: whole_seconds(now), ..Default::default() };
         status = ImagePullStatus { progress, conditions: status.conditions, ..ImagePullStatus::default() };
@@ -64,15 +69,23 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PullPlan {
     let verdict = match &demand {
         Ok(demand) => {
             let (upkeep, mut jobs): (Vec<_>, Vec<_>) =
-                view.jobs.iter().filter(is_current).partition(|job| Purpose::of(job).is_upkeep());
+                view.jobs.iter().filter(is_current).partition(|job| Purpose::of(job.job).is_upkeep());
             jobs.sort_by_key(|it| it.job.metadata.creation_timestamp);
             let earlier = if is_new_work { Earlier::Nothing } else { Earlier::of(&old.conditions) };
-            let has_upkeep_job = !upkeep.is_empty();
-            Planner { view, pull, demand, jobs: &jobs, has_upkeep_job, status: &mut status, plan: &mut plan, now }
+            let (jobs, upkeep_jobs) = (&jobs, &upkeep);
+            Planner { view, pull, demand, jobs, upkeep_jobs, status: &mut status, plan: &mut plan, now }
                 .advance(earlier)
         }
-        Err(fault) => Verdict::Stalled(fault.clone()),
+        Err(fault) => {
+            status.progress.released = released_nodes(view, |_| false);
+            Verdict::Stalled(fault.clone())
+        }
     };
+    if let Some(warning) = report::warn_workload(view, demand.as_ref().ok(), &verdict)
+        && !std::mem::replace(&mut status.progress.has_warned, true)
+    {
+        plan.effects.push(warning);
+    }
     let outcome = report::set_conditions(pull, &mut status, verdict, is_new_work, &mut plan.effects, now);
 
     let lifetime = pull.spec.ttl_seconds_after_finished.map(|ttl| Duration::seconds(ttl.into()));
@@ -85,13 +98,21 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PullPlan {
     PullPlan { plan, outcome }
 }
 
+/// The nodes whose startup taints wait for ImagePulls and need not wait for this one, while its workload lacks nodes.
+fn released_nodes(view: &View<'_>, is_awaited: impl Fn(&Node) -> bool) -> NodeSet {
+    let lacks_nodes = view.reads.pods.iter().any(|pod| pod.waits_for_a_node());
+    let starting =
+        view.nodes.values().filter(|node| lacks_nodes && node.ready && !view.awaited_taints(node).is_empty());
+    starting.filter(|node| !is_awaited(node)).map(|node| node.uid.as_str()).collect()
+}
+
 struct Planner<'a> {
     view: &'a View<'a>,
     pull: &'a ImagePull,
     demand: &'a Demand<'a>,
     /// Those that pull for the present work, oldest first.
     jobs: &'a [&'a RequestedJob<'a>],
-    has_upkeep_job: bool,
+    upkeep_jobs: &'a [&'a RequestedJob<'a>],
     status: &'a mut ImagePullStatus,
     plan: &'a mut Plan<ImagePullStatus>,
     now: Timestamp,
@@ -101,10 +122,11 @@ impl<'a> Planner<'a> {
     fn advance(mut self, earlier: Earlier) -> Verdict {
         self.note_jobs();
         let status = self.status.clone();
-        let assessor =
-            Assessor { view: self.view, demand: self.demand, jobs: self.jobs, status: &status, now: self.now };
+        let Self { view, pull, demand, jobs, upkeep_jobs, now, .. } = self;
+        let failed_pods = demand.rollout.failures().map(|(pod, _)| pod).collect();
+        let assessor = Assessor { view, demand, jobs, failed_pods, status: &status, now };
         let mut states: Vec<_> =
-            self.demand.nodes.iter().map(|node| assessor.assess(node, &mut self.plan.requeue)).collect();
+            demand.choice.nodes.iter().map(|node| assessor.assess(node, &mut self.plan.requeue)).collect();
         self.after_recovery(&mut states);
         let mut failures: Vec<_> =
             states.iter().filter(|it| it.is_in_trouble()).flat_map(|it| assessor.failures_on(it)).collect();
@@ -116,25 +138,48 @@ impl<'a> Planner<'a> {
         self.warn_of_cold_nodes(&states, &failures);
         self.record(&assessor, &states, &failures);
 
-        let with = |wanted: &[State]| states.iter().filter(|it| wanted.contains(&it.state)).map(|it| it.node).collect();
-        let image_copies =
-            jobs::image_copies(self.view, self.pull, self.demand, &status.resolved, with(&[State::Ready]));
+        let ready = states.iter().filter(|it| it.state == State::Ready).map(|it| it.node).collect();
+        let image_copies = &jobs::image_copies(view, pull, demand, &status.resolved, ready);
         self.status.copies = image_copies.copies();
-        let first = self.holder_to_ask_first(with(&[State::Unverified]));
-        let refusal = self.ask_for_job(&states, &failures, &image_copies, first);
+        let hold = self.hold_helpers();
+        let (states, failures, status, plan) = (&states, &failures, &mut *self.status, &mut *self.plan);
+        let refusal =
+            NextJob { view, pull, demand, jobs, upkeep_jobs, states, failures, image_copies, hold, status, plan, now }
+                .ask();
         let waiting = self.jobs.iter().find_map(|job| job.waiting());
-        let facts = Facts {
-            spec: &self.pull.spec,
-            demand: self.demand,
-            status: self.status,
-            states: &states,
-            waiting,
-            earlier,
-        };
-        match (facts.judge(), refusal) {
+        let facts =
+            Facts { spec: &self.pull.spec, demand: self.demand, status: self.status, states, waiting, hold, earlier };
+        let verdict = match (facts.judge(), refusal) {
             (Verdict::Working(..) | Verdict::Stalled(_), Some(fault)) => Verdict::Stalled(fault),
             (verdict, _) => verdict,
+        };
+        // One team's trouble must not keep a node from the others.
+        let is_stalled = matches!(verdict, Verdict::Stalled(_)) || demand.images.is_empty();
+        let is_open = |it: &&NodeState<'_>| matches!(it.state, State::New | State::Unverified) && !is_stalled;
+        let awaited: BTreeSet<_> = states.iter().filter(is_open).map(|it| &it.node.name).collect();
+        self.status.progress.released = released_nodes(view, |node| awaited.contains(&node.name));
+        verdict
+    }
+
+    /// Returns why helpers have to wait. Otherwise it lets those of the running jobs go ahead.
+    fn hold_helpers(&mut self) -> Option<Hold> {
+        // A worker that waits must still have the time to do its work.
+        let half_timeout = Duration::seconds(self.pull.spec.node_timeout.as_std().as_secs() / 2);
+        let (has_quota, began) = (self.view.reads.has_quota, self.status.progress.began);
+        let hold = self.demand.rollout.hold(
+            has_quota,
+            began,
+            LONGEST_HOLD.min(half_timeout),
+            &mut self.plan.requeue,
+            self.now,
+        );
+        // A node's startup taint waits for its helper, and a pod of the rollout may wait for that node.
+        let hold = hold.filter(|_| self.demand.choice.starting.is_empty());
+        for held in self.jobs.iter().filter(|it| hold.is_none() && it.job.holds_helpers() && !it.job.is_finished()) {
+            let patch = json!({"metadata": {"annotations": {HOLD_ANNOTATION: null}}});
+            self.plan.effects.push(Effect::Patch(Kind::IMAGE_JOB.target(&held.job.metadata), patch));
         }
+        hold
     }
 
     /// Takes in when the jobs ended, and what the registry told them.
@@ -160,6 +205,12 @@ impl<'a> Planner<'a> {
             let warnings = job.job.status.iter().flat_map(|status| &status.warnings);
             let outage = job.failures().iter().chain(warnings).find(|problem| problem.reason == Reason::PullFailed);
             status.progress.outage = status.progress.outage.take().or(outage.cloned());
+        }
+        for asking in self.upkeep_jobs.iter().filter(|it| Purpose::of(it.job) == Purpose::AskDigests) {
+            status.progress.digests_asked = Some(asking.job.metadata.creation_timestamp);
+            for answer in groundwork::confirmed_digests(self.view, self.demand, asking) {
+                answer.replace_in(&mut status.resolved);
+            }
         }
         if status.resolved != before {
             let ready = self.view.nodes.values().filter(|node| status.progress.ready.contains(&node.uid));
@@ -224,7 +275,8 @@ impl<'a> Planner<'a> {
         status.failures = failures.iter().take(MAX_FAILURES).cloned().collect();
 
         // A node that is cordoned for a while keeps its images, so it stays in the set.
-        let is_away = |node: &&Node| self.demand.nodes.binary_search_by_key(&&node.name, |it| &it.name).is_err();
+        let choice = &self.demand.choice;
+        let is_away = |node: &&Node| choice.nodes.binary_search_by_key(&&node.name, |it| &it.name).is_err();
         let away = self.view.nodes.values().map(|node| &**node).filter(is_away);
         let progress = &mut status.progress;
         let away = away.filter(|node| progress.ready.contains(&node.uid));
@@ -233,101 +285,13 @@ impl<'a> Planner<'a> {
         progress.failed = with(State::Failed).collect();
         progress.cold = with(State::Cold).collect();
         progress.outdated = with(State::Outdated).collect();
-        progress.chosen = self.demand.set_of(|_| self.pull.spec.node_limit.is_some());
+        // A labelled workload's image that a node has dropped is not brought back, since no pod was using it there.
+        let stays_chosen = |it: &&NodeState<'_>| match self.pull.is_from_label() {
+            true => it.state != State::Outdated && !choice.observed.contains(it.node.name.as_str()),
+            false => self.pull.spec.node_limit.is_some(),
+        };
+        progress.chosen = states.iter().filter(stays_chosen).map(|it| it.node.uid.as_str()).collect();
         progress.written_images.clone_from(&self.demand.written_images);
         progress.outage.take_if(|_| !assessor.awaits_registry());
-    }
-
-    /// A holder among the nodes that have all the names. Its helper costs the registry one manifest, and the nodes that
-    /// lack the images can then be fed.
-    fn holder_to_ask_first(&self, unverified: Vec<&'a Node>) -> Option<&'a Node> {
-        let is_first_job = self.jobs.is_empty() && self.status.progress.last_job_end == Timestamp::default();
-        let image_copies = jobs::image_copies(self.view, self.pull, self.demand, &[], unverified.clone());
-        unverified
-            .into_iter()
-            .find(|node| is_first_job && image_copies.has_any_to_keep() && image_copies.is_holder(node))
-    }
-
-    /// Asks for one job at most, whose creation triggers the next reconcile. Returns why it was refused, if it was.
-    fn ask_for_job(
-        &mut self,
-        states: &[NodeState<'a>],
-        failures: &[Problem],
-        image_copies: &ImageCopies<'a>,
-        first: Option<&'a Node>,
-    ) -> Option<Fault> {
-        let awaits_answer = self.jobs.iter().any(|it| Purpose::of(it) == Purpose::Ask && !it.job.is_finished());
-        let new = states.iter().filter(|it| it.state == State::New && !it.has_job && !awaits_answer);
-        let new: Vec<_> = new.map(|it| it.node).collect();
-        let to_retry = self.nodes_to_retry(states, failures);
-        let wanted = match first {
-            Some(holder) if !new.is_empty() => Some((Purpose::Ask, vec![holder])),
-            _ if !new.is_empty() => Some((Purpose::Pull, new)),
-            _ if !to_retry.is_empty() => Some((Purpose::Retry, to_retry)),
-            _ => self.upkeep(image_copies),
-        };
-        let wanted = wanted.filter(|_| !self.demand.images.is_empty());
-        self.status.progress.is_queued = wanted.is_some() && !self.view.may_start_job;
-        let (purpose, nodes) = wanted.filter(|_| self.view.may_start_job)?;
-        let job = jobs::request(self.view, self.pull, self.demand, self.status, purpose, &nodes, image_copies);
-        let refusal = self.view.refusals.definite(&job.name).map(|refusal| refusal.fault.clone());
-        if self.view.refusals.backing_off(&job.name, &mut self.plan.requeue, self.now).is_some() {
-            return refusal;
-        }
-        let progress = &mut self.status.progress;
-        match purpose {
-            Purpose::Pull | Purpose::Ask => {}
-            Purpose::Retry => (progress.retries, progress.retry_time) = (progress.retries.saturating_add(1), None),
-            Purpose::Replicate => progress.upkeep.replicating.note_try(),
-            Purpose::Confirm => progress.upkeep.confirming.note_try(),
-        }
-        self.plan.effects.push(Effect::create_job(job.manifest()));
-        refusal
-    }
-
-    /// The job for the nodes that are ready, if one is due. It waits for the other jobs, which may leave nothing to do.
-    fn upkeep(&mut self, image_copies: &ImageCopies<'a>) -> Option<(Purpose, Vec<&'a Node>)> {
-        if self.has_upkeep_job || !self.jobs.is_empty() {
-            return None;
-        }
-        let (due, upkeep_job) = image_copies.next_job(&mut self.status.progress.upkeep, self.now)?;
-        self.plan.requeue.reached_or_requeue(due, self.now).then_some(match upkeep_job {
-            UpkeepJob::Replicate(nodes) => (Purpose::Replicate, nodes),
-            UpkeepJob::Confirm(nodes) => (Purpose::Confirm, nodes),
-        })
-    }
-
-    /// The nodes of a retry, if one is due.
-    fn nodes_to_retry(&mut self, states: &[NodeState<'a>], failures: &[Problem]) -> Vec<&'a Node> {
-        let troubled = || states.iter().filter(|it| it.is_in_trouble());
-        let progress = &mut self.status.progress;
-        if troubled().next().is_none() {
-            progress.retry_time = None;
-            return Vec::new();
-        }
-        if progress.retry_time.is_none() && self.now > QUIET.after(progress.last_job_end) && self.jobs.is_empty() {
-            progress.retries = 0;
-        }
-        let after_backoff = whole_seconds(FIRST_BACKOFF.doubled(progress.retries, LONGEST_BACKOFF).after(self.now));
-        let due = *progress.retry_time.get_or_insert(after_backoff);
-        // Their job has to be gone first, or it would speak for them again.
-        if !self.plan.requeue.reached_or_requeue(due, self.now) || troubled().any(|it| it.has_job) {
-            return Vec::new();
-        }
-        let causes: BTreeMap<_, _> = failures.iter().rev().map(|problem| (&problem.node, problem.reason)).collect();
-        let failed = |it: &NodeState<'a>| {
-            let cause = match it.state {
-                State::Cold => Some(Reason::DiskFull),
-                State::Outdated => Some(Reason::ImagesEvicted),
-                _ => causes.get(&it.node.name).copied(),
-            };
-            FailedNode { node: it.node, cause }
-        };
-        let failed: Vec<_> = troubled().map(failed).collect();
-        let nodes = visits::to_retry(&failed, &self.view.reads.idle_nodes, progress.retries);
-        if nodes.is_empty() {
-            progress.retry_time = Some(after_backoff);
-        }
-        nodes
     }
 }

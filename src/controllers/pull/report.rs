@@ -4,6 +4,8 @@ use jiff::Timestamp;
 
 use super::demand::Demand;
 use super::node_state::{NodeState, State};
+use super::rollout::Hold;
+use super::view::View;
 use crate::api::{Conditions, ImagePull, ImagePullSpec, ImagePullStatus, Kind, Reason, text, whole_seconds};
 use crate::cluster::Effect;
 use crate::cluster::metrics::PullOutcome;
@@ -56,6 +58,7 @@ pub struct Facts<'a> {
     pub status: &'a ImagePullStatus,
     pub states: &'a [NodeState<'a>],
     pub waiting: Option<Waiting<'a>>,
+    pub hold: Option<Hold>,
     pub earlier: Earlier,
 }
 
@@ -64,6 +67,10 @@ impl Facts<'_> {
     pub fn judge(&self) -> Verdict {
         if self.status.images.is_empty() {
             return Verdict::Ready(Reason::NothingToPull, self.with_left_out("The workload has no image to pull"));
+        }
+        if self.states.is_empty() && self.demand.choice.is_partial {
+            let message = "Nothing is pulled until the workload's images change, or one of its pods needs them";
+            return Verdict::Ready(Reason::NothingToPull, message.to_owned());
         }
         let has_holder = !self.status.progress.ready.is_empty();
         let message = self.message();
@@ -114,6 +121,9 @@ impl Facts<'_> {
             _ if self.status.progress.is_queued => {
                 Verdict::Working(Reason::Waiting, format!("{message}. Waiting for other ImagePulls of this namespace"))
             }
+            None if let Some(hold) = self.hold => {
+                Verdict::Working(Reason::Pulling, format!("{message}. Waiting: {}", hold.cause()))
+            }
             Some(Waiting { cause, is_whole_job }) => {
                 let reason = if *is_whole_job { Reason::Waiting } else { Reason::Pulling };
                 Verdict::Working(reason, format!("{message}. Waiting: {cause}"))
@@ -145,6 +155,17 @@ impl Facts<'_> {
         }
         format!("{message}. Left out, for its imagePullPolicy: Never: {}", text::some_of(&self.demand.never_pulled))
     }
+}
+
+/// An Event for the workload that the ImagePull follows, if one of its images is missing, denied or malformed. Whoever
+/// has changed the workload may not know of the ImagePull.
+pub fn warn_workload(view: &View<'_>, demand: Option<&Demand<'_>>, verdict: &Verdict) -> Option<Effect> {
+    let spec = view.pull.map(|pull| &pull.spec).filter(|spec| spec.follows_workload())?;
+    let target = spec.workload.as_ref()?.kind.kind().target(&view.reads.app.as_ref()?.as_ref().ok()?.metadata);
+    let of_pods = demand.into_iter().flat_map(|demand| demand.rollout.failures()).map(|(_, fault)| fault);
+    let own = if let Verdict::Stalled(fault) = verdict { Some(fault) } else { None };
+    let fault = of_pods.chain(own).find(|it| it.reason.is_bad_image() || it.reason == Reason::MalformedImage)?;
+    Some(Effect::warning(&target, fault.reason, &fault.message))
 }
 
 /// Sets the conditions, and adds an Event if that is news. Returns what the ImagePull has just become.

@@ -111,7 +111,8 @@ impl<'a, S: Store> Receiver<'a, S> {
                 Ok(()) => return Ok(()),
                 Err(Failure::Store(status)) => return Err(status),
                 Err(Failure::Withdrawn) => {
-                    self.shared.change_and_report(|state, now| state.scheduler.withdrawn(&self.layer.digest, peer, now));
+                    self.shared
+                        .change_and_report(|state, now| state.scheduler.withdrawn(&self.layer.digest, peer, now));
                     sleep(PAUSE_AFTER_FAILURE).await;
                 }
                 Err(Failure::Peer(error)) => {

@@ -4,6 +4,7 @@ mod access;
 mod admission;
 mod alone;
 mod commands;
+mod label;
 mod pulling;
 mod recipes;
 mod status;

@@ -130,7 +130,8 @@ spec:
               nodeLimit:
                 description: >-
                   Pull to at most this many nodes, starting with those that run `for`. Pods may
-                  still land on others.
+                  still land on others. A node on which such a pod fails to pull is added, whatever
+                  this says.
                 format: int64
                 maximum: 100000
                 minimum: 1

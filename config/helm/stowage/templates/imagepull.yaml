@@ -7,6 +7,12 @@ metadata:
 rules:
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets], verbs: [get]}
   - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [get]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [stowage.dev], resources: [imagepulls], verbs: [create]}
+  {{- if not .Values.kueue.enabled }}
+  # Otherwise the role for Kueue has this.
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  {{- end }}
 ---
 {{ include "stowage.binding" (dict "root" . "name" "stowage-imagepulls") }}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}

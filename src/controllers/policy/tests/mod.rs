@@ -30,6 +30,8 @@ struct World {
     jobs: Store<ImageJob>,
     nodes: Store<Node>,
     inventories: Store<InventorySummary>,
+    pulls: Store<crate::api::ImagePull>,
+    pending_pods: Store<crate::tenants::AppPod>,
     refusals: Refusals,
     may_not_untaint: bool,
     idle_nodes: BTreeSet<String>,
@@ -141,14 +143,18 @@ impl World {
 
     /// Returns whether there was anything to write.
     fn pass(&mut self, name: &str) -> bool {
+        let mut tenants = crate::tenants::TenantState::default();
+        (tenants.pulls.objects, tenants.pending_pods.objects) =
+            (self.pulls.clone().into(), self.pending_pods.clone().into());
         let view = View {
+            tenants: &tenants,
             policy: &self.policies[name],
             policies: &self.policies,
             jobs: &self.jobs,
             nodes: &self.nodes,
             inventories: &self.inventories,
             refusals: &self.refusals,
-            settings: &Settings::default(),
+            settings: &Settings { serves_image_pulls: true, ..Settings::default() },
             may_untaint: !self.may_not_untaint,
             idle_nodes: &self.idle_nodes,
         };

@@ -55,6 +55,28 @@ fn is_lifted_with_the_images_or_when_they_cannot_come_or_at_the_timeout() {
 }
 
 #[test]
+fn waits_for_each_image_pull_that_lacks_nodes_until_that_releases_the_node_or_the_timeout() {
+    let released = json!({"progress": {"released": crate::api::NodeSet::from_iter(["uid-new"])}});
+    for (is_unschedulable, status, expected) in [
+        (false, json!({}), (0, false, Reason::TaintLifted)),
+        (true, released, (0, false, Reason::TaintLifted)),
+        (true, json!({}), (60, true, Reason::StartupTimeout)),
+    ] {
+        let mut world = joined();
+        world.apply("p", json!({"startupTaint": "warming", "startupTimeout": "60s", "waitForImagePulls": true}));
+        let (owners, spec) =
+            (json!([{"kind": "Job", "name": "a", "controller": true}]), json!({"for": {"kind": "Job", "name": "a"}}));
+        let metadata = json!({"name": "a", "namespace": "team", "ownerReferences": owners});
+        let conditions = json!([{"type": "PodScheduled", "message": if is_unschedulable { "no room" } else { "" }}]);
+        world.pulls = crate::testing::store([json!({"metadata": metadata, "spec": spec, "status": status})]);
+        world.pending_pods =
+            crate::testing::store([json!({"metadata": metadata, "status": {"conditions": conditions}})]);
+        assert_eq!(lifted(&mut world), Some(expected));
+        assert!(world.made.iter().all(|job| !job.nodes.contains(&"new".to_owned())));
+    }
+}
+
+#[test]
 fn is_lifted_again_if_it_comes_back() {
     let mut world = joined();
     let taints = world.nodes["new"].taints.clone();

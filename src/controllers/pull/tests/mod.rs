@@ -1,5 +1,7 @@
 //! The planner, driven pass by pass with jobs that report as the test says.
 
+mod following;
+
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -7,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::plan::plan;
 use super::view::{JOBS_PER_NAMESPACE, Reads, View};
-use crate::api::{ImagePull, ImagePullStatus, Kind, Reason, Store};
+use crate::api::{ImagePull, ImagePullStatus, Kind, NodeImagePolicy, Reason, Store};
 use crate::cluster::{Child, Effect, Refusals};
 use crate::context::ClusterState;
 use crate::nodes::{InventorySummary, Node};
@@ -16,13 +18,17 @@ use crate::tenants::{Admission, App};
 use crate::testing::{AskedJob, assert_pinned, at, from_json, hash, node, nodes, seeded, store};
 
 const PULLED: Option<Reason> = None;
+const OWN_IMAGE: &str = "a.io/stowage:1";
 
 struct Bench {
     pulls: Store<ImagePull>,
     nodes: Store<Node>,
     inventories: Store<InventorySummary>,
     jobs: Vec<AskedJob>,
+    policies: Store<NodeImagePolicy>,
     reads: Reads,
+    /// Each as the kind of its object, and its reason.
+    events: Vec<String>,
     now: i64,
 }
 
@@ -34,15 +40,18 @@ impl Bench {
     fn new(spec: Value, count: usize) -> Self {
         let nodes = nodes((0..count).map(|number| node(&format!("n{number}"), &[])));
         let (pulls, reads) = (store([image_pull("app", &spec)]), Reads::default());
-        Self { pulls, nodes, inventories: Store::new(), jobs: Vec::new(), reads, now: 0 }
+        let (inventories, jobs, policies, events) = Default::default();
+        Self { pulls, nodes, inventories, jobs, policies, reads, events, now: 0 }
     }
 
     /// Returns the nodes of the job that it asked for.
     fn pass_of(&mut self, key: &str) -> Vec<String> {
-        let settings = Arc::new(Settings { serves_image_pulls: true, ..Settings::default() });
+        let settings =
+            Arc::new(Settings { serves_image_pulls: true, image: OWN_IMAGE.to_owned(), ..Settings::default() });
         let (mut state, refusals) = (ClusterState { settings, ..ClusterState::default() }, Refusals::default());
         state.tenants.pulls.objects = Arc::new(self.pulls.clone());
         (state.nodes.objects, state.inventories.objects) = (self.nodes.clone().into(), self.inventories.clone().into());
+        state.policies.objects = self.policies.clone().into();
         state.jobs.objects = Arc::new(store(self.jobs.iter().map(|job| job.manifest.clone())));
         let plan = plan(&View::new(&state, key, &self.reads, &refusals).unwrap(), at(self.now)).plan;
         if let Some(status) = plan.status {
@@ -58,6 +67,11 @@ impl Bench {
                 }
                 Effect::Delete(target) if target.kind == Kind::IMAGE_PULL => drop(self.pulls.remove(key)),
                 Effect::Delete(target) => self.jobs.retain(|job| job.name() != target.name),
+                Effect::Patch(target, patch) => {
+                    let job = self.jobs.iter_mut().find(|job| job.name() == target.name).unwrap();
+                    json_patch::merge(&mut job.manifest, &patch);
+                }
+                Effect::Event { about, reason, .. } => self.events.push(format!("{} {reason}", about.object.kind)),
                 _ => {}
             }
         }
@@ -342,7 +356,8 @@ fn a_workload_lends_its_images_nodes_and_credentials_and_a_node_limit_starts_wit
     });
     let metadata = json!({"name": "web", "uid": "web", "labels": {"kueue.x-k8s.io/queue-name": "queue"}});
     let app = from_json(json!({"metadata": metadata, "spec": {"template": {"spec": pod}}}));
-    bench.reads = Reads { app: Some(Ok(app)), running_on: ["web3".to_owned()].into(), ..Reads::default() };
+    bench.reads =
+        Reads { app: Some(Ok(app)), pods: vec![following::pod("web3", "web:0", "Running")], ..Reads::default() };
     assert_eq!((bench.pass().len(), bench.verdict().as_str()), (0, "Ready NoNodes"));
 
     bench.nodes.extend(nodes((0..9).map(|number| node(&format!("web{number}"), &[("pool", "web")]))));
@@ -356,7 +371,8 @@ fn a_workload_lends_its_images_nodes_and_credentials_and_a_node_limit_starts_wit
         json!([["init:1", "web:1"], ["lent", "own"], "web", "Deployment"])
     );
 
-    bench.reads.running_on = (0..9).map(|number| format!("web{number}")).filter(|it| !chosen.contains(it)).collect();
+    let others = (0..9).map(|number| format!("web{number}")).filter(|it| !chosen.contains(it));
+    bench.reads.pods = others.map(|node| following::pod(&node, "web:0", "Running")).collect();
     assert!(bench.pass().is_empty(), "the choice is stable");
 }
 
