@@ -16,6 +16,7 @@ pub const FILTER_LABEL: &str = "eraser.sh/cleanup.filter";
 pub const TYPE_LABEL: &str = "eraser.sh/type";
 
 pub const DEFAULT_COPIES: u16 = 2;
+pub const DEFAULT_UNPACK_PARALLELISM: u16 = 4;
 pub const DEFAULT_MAX_NODES: u16 = 250;
 pub const DEFAULT_MAX_TASKS_PER_NODE: u16 = 2;
 /// The kubelet collects images above 84%, and evicts pods at 85%, unless it is told otherwise.
@@ -52,6 +53,8 @@ pub struct Settings {
     /// For jobs that do not say whether to share layers.
     pub share: bool,
     pub min_shared_bytes: u64,
+    /// How many layers a worker may unpack at once.
+    pub unpack_parallelism: usize,
     /// This replica's [`ManagerEndpoint`](crate::protocol::ManagerEndpoint) as JSON, if workers can reach it.
     pub endpoint: Option<String>,
     /// Whether the cluster's admission picks the user of pods in tenants' namespaces, as OpenShift's does.
@@ -85,6 +88,7 @@ impl Default for Settings {
             copies: DEFAULT_COPIES.into(),
             share: true,
             min_shared_bytes: 64 << 20,
+            unpack_parallelism: DEFAULT_UNPACK_PARALLELISM.into(),
             endpoint: None,
             assigns_users: false,
             started: Timestamp::default(),

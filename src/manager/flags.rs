@@ -8,7 +8,8 @@ use crate::image::Reference;
 use crate::nodes::Quantity;
 use crate::protocol::{POD_IP_VARIABLE, TrivyOptions};
 use crate::settings::{
-    DEFAULT_COPIES, DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE, Scanning, Settings,
+    DEFAULT_COPIES, DEFAULT_MAX_DISK_PERCENT, DEFAULT_MAX_NODES, DEFAULT_MAX_TASKS_PER_NODE,
+    DEFAULT_UNPACK_PARALLELISM, Scanning, Settings,
 };
 
 /// The flags of `stowage manager`.
@@ -59,6 +60,9 @@ pub struct Flags {
     /// How many nodes keep the layers of each policy's and each lasting ImagePull's images, where containerd discards them
     #[arg(long, default_value_t = DEFAULT_COPIES, value_parser = clap::value_parser!(u16).range(..=MAX_COPIES as i64))]
     pub share_copies: u16,
+    /// How many layers a worker unpacks at once on containerd 2.2 or later, up to the node's cores; 1 turns that off
+    #[arg(long, default_value_t = DEFAULT_UNPACK_PARALLELISM, value_parser = clap::value_parser!(u16).range(1..=64))]
+    pub unpack_parallelism: u16,
     /// The address at which workers reach this replica. Without it, jobs neither share layers nor show progress
     #[arg(long, env = POD_IP_VARIABLE)]
     pub pod_ip: Option<IpAddr>,
@@ -139,6 +143,7 @@ impl Flags {
             copies: self.share_copies.into(),
             share: self.share,
             min_shared_bytes: self.share_min_size,
+            unpack_parallelism: self.unpack_parallelism.into(),
             assigns_users: self.cluster_assigns_users,
             scanning: Scanning {
                 trivy_image: self.trivy_image.clone(),

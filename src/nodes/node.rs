@@ -69,6 +69,11 @@ impl Node {
         self.labels.get("kubernetes.io/arch").unwrap_or_default()
     }
 
+    /// Without those that are wholly reserved for the system.
+    pub fn cores(&self) -> usize {
+        self.allocatable.get("cpu").map_or(0, |thousandths| thousandths.0.div_ceil(1000) as usize)
+    }
+
     pub fn zone(&self) -> &str {
         self.labels.get("topology.kubernetes.io/zone").unwrap_or_default()
     }

@@ -89,6 +89,9 @@ pub struct PullTask {
     /// The node keeps the layers of the images that have at least this size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_kept_bytes: Option<u64>,
+    /// How many layers may be unpacked at once, where the runtime allows more than one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unpack_parallelism: usize,
 }
 
 /// How a worker reports to the manager while it runs.

@@ -154,6 +154,13 @@ pub struct Layer {
     pub chain_id: String,
 }
 
+impl Layer {
+    /// Only the runtime's own pull has the keys to an encrypted layer, and the address of a foreign one.
+    pub fn is_plain(&self) -> bool {
+        !["encrypted", "foreign", "nondistributable"].iter().any(|kind| self.media_type.contains(kind))
+    }
+}
+
 /// A document is passed between workers as a layer is.
 impl From<&Descriptor> for Layer {
     fn from(Descriptor { media_type, digest, size }: &Descriptor) -> Self {

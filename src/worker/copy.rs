@@ -10,7 +10,7 @@ use tonic::Status;
 use super::containerd::{Lease, NodeStore, StoredDocuments};
 use super::cri::Runtime;
 use super::fetch::{Fetcher, Goal, Peers, State};
-use super::guard::Guard;
+use super::guard::{Guard, LayerGuard};
 use super::kept_layers;
 use super::log::say;
 use super::session::Session;
@@ -168,7 +168,7 @@ impl<'s> ImageCopy<'_, 's> {
     }
 
     async fn unpack(&self, fetcher: &Fetcher<'s, NodeStore>, guard: Option<Guard<'_>>) -> Result<(), Fault> {
-        fetcher.unpack(&async |layer| Guard::check_layer(guard, &self.peers.store, layer).await).await?;
+        fetcher.unpack(&LayerGuard::new(guard)).await?;
         // No pull follows that would finish the work, or say why a layer is broken. This also leases every snapshot.
         for (position, layer) in fetcher.layers.iter().enumerate() {
             self.peers.store.unpack(&self.lease.id, layer, fetcher.layers[..position].last()).await.map_err(refused)?;

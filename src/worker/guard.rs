@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::cri::Runtime;
 use super::growth;
 use super::store::Store;
+use super::unpack::Room;
 use crate::limits::disk::{DiskLimit, DiskWatch, Next};
 use crate::protocol::{Disk, Fault, Layer, PullTask};
 
@@ -40,16 +41,6 @@ impl<'a> Guard<'a> {
         self.limit.check(&self.before, bytes)
     }
 
-    /// Whether the worker may unpack a layer that has landed. Where there is little room, it is inflated once to see.
-    pub async fn check_layer(guard: Option<Self>, store: &impl Store, layer: &Layer) -> Result<(), Fault> {
-        let Some((guard, disk)) = guard.and_then(|guard| Some((guard, guard.runtime.disk()?))) else { return Ok(()) };
-        let room = guard.limit.room(&disk);
-        if room >= LITTLE_ROOM || !growth::could_exceed(std::slice::from_ref(layer), room) {
-            return Ok(());
-        }
-        growth::size_above(store, layer, room).await.map_or(Ok(()), |bytes| Err(guard.limit.too_large(&disk, bytes)))
-    }
-
     /// Returns only if the pull must stop. The pulls that have `is_stopping` in common stop together.
     pub async fn watch(self, is_stopping: &Cell<bool>) -> Fault {
         let (started, mut watch) = (Instant::now(), DiskWatch::new(self.limit, &self.before));
@@ -73,5 +64,42 @@ impl<'a> Guard<'a> {
                 break;
             }
         }
+    }
+}
+
+/// The guard's part in the layers that the worker unpacks itself.
+pub struct LayerGuard<'a> {
+    guard: Option<Guard<'a>>,
+    pub has_refused: Cell<bool>,
+}
+
+impl<'a> LayerGuard<'a> {
+    pub fn new(guard: Option<Guard<'a>>) -> Self {
+        Self { guard, has_refused: Cell::new(false) }
+    }
+
+    /// The limit and the disk as it is now, if that leaves little room.
+    fn tight_disk(&self) -> Option<(DiskLimit, Disk)> {
+        let (limit, disk) = (self.guard?.limit, self.guard?.runtime.disk()?);
+        (limit.room(&disk) < LITTLE_ROOM).then_some((limit, disk))
+    }
+}
+
+impl Room for LayerGuard<'_> {
+    fn is_ample(&self) -> bool {
+        self.tight_disk().is_none()
+    }
+
+    /// Where there is little room, the layer is inflated once to see.
+    async fn check(&self, store: &impl Store, layer: &Layer) -> Result<(), Fault> {
+        let Some((limit, disk)) = self.tight_disk() else { return Ok(()) };
+        let room = limit.room(&disk);
+        if growth::could_exceed(std::slice::from_ref(layer), room)
+            && let Some(bytes) = growth::size_above(store, layer, room).await
+        {
+            self.has_refused.set(true);
+            return Err(limit.too_large(&disk, bytes));
+        }
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use futures::future::{OptionFuture, join_all};
 
 use super::fetch::State;
 use super::fetch::scheduler::{Puller, Step, Time};
-use super::guard::Guard;
+use super::guard::{Guard, LayerGuard};
 use super::kept_layers;
 use super::kubelet_pull::{KubeletPulls, NoRoom, confirmed};
 use super::session::KubeletImage;
@@ -126,9 +126,9 @@ impl<'a, 's> KubeletPulls<'a, 's> {
                         || self.must_start_helper(all, state, now, is_confirmed))
         };
         let is_stopping = Cell::new(false);
-        let check = async |layer: &Layer| Guard::check_layer(guard, &self.peers.store, layer).await;
+        let room = LayerGuard::new(guard);
         tokio::select! {
-            outcome = fetcher.unpack(&check) => match outcome {
+            outcome = fetcher.unpack(&room) => match outcome {
                 Ok(()) => Ok(()),
                 Err(fault) => Err(self.after_stop(guard, fault, &image.lease.id).await),
             },

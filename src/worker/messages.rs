@@ -25,6 +25,23 @@ impl From<Time> for jiff::Timestamp {
     }
 }
 
+/// containerd's `Mount`.
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
+pub struct SnapshotMount {
+    #[prost(string, tag = "1")]
+    pub r#type: String,
+    #[prost(string, tag = "2")]
+    pub source: String,
+    #[prost(string, tag = "3")]
+    pub target: String,
+    #[prost(string, repeated, tag = "4")]
+    pub options: Vec<String>,
+}
+
+pub mod introspection {
+    tonic::include_proto!("containerd.services.introspection.v1");
+}
+
 pub mod diff {
     tonic::include_proto!("containerd.services.diff.v1");
 }

@@ -31,6 +31,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod trivy;
+mod unpack;
 mod usage;
 
 pub use fetch::scheduler;
@@ -108,9 +109,10 @@ async fn pull_and_stay(runtime: &Runtime, task: &PullTask, is_clean: &mut bool) 
         (None, _) => Err("the job has no key".to_owned()),
         (Some(Err(cause)), _) => Err(format!("the worker has no key: {cause}")),
         (_, None) => Err(format!("the runtime is {}, and only containerd can share", runtime.name)),
-        (Some(Ok(channel)), Some(containerd)) => {
-            NodeStore::open(containerd, &channel.terms.pod, files).await.map(|store| Peers::new(store, channel))
-        }
+        (Some(Ok(channel)), Some(containerd)) => match NodeStore::open(containerd, &channel.terms.pod, files).await {
+            Ok(store) => Ok(Peers::new(store, channel, task.unpack_parallelism).await),
+            Err(obstacle) => Err(obstacle),
+        },
     };
     let channel = channel.as_ref().and_then(|opened| opened.as_ref().ok());
     let session =

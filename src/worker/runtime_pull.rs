@@ -12,7 +12,7 @@ use super::credentials::Keyring;
 use super::cri::Runtime;
 use super::download_queue::DownloadQueue;
 use super::fetch::Fetcher;
-use super::guard::Guard;
+use super::guard::{Guard, LayerGuard};
 use super::kept_layers;
 use super::log::say;
 use super::session::Session;
@@ -124,35 +124,33 @@ impl<'s> RuntimePulls<'_, 's> {
         attempt: &Attempt<'s>,
         guard: Option<Guard<'_>>,
     ) -> Result<(), Interruption> {
-        let pull = async || self.pull_behind_others(&wanted.image, attempt.lease.as_ref()).await;
-        let (lease, layers) = tokio::select! {
-            biased;
-            outcome = pull() => return outcome.map_err(Interruption::Error),
-            Some(resolved) = self.resolve(attempt) => resolved,
-        };
-        let Some((fetcher, peers)) = self.session.start_fetcher(wanted, lease, layers).await.zip(self.session.peers)
-        else {
-            return pull().await.map_err(Interruption::Error);
-        };
-        let is_refused = Cell::new(false);
-        let check = async |layer: &Layer| {
-            Guard::check_layer(guard, &peers.store, layer).await.inspect_err(|_| is_refused.set(true))
-        };
-        let outcome = attempt.fetcher.get_or_init(|| fetcher).pull_by_runtime(pull, check).await;
-        outcome.map_err(if is_refused.get() { Interruption::Guard } else { Interruption::Error })
+        let room = &LayerGuard::new(guard);
+        let outcome = self.pull_or_share(wanted, attempt, room).await;
+        outcome.map_err(if room.has_refused.get() { Interruption::Guard } else { Interruption::Error })
     }
 
-    /// `None` if the image is not worth sharing.
-    async fn resolve<'l>(&self, attempt: &'l Attempt<'s>) -> Option<(&'l Lease, Vec<Layer>)> {
-        let peers = self.session.peers.filter(|peers| peers.channel.terms.shares)?;
-        let lease = attempt.lease.as_ref()?;
-        let mut pause = RESOLVE_POLL;
-        loop {
-            sleep(pause).await;
-            pause = (pause + RESOLVE_POLL / 4).min(10 * RESOLVE_POLL);
-            if let Ok(Some(layers)) = lease.layers().await {
-                return peers.is_worth_fetching(&layers).await.then_some((lease, layers));
-            }
+    async fn pull_or_share(
+        &self,
+        wanted: &ImageToPull,
+        attempt: &Attempt<'s>,
+        room: &LayerGuard<'_>,
+    ) -> Result<(), Fault> {
+        let plain_pull = async || self.pull_behind_others(&wanted.image, attempt.lease.as_ref()).await;
+        let Some((peers, lease)) = self.session.peers.zip(attempt.lease.as_ref()) else { return plain_pull().await };
+        let min_bytes = peers.channel.terms.min_bytes;
+        let pull = async || peers.unpacker.beside_pull(&lease.id, room, layers_of(lease), min_bytes, &plain_pull).await;
+        let worth_sharing = async {
+            let layers = OptionFuture::from(peers.channel.terms.shares.then(|| layers_of(lease))).await?;
+            peers.is_worth_fetching(&layers).await.then_some(layers)
+        };
+        let layers = tokio::select! {
+            biased;
+            outcome = pull() => return outcome,
+            Some(layers) = worth_sharing => layers,
+        };
+        match self.session.start_fetcher(wanted, lease, layers).await {
+            Some(fetcher) => attempt.fetcher.get_or_init(|| fetcher).pull_by_runtime(pull, room).await,
+            None => pull().await,
         }
     }
 
@@ -226,5 +224,17 @@ impl<'s> RuntimePulls<'_, 's> {
         }
         // A credential that the registry accepted says more than one that it refused.
         faults.into_iter().min_by_key(|fault| fault.reason == Reason::PullDenied).map_or(Ok(()), Err)
+    }
+}
+
+/// Returns once the pull under this lease has the image's manifest and config.
+async fn layers_of(lease: &Lease) -> Vec<Layer> {
+    let mut pause = RESOLVE_POLL;
+    loop {
+        sleep(pause).await;
+        pause = (pause + RESOLVE_POLL / 4).min(10 * RESOLVE_POLL);
+        if let Ok(Some(layers)) = lease.layers().await {
+            return layers;
+        }
     }
 }

@@ -13,6 +13,7 @@ use crate::protocol::Layer;
 pub trait Store: Clone + Send + Sync + 'static {
     type Writer: Writer;
     type Reader: Reader;
+    type Unfinished: Unfinished;
 
     /// Whether a [`Reader`] can read a layer that is still arriving.
     fn serves_partial(&self) -> bool;
@@ -39,6 +40,19 @@ pub trait Store: Clone + Send + Sync + 'static {
 
     /// Makes the snapshot of a layer that the node holds. It fails, and keeps nothing, if the diffID is wrong.
     async fn unpack(&self, lease: &str, layer: &Layer, parent: Option<&Layer>) -> Result<(), Status>;
+
+    /// Whether [`Self::apply_alone`] may be used.
+    async fn can_rebase(&self) -> bool;
+
+    /// Writes a layer's files without those of the layers below. It fails, and keeps nothing, unless they are certain
+    /// to be what [`Self::unpack`] would write.
+    async fn apply_alone(&self, lease: &str, layer: &Layer) -> Result<Self::Unfinished, Status>;
+}
+
+/// A layer's files, which are no snapshot yet. Dropping it removes them.
+pub trait Unfinished {
+    /// The parent's snapshot must be there.
+    async fn commit(self, parent: Option<&Layer>) -> Result<(), Status>;
 }
 
 /// The answer to a claim.
@@ -96,6 +110,8 @@ pub struct Pull {
     pub image: Option<Arc<ResolvedImage>>,
     /// The digests of the blobs that it has begun to write.
     pub writing: BTreeSet<String>,
+    /// The chain IDs of the layers that it has begun to unpack, and not finished.
+    pub unpacking: BTreeSet<String>,
 }
 
 /// Who has asked for a pull.

@@ -15,6 +15,7 @@ mod parts {
     mod scale;
     mod share;
     mod teams;
+    mod unpack;
 }
 mod runtime;
 mod simulated {

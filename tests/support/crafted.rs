@@ -47,6 +47,18 @@ pub fn layer(tar: &[u8], compression: Compression) -> Layer {
     Layer { media_type, content, diff_id: digest_of(tar) }
 }
 
+/// A layer of what a script leaves, which may be far too large for memory before it is compressed.
+pub fn sparse_layer(script: &str) -> Layer {
+    let (root, output) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let pack = format!("cd \"$0\"; {script}; tar -c . | gzip -1 >\"$1\"; tar -c . | sha256sum");
+    let hash = run("sh", &["-ec", &pack, root.path().to_str().unwrap(), output.path().to_str().unwrap()]);
+    Layer {
+        media_type: "layer.v1.tar+gzip",
+        content: std::fs::read(output).unwrap(),
+        diff_id: format!("sha256:{}", &hash[..64]),
+    }
+}
+
 impl Layer {
     pub fn digest(&self) -> String {
         digest_of(&self.content)

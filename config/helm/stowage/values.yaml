@@ -38,6 +38,11 @@ share:
   # Let only Stowage's workers reach the port at which a worker serves layers.
   networkPolicy: true
 
+unpack:
+  # On containerd 2.2 or later, a worker unpacks this many layers at once, and no more than its node has cores.
+  # 1 leaves them in order.
+  parallelism: 4
+
 worker:
   priorityClassName: ""
   # Where SELinux is enforcing, spc_t lets the worker reach the socket.

@@ -168,6 +168,7 @@ impl PodBuilder<'_> {
                 channel: self.channel(&spec),
                 pins: pins(&spec),
                 min_kept_bytes: self.settings.min_kept_bytes(&spec.pulling).filter(|_| self.keeps_layers(&spec)),
+                unpack_parallelism: self.settings.unpack_parallelism.min(self.node.cores()),
             }),
             (Step::Serve, _) => Task::Pull(self.serving(&spec, inputs.containerd_root)),
             (Step::Measure | Step::AwaitRegistry, _) => {
@@ -219,6 +220,7 @@ impl PodBuilder<'_> {
             channel: self.channel(spec),
             pins: None,
             min_kept_bytes: None,
+            unpack_parallelism: 0,
         }
     }
 

@@ -47,6 +47,11 @@ pub fn snapshots(resources: &[Resource]) -> impl Iterator<Item = (&str, &str)> {
     resources.iter().filter_map(|it| Some((it.r#type.strip_prefix(SNAPSHOT)?, it.id.as_str())))
 }
 
+/// By chain ID, with which such a snapshot's name ends.
+pub fn unfinished_snapshots(resources: &[Resource]) -> BTreeSet<String> {
+    snapshots(resources).filter_map(|(_, name)| Some(name.rsplit_once(' ')?.1.to_owned())).collect()
+}
+
 /// A client of the lease service.
 #[derive(Clone)]
 pub struct Leases {

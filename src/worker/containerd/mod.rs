@@ -4,6 +4,7 @@ mod activity;
 mod client;
 mod content;
 mod files;
+mod implied_folders;
 mod kept;
 mod lease;
 mod naming;

@@ -6,15 +6,22 @@ use tonic::{Code, Status};
 use super::content::chain_id;
 use crate::protocol::Layer;
 use crate::worker::grpc::{call, found, leased, request, unless};
+use crate::worker::messages::SnapshotMount;
 use crate::worker::messages::diff::diff_client::DiffClient;
 use crate::worker::messages::diff::{ApplyRequest, Descriptor};
+use crate::worker::messages::introspection::PluginsRequest;
+use crate::worker::messages::introspection::introspection_client::IntrospectionClient;
 use crate::worker::messages::snapshots::snapshots_client::SnapshotsClient;
 use crate::worker::messages::snapshots::{CommitRequest, KeyRequest, PrepareRequest};
+use crate::worker::store::Unfinished;
 
 /// Starts the name of a snapshot that is being written, as in containerd's own pull.
 pub const UNFINISHED_PREFIX: &str = "extract-";
 /// With this label, preparing a snapshot fails if the one that it names exists, and the lease then holds that one.
 const TARGET_LABEL: &str = "containerd.io/snapshot.ref";
+/// Stands in for the layers below one that is unpacked alone. containerd looks there only for the owner and the mode
+/// of a folder that the layer implies. Since this is no folder, that look fails, and the layer with it.
+pub const NO_LOWER_LAYERS: &str = "/dev/null";
 
 /// A client of one snapshotter.
 #[derive(Clone)]
@@ -23,19 +30,59 @@ pub struct Snapshots {
     pub snapshotter: String,
 }
 
-/// Removes a snapshot that was not committed, also if the future that was writing it is dropped.
-struct Unfinished {
+/// A snapshot that is not committed. It is removed when this is dropped, also with the future that was writing it.
+pub struct ActiveSnapshot {
     snapshots: Snapshots,
+    lease: String,
+    layer: Layer,
     key: Option<String>,
+    has_parent: bool,
 }
 
-impl Drop for Unfinished {
+impl Drop for ActiveSnapshot {
     fn drop(&mut self) {
         let snapshots = self.snapshots.clone();
         if let Some(key) = self.key.take() {
             // If this fails, it goes with its lease.
             tokio::spawn(async move { snapshots.remove(&key).await });
         }
+    }
+}
+
+impl ActiveSnapshot {
+    /// Dropping the future stops it, also within a file.
+    async fn apply(&self, mounts: Vec<SnapshotMount>) -> Result<(), Status> {
+        let Layer { media_type, digest, size, diff_id, .. } = self.layer.clone();
+        let apply = leased(&self.lease, ApplyRequest { diff: Some(Descriptor { media_type, digest, size }), mounts });
+        let applied = DiffClient::new(self.snapshots.channel.clone()).apply(apply).await?.into_inner().applied;
+        // Nothing else checks this.
+        match applied.unwrap_or_default().digest {
+            found if found == diff_id => Ok(()),
+            found => Err(Status::data_loss(format!("it unpacks to {found}, and its image says {diff_id}"))),
+        }
+    }
+}
+
+impl Unfinished for ActiveSnapshot {
+    async fn commit(mut self, parent: Option<&Layer>) -> Result<(), Status> {
+        let (layer, parent) = (&self.layer, parent.map(|parent| parent.chain_id.as_str()));
+        // The layers may be another node's word, and every image with this base would get the snapshot.
+        if layer.chain_id != chain_id(parent, &layer.diff_id) {
+            return Err(Status::data_loss(format!("{} is not its chain ID", layer.chain_id)));
+        }
+        let commit = CommitRequest {
+            snapshotter: self.snapshots.snapshotter.clone(),
+            name: layer.chain_id.clone(),
+            key: self.key.clone().unwrap_or_default(),
+            labels: [(TARGET_LABEL.to_owned(), layer.chain_id.clone())].into(),
+            parent: parent.filter(|_| !self.has_parent).unwrap_or_default().to_owned(),
+        };
+        // Another pull may have been faster.
+        let committed = call(self.snapshots.service().commit(leased(&self.lease, commit))).await;
+        if unless(Code::AlreadyExists, committed)?.is_some() {
+            self.key = None;
+        }
+        Ok(())
     }
 }
 
@@ -57,36 +104,64 @@ impl Snapshots {
         found(call(self.service().remove(request(self.key(key)))).await).map(drop)
     }
 
-    /// Does what a pull does for one layer. Dropping the future stops it, also within a file.
+    /// Whether a snapshot can be given its parent when it is committed. An older containerd would ignore the parent,
+    /// and store a broken image. Only for overlayfs is it known what a layer takes from those below it.
+    pub async fn can_rebase(&self) -> Result<bool, Status> {
+        if self.snapshotter != "overlayfs" {
+            return Ok(false);
+        }
+        let filters = vec![r#"type=="io.containerd.snapshotter.v1",id==overlayfs"#.to_owned()];
+        let reply =
+            call(IntrospectionClient::new(self.channel.clone()).plugins(request(PluginsRequest { filters }))).await?;
+        Ok(reply.plugins.iter().flat_map(|plugin| &plugin.capabilities).any(|capability| capability == "rebase"))
+    }
+
+    /// Does what a pull does for one layer.
     pub async fn unpack(&self, lease: &str, layer: &Layer, parent: Option<&Layer>) -> Result<(), Status> {
-        // The layers may be another node's word, and every image with this base would get the snapshot.
-        if layer.chain_id != chain_id(parent.map(|parent| parent.chain_id.as_str()), &layer.diff_id) {
-            return Err(Status::data_loss(format!("{} is not its chain ID", layer.chain_id)));
+        let prepared = self.prepare(lease, layer, parent).await;
+        let Some((snapshot, mounts)) = unless(Code::AlreadyExists, prepared)? else { return Ok(()) };
+        snapshot.apply(mounts).await?;
+        snapshot.commit(parent).await
+    }
+
+    /// Writes a layer's files with no parent.
+    pub async fn apply_alone(&self, lease: &str, layer: &Layer) -> Result<ActiveSnapshot, Status> {
+        let (snapshot, mounts) = self.prepare(lease, layer, None).await?;
+        let [SnapshotMount { r#type, source, .. }] = &mounts[..] else {
+            return Err(Status::unimplemented("it has several mounts"));
+        };
+        if r#type != "bind" {
+            return Err(Status::unimplemented(format!("it has a mount of the type {type}")));
         }
-        let snapshotter = self.snapshotter.clone();
+        // In a bind mount a whiteout would only delete a file, and not hide those of the layers below.
+        let options = vec![format!("upperdir={source}"), format!("lowerdir={NO_LOWER_LAYERS}")];
+        let overlay = "overlay".to_owned();
+        let mount = SnapshotMount { r#type: overlay.clone(), source: overlay, options, ..SnapshotMount::default() };
+        snapshot.apply(vec![mount]).await?;
+        Ok(snapshot)
+    }
+
+    async fn prepare(
+        &self,
+        lease: &str,
+        layer: &Layer,
+        parent: Option<&Layer>,
+    ) -> Result<(ActiveSnapshot, Vec<SnapshotMount>), Status> {
         let key = format!("{UNFINISHED_PREFIX}{}-{lease} {}", jiff::Timestamp::now().as_nanosecond(), layer.chain_id);
-        let labels = [(TARGET_LABEL.to_owned(), layer.chain_id.clone())].into();
-        let parent = parent.map(|parent| parent.chain_id.clone()).unwrap_or_default();
-        let prepare = PrepareRequest { snapshotter: snapshotter.clone(), key: key.clone(), parent, labels };
-        let mut unfinished = Unfinished { snapshots: self.clone(), key: Some(key.clone()) };
-        let prepared = call(self.service().prepare(leased(lease, prepare.clone()))).await;
-        let Some(prepared) = unless(Code::AlreadyExists, prepared)? else { return Ok(()) };
-
-        let diff = Descriptor { media_type: layer.media_type.clone(), digest: layer.digest.clone(), size: layer.size };
-        let apply = leased(lease, ApplyRequest { diff: Some(diff), mounts: prepared.mounts });
-        let applied = DiffClient::new(self.channel.clone()).apply(apply).await?.into_inner().applied;
-        // Nothing else checks this.
-        let diff_id = applied.unwrap_or_default().digest;
-        if diff_id != layer.diff_id {
-            return Err(Status::data_loss(format!("it unpacks to {diff_id}, and its image says {}", layer.diff_id)));
-        }
-
-        let commit = CommitRequest { snapshotter, name: layer.chain_id.clone(), key, labels: prepare.labels };
-        // Another pull may have been faster.
-        if unless(Code::AlreadyExists, call(self.service().commit(leased(lease, commit))).await)?.is_some() {
-            unfinished.key = None;
-        }
-        Ok(())
+        let prepare = PrepareRequest {
+            snapshotter: self.snapshotter.clone(),
+            key: key.clone(),
+            parent: parent.map(|parent| parent.chain_id.clone()).unwrap_or_default(),
+            labels: [(TARGET_LABEL.to_owned(), layer.chain_id.clone())].into(),
+        };
+        let snapshot = ActiveSnapshot {
+            snapshots: self.clone(),
+            lease: lease.to_owned(),
+            layer: layer.clone(),
+            key: Some(key),
+            has_parent: parent.is_some(),
+        };
+        Ok((snapshot, call(self.service().prepare(leased(lease, prepare))).await?.mounts))
     }
 
     fn key(&self, key: &str) -> KeyRequest {

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tokio::sync::OnceCell;
 use tonic::Status;
 
 use super::client::Containerd;
 use super::content::{self, Content, ContentWriter};
 use super::files::{FileReader, Files, READ_BYTES};
-use super::snapshots::Snapshots;
+use super::implied_folders;
+use super::snapshots::{ActiveSnapshot, Snapshots};
 use crate::protocol::Layer;
 use crate::worker::store::{Activity, Blob, Claim, Reader, Store};
 
@@ -22,6 +24,7 @@ pub struct NodeStore {
     pub containerd: Containerd,
     snapshots: Snapshots,
     files: Option<Files>,
+    refuses_implied_folders: Arc<OnceCell<bool>>,
 }
 
 impl NodeStore {
@@ -29,7 +32,8 @@ impl NodeStore {
     pub async fn open(containerd: &Containerd, pod: &str, files: Option<Files>) -> Result<Self, String> {
         match containerd.snapshotter_of(pod).await {
             Ok(Some(name)) if EAGER_SNAPSHOTTERS.contains(&name.as_str()) => {
-                Ok(Self { containerd: containerd.clone(), snapshots: containerd.snapshots(&name), files })
+                let (containerd, snapshots) = (containerd.clone(), containerd.snapshots(&name));
+                Ok(Self { containerd, snapshots, files, refuses_implied_folders: Arc::default() })
             }
             Ok(Some(name)) => Err(format!("the snapshotter {name} is not known to download whole layers")),
             Ok(None) => Err("the runtime does not list the worker's own container".to_owned()),
@@ -45,6 +49,7 @@ impl NodeStore {
 impl Store for NodeStore {
     type Writer = ContentWriter;
     type Reader = LayerReader;
+    type Unfinished = ActiveSnapshot;
 
     fn serves_partial(&self) -> bool {
         self.files.is_some()
@@ -85,6 +90,21 @@ impl Store for NodeStore {
 
     async fn unpack(&self, lease: &str, layer: &Layer, parent: Option<&Layer>) -> Result<(), Status> {
         self.snapshots.unpack(lease, layer, parent).await
+    }
+
+    async fn can_rebase(&self) -> bool {
+        self.snapshots.can_rebase().await.unwrap_or(false)
+    }
+
+    async fn apply_alone(&self, lease: &str, layer: &Layer) -> Result<ActiveSnapshot, Status> {
+        let trial = || implied_folders::are_refused(&self.containerd.content, &self.snapshots, lease);
+        if !*self.refuses_implied_folders.get_or_try_init(trial).await? {
+            return Err(Status::unimplemented("this containerd does not show whether it needs the layers below it"));
+        }
+        self.snapshots.apply_alone(lease, layer).await.map_err(|status| match implied_folders::is_refusal(&status) {
+            true => Status::failed_precondition("it has files in a folder that it does not list"),
+            false => status,
+        })
     }
 }
 

@@ -20,6 +20,7 @@ use crate::https;
 use crate::protocol::{Fault, Layer, Reason, size};
 use crate::worker::log::say;
 use crate::worker::store::{self, Activity, Owner, Store};
+use crate::worker::unpack::{Room, Stack};
 
 /// How often to look at the store while someone else writes the image's layers, and while only this worker does.
 const OFTEN: Duration = Duration::from_millis(60);
@@ -224,31 +225,17 @@ impl<'a, S: Store> Fetcher<'a, S> {
         (total.saturating_sub(remaining), total)
     }
 
-    /// Unpacks each layer as it lands, and returns once all have landed. What it leaves is for the pull that names the
-    /// image, which then also has the runtime's own words for a layer that is broken. It fails if `check` refuses one.
-    pub async fn unpack(&self, check: &impl AsyncFn(&Layer) -> Result<(), Fault>) -> Result<(), Fault> {
-        loop {
-            let next = |state: &State, _| {
-                let position = self.unpacked.get();
-                let Some(layer) = self.layers.get(position) else { return Some(None) };
-                let status =
-                    state.scheduler.status(&layer.digest).filter(|it| it.is_held && !self.is_runtime_pulling.get());
-                status.map(|_| Some(position))
-            };
-            let Some(position) = self.shared.until(next).await else { break };
-            let (layer, parent) = (&self.layers[position], self.layers[..position].last());
-            let is_awaited = |pull: &store::Pull| pull.owner == Owner::Kubelet && pull.needs(&layer.digest);
-            // That pull is about to unpack the layer, and a second copy would only take time and room.
-            if self.peers.store.activity().await.is_ok_and(|activity| activity.pulls.iter().any(is_awaited)) {
-                break;
-            }
-            check(layer).await?;
-            if let Err(status) = self.peers.store.unpack(&self.lease, layer, parent).await {
-                say(&format!("cannot unpack {}: {}", layer.digest, status.message()));
-                break;
-            }
-            self.unpacked.update(|count| count.max(position + 1));
-        }
+    /// Unpacks each layer as it lands, and returns once all have landed. It fails only for lack of room.
+    pub async fn unpack(&self, room: &impl Room) -> Result<(), Fault> {
+        let landed = async |position: usize| {
+            let is_held =
+                |state: &State| state.scheduler.status(&self.layers[position].digest).is_some_and(|it| it.is_held);
+            let is_ready =
+                |state: &State, _| self.unpacked.get() > position || is_held(state) && !self.is_runtime_pulling.get();
+            self.shared.until_true(is_ready).await;
+        };
+        let stack = Stack { lease: &self.lease, layers: &self.layers, room };
+        self.peers.unpacker.unpack(&stack, self.unpacked.get(), &landed).await?;
         self.shared.until_true(|state, _| self.is_fetched(state)).await;
         Ok(())
     }
@@ -257,12 +244,12 @@ impl<'a, S: Store> Fetcher<'a, S> {
     pub async fn pull_by_runtime(
         &self,
         pull: impl AsyncFn() -> Result<(), Fault>,
-        check: impl AsyncFn(&Layer) -> Result<(), Fault>,
+        room: &impl Room,
     ) -> Result<(), Fault> {
         let outcome = tokio::select! {
             biased;
             outcome = self.download(&pull) => Some(outcome),
-            outcome = self.unpack_all(&check) => outcome.err().map(Err),
+            outcome = self.unpack_all(room) => outcome.err().map(Err),
             never = self.run() => match never {},
         };
         let outcome = match outcome {
@@ -273,8 +260,8 @@ impl<'a, S: Store> Fetcher<'a, S> {
         outcome
     }
 
-    async fn unpack_all(&self, check: &impl AsyncFn(&Layer) -> Result<(), Fault>) -> Result<(), Fault> {
-        self.unpack(check).await?;
+    async fn unpack_all(&self, room: &impl Room) -> Result<(), Fault> {
+        self.unpack(room).await?;
         self.shared.until_true(|_, _| !self.is_runtime_pulling.get()).await;
         Ok(())
     }

@@ -19,6 +19,7 @@ use super::server;
 use crate::https;
 use crate::protocol::{BLOBS_PATH, Layer, Peer};
 use crate::worker::store::{self, Claim, Store, Writer};
+use crate::worker::unpack::Unpacker;
 
 const CONNECTIONS: usize = 256;
 const BUSY_PAUSE: Duration = Duration::from_millis(100);
@@ -26,6 +27,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(100);
 /// A worker has one, unless its node cannot share.
 pub struct Peers<'a, S> {
     pub store: S,
+    pub unpacker: Unpacker<S>,
     pub channel: &'a Channel,
     /// Set once the worker listens.
     connector: OnceCell<Result<TlsConnector, String>>,
@@ -34,19 +36,16 @@ pub struct Peers<'a, S> {
 }
 
 impl<'a, S: Store> Peers<'a, S> {
-    pub fn new(store: S, channel: &'a Channel) -> Self {
+    pub async fn new(store: S, channel: &'a Channel, unpack_parallelism: usize) -> Self {
         channel.shared.change_quietly(|state, _| state.report.serves_partial = store.serves_partial());
-        Self { store, channel, connector: OnceCell::new(), since: Cell::new(Timestamp::now()) }
+        let unpacker = Unpacker::new(store.clone(), unpack_parallelism).await;
+        Self { store, unpacker, channel, connector: OnceCell::new(), since: Cell::new(Timestamp::now()) }
     }
 
     /// Whether any node could gain from sharing these layers.
     pub fn can_share(&self, layers: &[Layer]) -> bool {
         let terms = &self.channel.terms;
-        // The runtime's own pull has the keys to an encrypted layer, and the address of a foreign one.
-        let is_plain = |layer: &Layer| {
-            !["encrypted", "foreign", "nondistributable"].iter().any(|it| layer.media_type.contains(it))
-        };
-        terms.shares && store::compressed_bytes(layers) >= terms.min_bytes.max(1) && layers.iter().all(is_plain)
+        terms.shares && store::compressed_bytes(layers) >= terms.min_bytes.max(1) && layers.iter().all(Layer::is_plain)
     }
 
     /// Whether this node would.

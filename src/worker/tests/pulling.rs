@@ -12,6 +12,7 @@ const EVICTION_MIB: u64 = 850;
 fn task(images: &[&str], fetch: Fetch) -> PullTask {
     let wanted = |(index, image): (usize, &&str)| ImageToPull::new(index, image.parse().unwrap());
     PullTask {
+        unpack_parallelism: 1,
         images: images.iter().enumerate().map(wanted).collect(),
         secrets: Vec::new(),
         fetch,

@@ -9,10 +9,10 @@ use crate::figures::{Page, Series, alternate, rounds};
 use crate::support::*;
 use crate::timing::{Watch, in_default, new_name, runs};
 
-const TAINT: &str = "stowage.dev/warming";
+pub const TAINT: &str = "stowage.dev/warming";
 const BYTES: u64 = 200 * MIB;
 
-struct Pool {
+pub struct Pool {
     registry: SlowRegistry,
     image: String,
     _labels: Vec<Undo>,
@@ -20,7 +20,7 @@ struct Pool {
 
 /// How a node joins.
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+pub enum Way {
     /// It is outside the pool that Stowage serves.
     WithoutStowage,
     /// Its pod waits behind a startup taint.
@@ -32,6 +32,10 @@ enum Way {
 impl Pool {
     fn new(registry: SlowRegistry) -> Self {
         let image = runnable(&registry.name(&format!("{}:1", new_name("late"))), &[(); 4].map(|()| Layer::of(50)));
+        Self::of(registry, image)
+    }
+
+    pub fn of(registry: SlowRegistry, image: String) -> Self {
         Self { registry, image, _labels: nodes().iter().map(|node| label(node, "pool", "late")).collect() }
     }
 
@@ -43,7 +47,7 @@ impl Pool {
     }
 
     /// From the first node's Ready until a pod runs on each. `shares` gets the part of the bytes that the registry served.
-    fn join(&self, count: usize, way: Way, owner: &Object, shares: &RefCell<Series>) -> f64 {
+    pub fn join(&self, count: usize, way: Way, owner: &Object, shares: &RefCell<Series>) -> f64 {
         owner.until("two copies and no more nodes", |it| it["status"]["copies"] == 2 && it["status"]["desired"] == 2);
         let (run, numbers) = (new_name("run"), 3..3 + count);
         let create_pods = || Vec::from_iter(numbers.clone().map(|number| self.pod_on(&format!("node{number}"), &run)));

@@ -5,13 +5,16 @@ use crate::local_only;
 use crate::support::crafted::{Compression, layer, push, tar};
 
 /// Every file of an image on a node, with its type, mode, owner, links and extended attributes, and a hash of it all.
-fn tree_on(node: &str, image: &str) -> String {
+/// `options` are for tar.
+pub fn tree_on(node: &str, image: &str, options: &str) -> String {
     let script = r#"folder=$(mktemp -d); ctr -n k8s.io images mount "$0" "$folder" >/dev/null
-        pack() { tar -C "$folder" --xattrs --xattrs-include='*' --numeric-owner --sort=name --pax-option=delete=atime,delete=ctime -c .; }
+        pack() { tar -C "$folder" --xattrs --xattrs-include='*' --numeric-owner --sort=name --pax-option=delete=atime,delete=ctime $options -c .; }
+        options=$1
         pack | tar --xattrs --xattrs-include='*' --numeric-owner -tvv; pack | tar -xO | sha256sum
+        find "$folder" -type f -printf '%P has %n links\n' | sort
         ctr -n k8s.io images unmount --rm "$folder" >/dev/null; rmdir "$folder""#;
     // The root's time is that of the mount.
-    cluster(&["on_node", node, "sh", "-ec", script, image]).split_once('\n').unwrap().1.to_owned()
+    cluster(&["on_node", node, "sh", "-ec", script, image, options]).split_once('\n').unwrap().1.to_owned()
 }
 
 #[test]
@@ -39,10 +42,14 @@ fn a_node_that_was_fed_has_the_files_of_containerds_own_pull() {
         until_nothing_is_left(&job, &image, nodes());
 
         // A node that downloads every layer leaves the unpacking to its runtime's pull.
-        let own = tree_on(first["spec"]["nodeName"].text(), &image);
+        let own = tree_on(first["spec"]["nodeName"].text(), &image, "");
         assert_says(&own, &["-rwsr-x--- ", "123/456", "second link to", "user.note", "opaque/new", "becomes-link ->"]);
         assert!(!own.contains("gone") && !own.contains("hidden"), "{own}");
-        nodes().iter().for_each(|node| assert_eq!(tree_on(node, &image), own, "{node}"));
+        nodes().iter().for_each(|node| assert_eq!(tree_on(node, &image, ""), own, "{node}"));
+        // A containerd that cannot rebase a snapshot would store it without its parent.
+        let can_rebase = ctr(node(1), &["plugins", "list", "--detailed", "id==overlayfs"]).contains("rebase");
+        let logs: String = pods_of(&job.uid).iter().map(|pod| log_of(pod, "worker")).collect();
+        assert!(logs.contains("Received") && (can_rebase || !logs.contains("beside the layers below")), "{logs}");
     }
 }
 

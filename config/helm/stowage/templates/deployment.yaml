@@ -67,6 +67,7 @@ spec:
             {{- $share := .Values.share | default dict }}
             - --share={{ dig "enabled" true $share }}
             - --share-copies={{ dig "copies" 2 $share }}
+            - --unpack-parallelism={{ dig "parallelism" 4 (.Values.unpack | default dict) }}
             {{- $size := dig "minSize" "64Mi" $share }}
             - --share-min-size={{ kindIs "float64" $size | ternary (int64 $size) $size }}
             {{- range $flag, $value := dict

@@ -15,6 +15,7 @@ use tonic::Status;
 use crate::api::text;
 use crate::protocol::{Fault, Layer, Reason};
 use crate::worker::store::{self, Activity, Blob, Claim, Store};
+use crate::worker::unpack::Room;
 
 pub const SOURCE: &str = "a.io/app";
 pub const CHUNK: usize = 16 << 10;
@@ -48,6 +49,10 @@ impl Registry {
         Self { layers, content, served: AtomicU64::new(0), limit: watch::Sender::new(usize::MAX) }
     }
 
+    pub fn blobs(&self) -> BTreeMap<String, Vec<u8>> {
+        self.content.iter().map(|(digest, content)| (digest.clone(), content.to_vec())).collect()
+    }
+
     pub fn copies(&self) -> f64 {
         self.served.load(Ordering::Relaxed) as f64 / store::compressed_bytes(&self.layers) as f64
     }
@@ -77,6 +82,16 @@ pub struct Disk {
     pub hides_partial: bool,
     /// How often its downloads have been listed.
     pub looks: u32,
+    pub pulls: u32,
+    pub can_rebase: bool,
+    pub unpack_time: Duration,
+    /// The digests of the layers that cannot be applied alone.
+    pub imply_folders: BTreeSet<String>,
+    pub applied_alone: usize,
+    /// The snapshots that are neither committed nor removed, and those of them that are being written.
+    pub unfinished: usize,
+    unfinished_writes: usize,
+    pub most_unfinished_writes: usize,
 }
 
 #[derive(Clone, Default)]
@@ -111,15 +126,77 @@ impl Memory {
         let pull = async {
             let missing = store::missing(self, &registry.layers).await?;
             try_join_all(missing.iter().map(download)).await?;
-            try_join_all(missing.iter().map(|layer| self.unpack("", layer, None))).await
+            for position in registry.layers.len() - missing.len()..registry.layers.len() {
+                self.unpack("", &registry.layers[position], registry.layers[..position].last()).await?;
+            }
+            Ok::<_, Status>(())
         };
+        self.disk().pulls += 1;
         pull.await.map_err(|status| Fault::new(Reason::PullFailed, status.message()))?;
         self.disk().is_named = true;
         Ok(())
     }
 }
 
+/// How much room a node's disk has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Space {
+    Ample,
+    Little,
+    None,
+}
+
+impl Room for Space {
+    fn is_ample(&self) -> bool {
+        *self == Self::Ample
+    }
+
+    async fn check(&self, _: &impl Store, _: &Layer) -> Result<(), Fault> {
+        if *self == Self::None { Err(Fault::new(Reason::DiskFull, "no room")) } else { Ok(()) }
+    }
+}
+
+pub struct Active {
+    store: Memory,
+    chain_id: String,
+    is_being_written: bool,
+}
+
+impl Active {
+    async fn write(store: &Memory, layer: &Layer) -> Result<Self, Status> {
+        let mut active = Self { store: store.clone(), chain_id: layer.chain_id.clone(), is_being_written: true };
+        let time = {
+            let mut disk = store.disk();
+            (disk.unfinished, disk.unfinished_writes) = (disk.unfinished + 1, disk.unfinished_writes + 1);
+            disk.most_unfinished_writes = disk.most_unfinished_writes.max(disk.unfinished_writes);
+            disk.unpack_time
+        };
+        sleep(time).await;
+        active.is_being_written = false;
+        store.disk().unfinished_writes -= 1;
+        let is_sound = digest_of(&store.disk().blobs[&layer.digest]) == layer.diff_id;
+        if is_sound { Ok(active) } else { Err(Status::failed_precondition("wrong diff id")) }
+    }
+}
+
+impl Drop for Active {
+    fn drop(&mut self) {
+        let mut disk = self.store.disk();
+        disk.unfinished -= 1;
+        disk.unfinished_writes -= usize::from(self.is_being_written);
+    }
+}
+
+impl store::Unfinished for Active {
+    async fn commit(self, parent: Option<&Layer>) -> Result<(), Status> {
+        assert!(parent.is_none_or(|parent| self.store.disk().snapshots.contains(&parent.chain_id)));
+        self.store.disk().snapshots.insert(self.chain_id.clone());
+        Ok(())
+    }
+}
+
 impl Store for Memory {
+    type Unfinished = Active;
     type Writer = Open;
     type Reader = Tail;
 
@@ -166,13 +243,24 @@ impl Store for Memory {
         Ok(self.disk().snapshots.contains(&layer.chain_id))
     }
 
-    async fn unpack(&self, _: &str, layer: &Layer, _: Option<&Layer>) -> Result<(), Status> {
-        let mut disk = self.disk();
-        if digest_of(&disk.blobs[&layer.digest]) != layer.diff_id {
-            return Err(Status::failed_precondition("wrong diff id"));
+    async fn unpack(&self, _: &str, layer: &Layer, parent: Option<&Layer>) -> Result<(), Status> {
+        if self.is_unpacked(layer).await? {
+            return Ok(());
         }
-        disk.snapshots.insert(layer.chain_id.clone());
-        Ok(())
+        store::Unfinished::commit(Active::write(self, layer).await?, parent).await
+    }
+
+    async fn can_rebase(&self) -> bool {
+        self.disk().can_rebase
+    }
+
+    async fn apply_alone(&self, _: &str, layer: &Layer) -> Result<Active, Status> {
+        assert!(self.can_rebase().await);
+        if self.disk().imply_folders.contains(&layer.digest) {
+            return Err(Status::failed_precondition("it implies a folder"));
+        }
+        self.disk().applied_alone += 1;
+        Active::write(self, layer).await
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod memory;
 mod steps;
+mod unpacking;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 
-use self::memory::{CHUNK, Conduct, Memory, POLL, Registry, SOURCE};
+use self::memory::{CHUNK, Conduct, Memory, POLL, Registry, SOURCE, Space};
 use super::scheduler::Puller;
 use super::{Channel, Fetcher, Goal, Peers};
 use crate::https::{self, Identity};
@@ -79,15 +80,17 @@ impl Job {
         let terms = ChannelTerms { job, pod, secret, shares: true, is_for_team: false, min_bytes: 1 };
         let channel =
             Arc::new(Channel::open(&terms, self.folder.path(), address, Puller::Runtime { can_split: true }).unwrap());
+        // Every other node unpacks side by side.
+        store.disk().can_rebase = number % 2 == 1;
         let outcome = Arc::<Mutex<_>>::default();
         let own = (self.registry.clone(), store.clone(), channel.clone(), Arc::clone(&outcome));
         let task = spawn_local(async move {
             let (registry, store, channel, outcome) = own;
-            let peers = Peers::new(store.clone(), &channel);
+            let peers = Peers::new(store.clone(), &channel, 4).await;
             let fetcher =
                 Fetcher::start(&peers, "", 0, SOURCE.to_owned(), registry.layers.clone(), Goal::Image).await.unwrap();
             let pull = async {
-                let pulled = fetcher.pull_by_runtime(async || store.pull(&registry).await, async |_| Ok(())).await;
+                let pulled = fetcher.pull_by_runtime(async || store.pull(&registry).await, &Space::Ample).await;
                 *outcome.lock().unwrap() = Some(pulled);
             };
             futures::join!(pull, channel.run());

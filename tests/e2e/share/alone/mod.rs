@@ -1,6 +1,7 @@
 //! Sharing with the chart's defaults, on more nodes, and with the network or the manager gone.
 
 mod tenants;
+mod unpacking;
 
 use super::*;
 use crate::local_only;
