@@ -110,7 +110,7 @@ pub struct Pull {
     pub image: Option<Arc<ResolvedImage>>,
     /// The digests of the blobs that it has begun to write.
     pub writing: BTreeSet<String>,
-    /// The chain IDs of the layers that it has begun to unpack, and not finished.
+    /// The chain IDs of the layers that the runtime has begun to unpack for it, and not finished.
     pub unpacking: BTreeSet<String>,
 }
 

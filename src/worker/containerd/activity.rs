@@ -57,7 +57,7 @@ impl Observer {
                 None => self.content.resolve(lease::blobs(&resources)).await?.map(Arc::new),
             };
             let began = found.created_at.unwrap_or_default().into();
-            let (writing, unpacking) = (lease::downloads(&resources), lease::unfinished_snapshots(&resources));
+            let (writing, unpacking) = (lease::downloads(&resources), lease::runtimes_snapshots(&found.id, &resources));
             pulls.push(Pull { lease: found.id, began, owner, image, writing, unpacking });
         }
         let activity = Arc::new(Activity { downloads: self.content.downloads().await?, pulls });

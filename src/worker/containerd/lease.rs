@@ -47,9 +47,11 @@ pub fn snapshots(resources: &[Resource]) -> impl Iterator<Item = (&str, &str)> {
     resources.iter().filter_map(|it| Some((it.r#type.strip_prefix(SNAPSHOT)?, it.id.as_str())))
 }
 
-/// By chain ID, with which such a snapshot's name ends.
-pub fn unfinished_snapshots(resources: &[Resource]) -> BTreeSet<String> {
-    snapshots(resources).filter_map(|(_, name)| Some(name.rsplit_once(' ')?.1.to_owned())).collect()
+/// The chain IDs of what the runtime's pull is unpacking, with which such a snapshot's name ends. Those that a worker
+/// is unpacking under the same lease have the lease's ID before that.
+pub fn runtimes_snapshots(lease: &str, resources: &[Resource]) -> BTreeSet<String> {
+    let unfinished = snapshots(resources).filter_map(|(_, name)| name.rsplit_once(' '));
+    unfinished.filter(|(key, _)| !key.ends_with(lease)).map(|(_, chain_id)| chain_id.to_owned()).collect()
 }
 
 /// A client of the lease service.
@@ -278,6 +280,13 @@ impl Lease {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_a_worker_unpacks_is_not_taken_for_the_work_of_the_runtime() {
+        let resources = ["base", "extract-1-ab middle", "extract-2-stowage-1 top"]
+            .map(|id| Resource { id: id.to_owned(), r#type: format!("{SNAPSHOT}overlayfs") });
+        assert_eq!(runtimes_snapshots("stowage-1", &resources), ["middle".to_owned()].into());
+    }
 
     #[test]
     fn an_image_is_unpacked_once_its_top_layer_has_its_own_name() {

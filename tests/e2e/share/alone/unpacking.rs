@@ -183,7 +183,7 @@ fn an_origin_and_a_peer_get_the_tree_of_containerds_own_pull_whatever_the_layers
 fn random_stacks_of_layers_get_the_tree_of_containerds_own_pull() {
     skip_unless!(can_rebase(), "it needs containerd 2.2 or later");
     let (_values, mut side_by_side) = (small_images(), 0);
-    let first_seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
+    let first_seed = std::env::var("TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     for seed in first_seed..first_seed + 8 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let archives: Vec<_> = (0..12).map(|_| random_layer(random)).collect();
