@@ -430,6 +430,12 @@ spec:
                     description: The helper's service account.
                     maxLength: 253
                     type: string
+                  since:
+                    description: >-
+                      When it began to want these images. What nodes have downloaded of them since
+                      then counts as the job's.
+                    format: date-time
+                    type: string
                   tolerations:
                     description: Its tolerations.
                     items:
@@ -652,8 +658,15 @@ spec:
                 type: integer
               bytesFromPeers:
                 description: >-
-                  The compressed layers that nodes took from each other, and that the registry
-                  was spared.
+                  The compressed layers that nodes took from each other and used, and that
+                  registries were spared.
+                format: int64
+                minimum: 0
+                type: integer
+              bytesFromRegistry:
+                description: >-
+                  Those that they downloaded from registries, also where a pod's own pull did
+                  that meanwhile.
                 format: int64
                 minimum: 0
                 type: integer
@@ -1393,6 +1406,12 @@ spec:
                     description: The helper's service account.
                     maxLength: 253
                     type: string
+                  since:
+                    description: >-
+                      When it began to want these images. What nodes have downloaded of them since
+                      then counts as the job's.
+                    format: date-time
+                    type: string
                   tolerations:
                     description: Its tolerations.
                     items:
@@ -1615,8 +1634,15 @@ spec:
                 type: integer
               bytesFromPeers:
                 description: >-
-                  The compressed layers that nodes took from each other, and that the registry
-                  was spared.
+                  The compressed layers that nodes took from each other and used, and that
+                  registries were spared.
+                format: int64
+                minimum: 0
+                type: integer
+              bytesFromRegistry:
+                description: >-
+                  Those that they downloaded from registries, also where a pod's own pull did
+                  that meanwhile.
                 format: int64
                 minimum: 0
                 type: integer

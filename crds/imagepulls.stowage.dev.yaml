@@ -221,6 +221,20 @@ spec:
               observedGeneration: -1
             description: How many nodes have the images, and why the others do not.
             properties:
+              bytesFromPeers:
+                description: >-
+                  The compressed layers that nodes took from each other and used, and that
+                  registries were spared.
+                format: int64
+                minimum: 0
+                type: integer
+              bytesFromRegistry:
+                description: >-
+                  Those that they downloaded from registries, also where a pod's own pull did
+                  that meanwhile.
+                format: int64
+                minimum: 0
+                type: integer
               conditions:
                 description: "`Ready`, and `Stalled` while someone has to act."
                 items:

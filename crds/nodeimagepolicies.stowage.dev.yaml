@@ -475,6 +475,20 @@ spec:
               observedGeneration: -1
             description: How many nodes hold what they should, and when they are cleaned.
             properties:
+              bytesFromPeers:
+                description: >-
+                  The compressed layers that nodes took from each other and used, and that
+                  registries were spared.
+                format: int64
+                minimum: 0
+                type: integer
+              bytesFromRegistry:
+                description: >-
+                  Those that they downloaded from registries, also where a pod's own pull did
+                  that meanwhile.
+                format: int64
+                minimum: 0
+                type: integer
               conditions:
                 description: "`Ready`, and, where they apply, `Stalled`, `Refreshed`, `CleanScheduled`, `Cleaned`, `StartupTaint` and `Pinned`."
                 items:
@@ -601,6 +615,29 @@ spec:
                   required:
                   - image
                   - digest
+                  type: object
+                type: array
+              stuckNodes:
+                description: >-
+                  Up to 20 of the nodes that lack an image and will not get it by waiting, each
+                  with the cause.
+                items:
+                  properties:
+                    image:
+                      description: The image, if the problem is with one.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    node:
+                      description: The node. It is empty for nodes that were deleted before their turn.
+                      type: string
+                    reason:
+                      description: The cause, as one word that programs can match.
+                      type: string
+                  required:
+                  - reason
+                  - message
                   type: object
                 type: array
             type: object

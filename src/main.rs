@@ -41,6 +41,8 @@ mod in_pods {
     enum Command {
         /// Run the controllers
         Manager(Box<manager::Flags>),
+        /// Stop the manager, and undo what would outlive it; the chart runs this as a hook, with the manager's flags
+        Uninstall(Box<manager::Flags>),
         /// Carry out one order on this node; the manager starts this in a pod
         Worker,
         /// Copy this binary into a folder
@@ -56,6 +58,7 @@ mod in_pods {
         std::env::args_os().nth(1).filter(|name| name.to_str().is_some_and(Command::has_subcommand))?;
         let outcome = match Command::parse() {
             Command::Manager(flags) => block_on(manager::run(*flags)).flatten(),
+            Command::Uninstall(flags) => block_on(manager::uninstall::run(*flags)).flatten(),
             Command::Worker => return Some(block_on(worker::run()).unwrap_or_else(fail)),
             Command::Install(install) => install.run(),
             Command::Exit => Ok(()),

@@ -59,6 +59,8 @@ pub struct Settings {
     pub endpoint: Option<String>,
     /// Whether the cluster's admission picks the user of pods in tenants' namespaces, as OpenShift's does.
     pub assigns_users: bool,
+    /// Set in the uninstall hook, which takes every pin away and runs no other job.
+    pub is_uninstalling: bool,
     /// When this process began.
     pub started: Timestamp,
     pub node_filter: NodeFilter,
@@ -91,6 +93,7 @@ impl Default for Settings {
             unpack_parallelism: DEFAULT_UNPACK_PARALLELISM.into(),
             endpoint: None,
             assigns_users: false,
+            is_uninstalling: false,
             started: Timestamp::default(),
             node_filter: NodeFilter::default(),
             scanning: Scanning::default(),

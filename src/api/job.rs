@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use jiff::Timestamp;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,17 @@ pub const MAX_COPIES: usize = 100;
 pub type ImageJob = Object<Option<ImageJobSpec>, Option<ImageJobStatus>>;
 
 impl ImageJob {
+    /// Whether all that it does is to take a policy's pins away.
+    pub fn only_unpins(&self) -> bool {
+        self.spec.as_ref().is_some_and(|spec| spec.pinned_by.is_some() && spec.pulling.pull.is_empty())
+    }
+
+    /// From when a layer that reaches one of its nodes counts as its own. A dry run brings none.
+    pub fn counts_since(&self) -> Option<Timestamp> {
+        let since = self.request().and_then(|request| request.since).unwrap_or(self.metadata.creation_timestamp);
+        (!self.effective_spec().removal.dry_run).then_some(since)
+    }
+
     /// Its spec. A job that has none is a dry run of removing everything, unless it runs a PodTemplate.
     pub fn effective_spec(&self) -> Cow<'_, ImageJobSpec> {
         self.spec.as_ref().map(Cow::Borrowed).unwrap_or_else(|| {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, NodeSet, Progress, Reason, is_default, lenient, migrations, text};
+use super::{Conditions, NodeSet, Progress, Reason, Traffic, is_default, lenient, migrations, text};
 use crate::image::Reference;
 
 /// How far the job has come, and what it did.
@@ -43,9 +43,8 @@ pub struct ImageJobStatus {
     pub mode: Option<Mode>,
     /// The sizes of the images that were pulled, over all nodes. Shared layers count once for each image.
     pub bytes_pulled: u64,
-    /// The compressed layers that nodes took from each other, and that the registry was spared.
-    #[serde(skip_serializing_if = "is_default")]
-    pub bytes_from_peers: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
     /// The 20 oldest pulls that have been running for over 5 seconds. It is written every 5 seconds at most.
     #[serde(skip_serializing_if = "is_default")]
     pub pulling: Vec<PullRow>,

@@ -25,6 +25,7 @@ mod request;
 mod schema;
 mod selection;
 pub mod text;
+mod traffic;
 mod upkeep;
 
 pub use check::*;
@@ -45,6 +46,7 @@ pub use pull::*;
 pub use reason::Reason;
 pub use request::*;
 pub use selection::{NodeChoice, Operator, Requirement, Term, Toleration};
+pub use traffic::{CountedJobs, Traffic};
 pub use upkeep::{Backoff, Upkeep};
 
 /// The most entries in any list that a user writes.

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::schema::{at_least_a_second, bounded_list};
 use super::{
-    Conditions, Duration, NodeChoice, NodeSet, Object, Pace, PullPolicy, PullRow, Pulling, RemovalOptions, Resolved,
-    Upkeep, is_default, lenient,
+    Conditions, CountedJobs, Duration, NodeChoice, NodeSet, Object, Pace, Problem, PullPolicy, PullRow, Pulling,
+    RemovalOptions, Resolved, Traffic, Upkeep, is_default, lenient,
 };
 use crate::image::{Pattern, Reference};
 
@@ -146,6 +146,11 @@ pub struct PolicyStatus {
     pub ready: u64,
     /// Those of them that are not cordoned, and could serve the layers of all the large images to another node.
     pub copies: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    /// Up to 20 of the nodes that lack an image and will not get it by waiting, each with the cause.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stuck_nodes: Vec<Problem>,
     /// The digest that the registry last gave for each of the first 100 images.
     #[serde(skip_serializing_if = "is_default")]
     pub resolved: Vec<Resolved>,
@@ -205,6 +210,8 @@ pub struct PolicyProgress {
     pub relieved: NodeSet,
     #[serde(skip_serializing_if = "is_default")]
     pub upkeep: Upkeep,
+    #[serde(skip_serializing_if = "is_default")]
+    pub counted: CountedJobs,
 }
 
 /// The field is ImageJob's, but its default is not.

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::job::default_node_timeout;
 use super::schema::{at_least_a_second, bounded_list};
 use super::{
-    Conditions, Duration, Kind, NodeSet, Object, Problem, PullPolicy, PullRow, Resolved, SecretName, Toleration,
-    Upkeep, is_default, lenient,
+    Conditions, CountedJobs, Duration, Kind, NodeSet, Object, Problem, PullPolicy, PullRow, Resolved, SecretName,
+    Toleration, Traffic, Upkeep, is_default, lenient,
 };
 use crate::image::Reference;
 
@@ -187,6 +187,8 @@ pub struct ImagePullStatus {
     pub ready: u64,
     /// Those of them that could serve the layers of all the large images to another node.
     pub copies: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
     /// Up to 20 of the pulls that have been running for over 5 seconds.
     #[serde(skip_serializing_if = "is_default")]
     pub pulling: Vec<PullRow>,
@@ -255,6 +257,9 @@ pub struct ImagePullProgress {
     /// When the registry was last asked about the digests that the workload's pods run.
     #[serde(skip_serializing_if = "is_default")]
     pub digests_asked: Option<Timestamp>,
+    /// Unlike the rest, it outlasts a change of `work`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub counted: CountedJobs,
     /// Whether the workload has had its Event about an image that cannot be pulled.
     #[serde(skip_serializing_if = "is_default")]
     pub has_warned: bool,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,9 @@ pub struct Request {
     /// Whether every node asks the registry, since it has copied the images while that was down.
     #[serde(default, skip_serializing_if = "is_default")]
     pub confirms: bool,
+    /// When it began to want these images. What nodes have downloaded of them since then counts as the job's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
     #[serde(flatten)]
     pub helper: HelperSpec,
 }
@@ -113,6 +117,7 @@ impl Request {
             uid: requester.uid.clone(),
             resolved: Vec::new(),
             confirms: false,
+            since: None,
             helper,
         }
     }

@@ -20,7 +20,7 @@ pub struct Connection {
     /// The kubeconfig's context
     #[arg(long, global = true)]
     context: Option<String>,
-    /// The namespace of an ImagePull [default: that of the context]
+    /// The namespace of an ImagePull or a pod [default: that of the context]
     #[arg(short, long, global = true, value_parser = names::namespace)]
     namespace: Option<String>,
     /// The user to act as

@@ -2,20 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::api::ListParams;
 use serde::Serialize;
 use serde_json::json;
 
+use super::answer::Answer;
 use super::clean::run_job;
 use super::inventory::for_each_inventory;
 use super::output::{Format, print, print_json};
 use super::session::Session;
 use super::wait::TimeLimit;
+use super::why::node::startup_taints;
 use crate::api::{
     Disk, DiskLimit, Duration, ImageJobSpec, ImageJobStatus, Kind, Pace, Problem, PullMethod, Pulling, Reason,
     RemovalOptions, text,
 };
+use crate::nodes::Node;
 
 const NODE_TIMEOUT: Duration = Duration::seconds(120);
 /// A node gets a note once pulls may fill less than this share of its image disk.
@@ -80,6 +84,17 @@ impl Doctor {
             nodes = status.desired;
             findings = installation.findings(&status, &disks);
             notes.extend(installation.note_on_room(&disks));
+        }
+        // Whatever else is wrong, these nodes take no pod. If the policies cannot be read, that has been found above.
+        if let Ok(policies) = session.list(Kind::POLICY, "", "").await {
+            let note = |node: Node| {
+                let stranded = startup_taints(&node, &policies, Timestamp::now()).into_iter();
+                let finding = |Answer { cause, next }| {
+                    Some(Finding { nodes: vec![node.name.clone()], problem: cause, fix: next? })
+                };
+                findings.extend(stranded.filter_map(finding));
+            };
+            session.for_each(Kind::NODE, "", note).await?;
         }
         if installation.flag("image-pulls") != Some("true") {
             notes.push("teams cannot use ImagePulls until imagePull.enabled=true is set in the chart".to_owned());

@@ -1,5 +1,6 @@
 //! The command line for people and pipelines. It follows kubectl's habits, and also runs as `kubectl stowage`.
 
+mod answer;
 mod clean;
 mod connection;
 mod doctor;
@@ -9,10 +10,12 @@ mod output;
 mod plugin;
 mod progress;
 mod pull;
+mod savings;
 mod selection;
 mod session;
 mod switches;
 mod wait;
+mod why;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -53,6 +56,10 @@ enum Command {
     Pull(pull::Pull),
     /// Wait for an ImagePull, an ImageJob or a NodeImagePolicy, and fail as soon as it does
     Wait(wait::Wait),
+    /// Say what a pod or a node waits for, and what to do about it
+    Why(why::Why),
+    /// Show how much has come from other nodes, and how much from registries
+    Savings(savings::Savings),
     /// Show the nodes that hold an image
     Where(inventory::Where),
     /// Show which images take the nodes' space
@@ -77,6 +84,8 @@ pub async fn run(Arguments { connection, output, command }: Arguments) -> Result
     match command {
         Command::Pull(pull) => pull.run(&session.await?).await,
         Command::Wait(wait) => wait.run(&session.await?).await,
+        Command::Why(why) => why.run(&session.await?).await,
+        Command::Savings(savings) => savings.run(&session.await?).await,
         Command::Where(search) => search.run(&session.await?).await,
         Command::Images(images) => images.run(&session.await?).await,
         Command::Clean(clean) => clean.run(&session.await?).await,

@@ -84,14 +84,37 @@ impl Session {
         }
     }
 
-    /// Calls `visit` with each object of a kind. One that cannot be decoded is reported, and hides no other.
+    /// Calls `visit` with each object of a kind that has these labels.
     pub async fn for_each<T: DeserializeOwned>(
         &self,
         kind: Kind,
         labels: &str,
+        visit: impl FnMut(T),
+    ) -> Result<(), Failure> {
+        self.for_each_in(kind, "", ListParams::default().labels(labels), visit).await
+    }
+
+    /// `fields` is a field selector, or empty.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        fields: &str,
+    ) -> Result<Vec<T>, Failure> {
+        let mut all = Vec::new();
+        self.for_each_in(kind, namespace, ListParams::default().fields(fields), |object| all.push(object)).await?;
+        Ok(all)
+    }
+
+    /// An object that cannot be decoded is reported, and hides no other.
+    pub async fn for_each_in<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        params: ListParams,
         mut visit: impl FnMut(T),
     ) -> Result<(), Failure> {
-        let (api, mut params) = (self.api(kind, ""), ListParams::default().labels(labels).limit(PAGE_SIZE));
+        let (api, mut params) = (self.api(kind, namespace), params.limit(PAGE_SIZE));
         loop {
             let page = self.ask(kind, api.list(&params)).await?;
             for object in page.items {

@@ -10,7 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::api::{NodeImagePolicy, Phase, Reason, Store};
+use crate::api::{NodeImagePolicy, Phase, Reason, Store, Traffic};
 
 type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
@@ -18,7 +18,7 @@ type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobMetrics {
     pub bytes_pulled: u64,
-    pub bytes_from_peers: u64,
+    pub traffic: Traffic,
     pub bytes_freed: u64,
     /// Numbers of images, by node.
     pub removed: Vec<(String, u64)>,
@@ -71,6 +71,7 @@ pub struct Metrics {
     job_seconds: Histogram,
     pulled: Counter,
     from_peers: Counter,
+    from_registry: Counter,
     freed: Counter,
     removed: Counter,
     failures: Labelled<Counter>,
@@ -118,6 +119,12 @@ impl Default for Metrics {
             job_seconds: add(all, "job_duration_seconds", "How long ImageJobs took", seconds()),
             pulled: add(all, "pulled_bytes", "Sizes of the images that ImageJobs pulled", Counter::default()),
             from_peers: add(all, "peer_bytes", "Compressed layers that nodes took from each other", Counter::default()),
+            from_registry: add(
+                all,
+                "registry_bytes",
+                "Compressed layers that nodes took from registries",
+                Counter::default(),
+            ),
             freed: add(all, "freed_bytes", "Sizes of the images that ImageJobs removed", Counter::default()),
             removed: add(all, "removed_images", "Images that ImageJobs removed", Counter::default()),
             failures: add(all, "failures", "Failures of ImageJobs on nodes, by reason", Family::default()),
@@ -218,7 +225,8 @@ impl Metrics {
 
     pub fn job_advanced(&self, added: &JobMetrics) {
         self.pulled.inc_by(added.bytes_pulled);
-        self.from_peers.inc_by(added.bytes_from_peers);
+        self.from_peers.inc_by(added.traffic.bytes_from_peers);
+        self.from_registry.inc_by(added.traffic.bytes_from_registry);
         self.freed.inc_by(added.bytes_freed);
         self.removed.inc_by(added.removed.iter().map(|(_, count)| count).sum());
         for reason in &added.failures {

@@ -40,7 +40,7 @@ impl Version {
         Kind::new(self.api_version(), "Workload", "workloads")
     }
 
-    pub(super) fn cluster_queue(self) -> Kind {
+    pub fn cluster_queue(self) -> Kind {
         Kind::new(self.api_version(), "ClusterQueue", "clusterqueues")
     }
 

@@ -4,6 +4,7 @@ mod channel;
 mod flags;
 mod logging;
 mod server;
+pub mod uninstall;
 mod watches;
 
 pub use flags::Flags;

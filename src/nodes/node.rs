@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::Resources;
-use crate::api::{Labels, Meta, Object, Reason, Toleration};
+use crate::api::{Labels, Meta, NodeImagePolicy, Object, Reason, Toleration};
 use crate::image::Fingerprint;
 
 const SOCKET_ANNOTATION: &str = "stowage.dev/runtime-socket";
@@ -62,6 +62,13 @@ impl Node {
     pub fn is_scheduled_unlike(&self, other: &Self) -> bool {
         (&self.uid, &self.labels, &self.taints, &self.allocatable, self.cordoned, self.ready)
             != (&other.uid, &other.labels, &other.taints, &other.allocatable, other.cordoned, other.ready)
+    }
+
+    /// The keys of its taints that are Stowage's to lift: those that any policy names, and those that bear its name.
+    pub fn startup_taints<'p>(&self, policies: impl Iterator<Item = &'p NodeImagePolicy>) -> Vec<&str> {
+        let named: Vec<_> = policies.filter_map(|policy| policy.spec.startup_taint.as_deref()).collect();
+        let is_ours = |key: &&str| named.contains(key) || key.starts_with("stowage.dev/") || key.ends_with("/stowage");
+        self.taints.iter().map(|taint| taint.key.as_str()).filter(is_ours).collect()
     }
 
     /// Nodes of one platform get the same image for a name.

@@ -13,7 +13,7 @@ pub use rule::*;
 pub use crate::api::text::{clip, size, some_of};
 pub use crate::api::{
     Disk, DiskLimit, FROM_NO_REGISTRY, HeldLayers, ImageIndexes, KEPT_LAYERS_PERCENT, Mark, Outcome, Reason, Scan,
-    short_id,
+    Traffic, short_id,
 };
 
 /// Raised when a worker of the last release would misread a message, or be misread. The migration of a job's stored

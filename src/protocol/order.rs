@@ -153,6 +153,9 @@ pub struct ImageToPull {
     /// Its registry has used up the job's retries with 429s, and is not to be asked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_rate_limited: bool,
+    /// Its layers that are newer than this on the node are counted. Without it, none are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counts_since: Option<Timestamp>,
     /// Set if the registry has failed, and the image is to come from other nodes alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copy: Option<CopyTerms>,
@@ -185,6 +188,7 @@ impl ImageToPull {
             earlier_id: None,
             bytes: None,
             is_rate_limited: false,
+            counts_since: None,
             copy: None,
         }
     }

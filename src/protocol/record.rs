@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Disk, HeldLayers, ImageIndexes, Mark, Outcome, Reason, VERSION, Verdict, clip};
+use super::{Disk, HeldLayers, ImageIndexes, Mark, Outcome, Reason, Traffic, VERSION, Verdict, clip};
 use crate::api::{MAX_PULL_IMAGES, is_default};
 use crate::image::{Reference, StoredImage};
 
@@ -51,7 +51,7 @@ pub struct Summary {
     pub warnings: Vec<ImageFault>,
     pub bytes_pulled: u64,
     #[serde(skip_serializing_if = "is_default")]
-    pub bytes_from_peers: u64,
+    pub traffic: Traffic,
     pub bytes_freed: u64,
     pub removed: u64,
     /// Pulls that failed for good.
@@ -162,7 +162,7 @@ impl Record {
     pub fn absorb(&mut self, part: Self) {
         let (all, more) = (&mut self.summary, part.summary);
         all.bytes_pulled = all.bytes_pulled.saturating_add(more.bytes_pulled);
-        all.bytes_from_peers = all.bytes_from_peers.saturating_add(more.bytes_from_peers);
+        all.traffic.add(more.traffic);
         all.image_faults.extend(more.image_faults);
         all.warnings.extend(more.warnings);
         all.earlier_ids.extend(more.earlier_ids);
@@ -318,7 +318,7 @@ mod tests {
                 finished: all.clone(),
                 rate_limited: all.clone(),
                 bytes_pulled: bytes,
-                bytes_from_peers: bytes,
+                traffic: Traffic { bytes_from_peers: bytes, bytes_from_registry: bytes },
                 bytes_freed: bytes,
                 removed: bytes,
                 failed: all.clone(),

@@ -81,6 +81,7 @@ impl Reporter<'_> {
         let to_measure = images.pick(&spec.pulling.pull).filter(|_| measures).map(|(index, image)| ImageToPull {
             earlier_id: task.images.get(index).and_then(ImageState::earlier_id),
             always: matches!(task.images.get(index), Some(ImageState::Unmeasured { .. })),
+            counts_since: self.job.counts_since(),
             ..ImageToPull::new(index, image.clone())
         });
         let end =

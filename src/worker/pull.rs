@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use futures::StreamExt;
+use tokio::sync::Mutex;
 
 use super::copy::{self, Origin};
 use super::credentials::{Keyring, PullSecrets};
@@ -17,7 +18,7 @@ use super::session::{Session, clear_leases};
 use super::{kept_layers, provenance, replica};
 use crate::image::{Name, PullFailure, Reference};
 use crate::protocol::{
-    Confirmation, CopyTerms, Fault, Fetch, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record,
+    Confirmation, CopyTerms, Fault, Fetch, ImageToPull, Item, Mark, Outcome, PullTask, Reason, Record, Traffic,
 };
 
 const AT_ONCE: usize = 6;
@@ -52,6 +53,8 @@ struct Pulls<'a, 's> {
     /// The known sizes of the images that have been left to the kubelet, added up.
     promised_bytes: Cell<u64>,
     downloads: Cell<usize>,
+    /// Images with a layer in common must not both count it, so they take turns.
+    traffic: Mutex<Traffic>,
 }
 
 pub async fn pull(
@@ -81,6 +84,7 @@ pub async fn pull(
         rate_limited: RefCell::default(),
         promised_bytes: Cell::new(0),
         downloads: Cell::new(0),
+        traffic: Mutex::default(),
     };
     let mut smallest_first: Vec<_> = task.images.iter().collect();
     smallest_first.sort_by_key(|wanted| wanted.bytes);
@@ -115,8 +119,7 @@ pub async fn pull(
             pulls.finish(wanted, fetched, record);
         }
     }
-    let bytes_from_peers = session.channel.map(|it| it.shared.read(|state, _| state.scheduler.bytes_from_peers));
-    record.summary.bytes_from_peers = bytes_from_peers.unwrap_or(0);
+    record.summary.traffic = *pulls.traffic.lock().await;
     if let Some(fault) = sharing_warning(task, session, record) {
         warn(record, "", fault);
     }
@@ -138,6 +141,14 @@ impl Pulls<'_, '_> {
     async fn fetch(&self, wanted: &ImageToPull) -> Fetched {
         let RuntimePulls { runtime, task, session, .. } = self.by_runtime;
         let fetched = self.try_fetch(wanted).await.unwrap_or_else(Fetched::Failed);
+        if let Fetched::Present(found)
+        | Fetched::Unchanged(found)
+        | Fetched::Pulled(found)
+        | Fetched::Copied(found, _) = &fetched
+        {
+            let mut traffic = self.traffic.lock().await;
+            traffic.add(new_traffic(runtime, wanted, found).await);
+        }
         if let Fetched::Present(found) = &fetched {
             replica::make(runtime, task, session, wanted, &found.image).await;
         }
@@ -298,7 +309,11 @@ fn kubelet_may_succeed(reason: Reason, had_begun: bool, is_last_attempt: bool) -
 pub async fn measure(runtime: &Runtime, images: &[ImageToPull], record: &mut Record) -> Result<(), Fault> {
     let mut counted = HashSet::new();
     for wanted in images {
-        match look_up(runtime, &wanted.image).await? {
+        let on_node = look_up(runtime, &wanted.image).await?;
+        if let Some(found) = &on_node {
+            record.summary.traffic.add(new_traffic(runtime, wanted, found).await);
+        }
+        match on_node {
             Some(found) if wanted.earlier_id.is_some() && wanted.earlier_id == Mark::of(&found.image.id) => {
                 report_image(record, wanted, Outcome::Present, &found, confirmed(&found).filter(|_| wanted.always));
             }
@@ -316,6 +331,14 @@ pub async fn measure(runtime: &Runtime, images: &[ImageToPull], record: &mut Rec
         }
     }
     Ok(())
+}
+
+/// Only containerd tells. A count that fails is no reason to fail a pull.
+async fn new_traffic(runtime: &Runtime, wanted: &ImageToPull, found: &Inspected) -> Traffic {
+    let Some((containerd, since)) = runtime.containerd.as_ref().zip(wanted.counts_since) else {
+        return Traffic::default();
+    };
+    containerd.count_new_layers(&found.image.id, since).await.unwrap_or_default()
 }
 
 /// CRI-O may have found a short name in another registry than Docker Hub. containerd would take it for an ID's start.

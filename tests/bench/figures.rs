@@ -76,15 +76,16 @@ impl Page {
         self.line(&format!("| {what} | {value} |"));
     }
 
+    /// The page gets the figures. Whether they meet their goals is for whoever runs the benchmark.
     pub fn goals(&mut self, goals: &[(&str, f64, Goal)]) {
-        self.table(&["what", "measured", "goal", "met"]);
+        self.table(&["in short", "measured"]);
         for (what, value, goal) in goals {
             let (words, is_met) = match goal {
                 Goal::AtMost(limit) => (format!("at most {limit}"), value <= limit),
                 Goal::AtLeast(limit) => (format!("at least {limit}"), value >= limit),
             };
-            let value = (value * 100.0).round() / 100.0;
-            self.row(what, format!("{value} | {words} | {}", if is_met { "yes" } else { "**no**" }));
+            self.row(what, (value * 100.0).round() / 100.0);
+            report(&format!("    the goal of {words} is {}", if is_met { "met" } else { "MISSED" }));
         }
     }
 

@@ -100,7 +100,8 @@ async fn observe_plan_apply(name: &str, context: &JobContext) -> Result<Requeue,
     let (shared, api) = (&context.shared, &context.shared.api);
     let strays = cleanup::stray_helpers(&shared.state(), name);
     api.apply(strays).await?;
-    let Some(job) = shared.jobs.get(name) else { return Ok(Requeue::default()) };
+    let may_run = |job: &Arc<ImageJob>| job.only_unpins() || !shared.eraser.settings().is_uninstalling;
+    let Some(job) = shared.jobs.get(name).filter(may_run) else { return Ok(Requeue::default()) };
     let reports = read_reports(&job, context).await?;
 
     // The job may have changed while those were read.

@@ -139,6 +139,7 @@ impl PodBuilder<'_> {
                 copy: copy_terms(state, spec.trusted_digest(self.status, image)),
                 earlier_id: state.earlier_id(),
                 bytes: inputs.sizes.get(&index).copied(),
+                counts_since: self.job.counts_since(),
                 is_rate_limited: given_up.is_some_and(|limit| limit.images.contains(&index)),
             })
         };

@@ -108,10 +108,10 @@ impl Results {
         // The API server stores signed numbers.
         let add = |total: &mut u64, more: u64| *total = total.saturating_add(more).min(i64::MAX.cast_unsigned());
         add(&mut self.status.bytes_pulled, summary.bytes_pulled);
-        add(&mut self.status.bytes_from_peers, summary.bytes_from_peers);
+        self.status.traffic.add(summary.traffic);
         add(&mut self.status.bytes_freed, summary.bytes_freed);
         add(&mut self.metrics.bytes_pulled, summary.bytes_pulled);
-        add(&mut self.metrics.bytes_from_peers, summary.bytes_from_peers);
+        self.metrics.traffic.add(summary.traffic);
         add(&mut self.metrics.bytes_freed, summary.bytes_freed);
         for item in items {
             self.add_row(&item.image, item.outcome, item.bytes);

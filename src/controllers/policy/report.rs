@@ -2,8 +2,10 @@
 
 use super::jobs::Purpose;
 use super::node_state::{Evaluation, NodeState, PinState};
-use crate::api::{Phase, PolicyStatus, PullRow, Reason, text};
+use crate::api::{Phase, PolicyStatus, Problem, PullRow, Reason, text};
 use crate::cluster::{Effect, Plan};
+
+const MAX_STUCK_NODES: usize = 20;
 
 const READY: &str = "Ready";
 /// Present only while someone has to act. Flux, Helm and other readers of kstatus take it for a failure.
@@ -100,6 +102,22 @@ impl Reporter<'_> {
         let rows = running.filter_map(|child| child.job.status.as_ref()).flat_map(|status| &status.pulling);
         self.status.pulling = rows.take(PullRow::MAX).cloned().collect();
         self.status.pulling_summary = PullRow::column(&self.status.pulling);
+        let stuck = self.evaluation.nodes.iter().filter_map(|state| self.why_stuck(state)).take(MAX_STUCK_NODES);
+        self.status.stuck_nodes = stuck.collect();
+        let jobs = self.evaluation.evaluator.children.iter().map(|child| child.job);
+        self.status.progress.counted.update(&mut self.status.traffic, jobs);
+    }
+
+    fn why_stuck(&self, state: &NodeState<'_>) -> Option<Problem> {
+        let (node, image) = (state.node.name.clone(), state.missing_image?.to_string());
+        let (reason, message) = match self.evaluation.evaluator.failure_on(state.node) {
+            Some(problem) if self.has_failed(state) => return Some(Problem { node, ..problem.clone() }),
+            _ if state.node.disk_pressure => (Reason::DiskPressure, "it gets no pull while it is under disk pressure"),
+            _ if state.held_until > self.evaluation.now => (Reason::ImagesEvicted, "it keeps losing images"),
+            _ if self.has_failed(state) => (Reason::BackingOff, "its job was deleted, or could not list its images"),
+            _ => return None,
+        };
+        Some(Problem { node, image, reason, message: message.to_owned() })
     }
 
     fn readiness(&self) -> Verdict {

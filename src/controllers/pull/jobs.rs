@@ -117,6 +117,7 @@ pub fn request<'a>(
     let identity: Vec<_> = [meta.uid.as_str(), &demand.work, &round].into_iter().chain(uids).collect();
     let mut request = Request::new(Kind::IMAGE_PULL, meta, demand.helper.clone());
     request.resolved.clone_from(&status.resolved);
+    request.since = (!purpose.is_upkeep()).then_some(progress.began);
     request.confirms = matches!(purpose, Purpose::Confirm | Purpose::AskDigests);
     let starting = nodes.iter().filter(|node| demand.choice.starting.contains(node.name.as_str()));
     let startup_taints: BTreeSet<_> = starting.clone().flat_map(|node| view.awaited_taints(node)).collect();

@@ -59,12 +59,15 @@ pub fn plan(view: &View<'_>, now: Timestamp) -> PullPlan {
     plan.effects.extend(view.jobs.iter().filter(is_spent).map(delete));
 
     let mut status = old.clone();
+    let own_jobs = view.jobs.iter().filter(|it| it.request.uid == pull.metadata.uid);
+    status.progress.counted.update(&mut status.traffic, own_jobs.map(|it| it.job));
     let is_new_work = status.progress.work != work;
     if is_new_work {
         let members = demand.as_ref().map(Demand::members).unwrap_or_default();
+        let ImagePullStatus { conditions, traffic, progress: ImagePullProgress { counted, .. }, .. } = status;
         let progress =
-            ImagePullProgress { work: work.clone(), members, began: whole_seconds(now), ..Default::default() };
-        status = ImagePullStatus { progress, conditions: status.conditions, ..ImagePullStatus::default() };
+            ImagePullProgress { work: work.clone(), members, began: whole_seconds(now), counted, ..Default::default() };
+        status = ImagePullStatus { progress, conditions, traffic, ..ImagePullStatus::default() };
     }
     let verdict = match &demand {
         Ok(demand) => {

@@ -71,7 +71,7 @@ fn nodes_with_pinning_workers<'a>(view: &View<'a>) -> BTreeSet<&'a str> {
 }
 
 fn unpins(job: &ImageJob, policy: &str) -> bool {
-    job.spec.as_ref().is_some_and(|spec| spec.pinned_by.as_deref() == Some(policy) && spec.pulling.pull.is_empty())
+    job.only_unpins() && job.effective_spec().pinned_by.as_deref() == Some(policy)
 }
 
 fn has_succeeded_everywhere(job: &ImageJob) -> bool {

@@ -51,7 +51,7 @@ impl<'a> View<'a> {
         if policies.is_stale() || jobs.is_stale() || nodes.is_stale() || inventories.is_stale() {
             return None;
         }
-        let policy = policies.get(policy_name).map(|policy| &**policy);
+        let policy = policies.get(policy_name).map(|policy| &**policy).filter(|_| !settings.is_uninstalling);
         Some(Self { policy_name, policy, jobs, nodes, inventories, pods, refusals, settings })
     }
 }

@@ -6,7 +6,7 @@
 mod advice;
 mod check_progress;
 mod children;
-mod parking;
+pub mod parking;
 mod placeholder_pods;
 mod placeholders;
 pub mod plan;

@@ -46,7 +46,7 @@ enum Outcome {
 }
 
 /// Tries the workload's images on one node, and reactivates or rejects it.
-pub fn plan(mut children: Children<'_>, parked: Timestamp, mut out: WorkloadPlan) -> WorkloadPlan {
+pub(super) fn plan(mut children: Children<'_>, parked: Timestamp, mut out: WorkloadPlan) -> WorkloadPlan {
     let Children { view, workload, now, .. } = children;
     let mut progress = CheckProgress::of(workload);
     let bad_since = progress.bad_since.unwrap_or(parked);

@@ -19,6 +19,9 @@ use crate::worker::store::{Claim, ResolvedImage, Writer};
 /// On every blob that a pull has fetched, followed by the registry's host. Its value lists the repositories.
 const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
 
+/// On every blob that a worker has written.
+pub const FROM_PEER_LABEL: &str = "stowage.dev/from-peer";
+
 /// A larger blob is a layer. Registries take manifests of up to 4 MiB, but one of 500 layers is under 200 KiB.
 const LARGEST_MANIFEST: u64 = 512 << 10;
 /// So that the runtime hashes and stores one chunk while the next comes in.
@@ -245,7 +248,7 @@ impl Writer for ContentWriter {
             total: self.layer.size,
             expected: self.layer.digest.clone(),
             offset: self.offset,
-            labels: label.into_iter().collect(),
+            labels: label.into_iter().chain([(FROM_PEER_LABEL.to_owned(), "true".to_owned())]).collect(),
             ..Default::default()
         })?;
         unless(Code::AlreadyExists, self.await_answers(0).await).map(drop)

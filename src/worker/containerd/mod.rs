@@ -11,6 +11,7 @@ mod naming;
 mod pins;
 mod snapshots;
 mod store;
+mod traffic;
 
 pub use client::{Containerd, StoredDocuments};
 pub use files::Files;

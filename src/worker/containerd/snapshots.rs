@@ -12,7 +12,7 @@ use crate::worker::messages::diff::{ApplyRequest, Descriptor};
 use crate::worker::messages::introspection::PluginsRequest;
 use crate::worker::messages::introspection::introspection_client::IntrospectionClient;
 use crate::worker::messages::snapshots::snapshots_client::SnapshotsClient;
-use crate::worker::messages::snapshots::{CommitRequest, KeyRequest, PrepareRequest};
+use crate::worker::messages::snapshots::{CommitRequest, FieldMask, Info, KeyRequest, PrepareRequest, UpdateRequest};
 use crate::worker::store::Unfinished;
 
 /// Starts the name of a snapshot that is being written, as in containerd's own pull.
@@ -92,7 +92,20 @@ impl Snapshots {
     }
 
     pub async fn exists(&self, key: &str) -> Result<bool, Status> {
-        Ok(found(call(self.service().stat(request(self.key(key)))).await)?.is_some())
+        Ok(self.info(key).await?.is_some())
+    }
+
+    pub async fn info(&self, key: &str) -> Result<Option<Info>, Status> {
+        Ok(found(call(self.service().stat(request(self.key(key)))).await)?.map(|reply| reply.info.unwrap_or_default()))
+    }
+
+    /// Adds this label, and leaves the others.
+    pub async fn label(&self, key: &str, label: &str) -> Result<(), Status> {
+        let info =
+            Info { name: key.to_owned(), labels: [(label.to_owned(), "true".to_owned())].into(), created_at: None };
+        let update_mask = Some(FieldMask { paths: vec![format!("labels.{label}")] });
+        let update = UpdateRequest { snapshotter: self.snapshotter.clone(), info: Some(info), update_mask };
+        call(self.service().update(request(update))).await.map(drop)
     }
 
     /// Without the snapshot's parents.

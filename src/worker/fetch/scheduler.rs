@@ -86,8 +86,6 @@ pub struct Scheduler {
     download_moved: Option<Time>,
     last_received: Time,
     bytes_received: u64,
-    /// Of the layers that have passed their digest.
-    pub bytes_from_peers: u64,
 }
 
 #[derive(Debug, Default)]
@@ -166,7 +164,6 @@ impl Scheduler {
             download_moved: None,
             last_received: Time::ZERO,
             bytes_received: 0,
-            bytes_from_peers: 0,
         }
     }
 
@@ -322,7 +319,6 @@ impl Scheduler {
 
     /// The bytes from peers have passed the layer's digest.
     pub fn accepted(&mut self, digest: &str, now: Time) {
-        self.bytes_from_peers += self.layers.get(digest).map_or(0, |fetch| fetch.size);
         self.setbacks = 0;
         self.problem = None;
         self.found(digest, now);

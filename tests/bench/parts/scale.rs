@@ -7,7 +7,7 @@ use crate::figures::{Page, Series, rounds};
 use crate::meters::{Process, Writes};
 use crate::simulated::{kubelets, objects};
 use crate::support::*;
-use crate::timing::time_job;
+use crate::timing::{seconds, time_job};
 
 /// Nothing marks the end of nothing happening, so rest is watched for a set time: longer than a watch lasts.
 const REST: Duration = Duration::from_secs(70);
@@ -59,6 +59,48 @@ impl Size {
             page.row(&format!("{what} on {} nodes", self.nodes), figures);
         }
     }
+}
+
+/// Leaves the cluster changed, so it has one of its own.
+#[test]
+fn labels() {
+    const WORKLOADS: usize = 2000;
+    const NODES: usize = 500;
+    let mut page = Page::new("scale-labels");
+    objects::create_namespaces();
+    cluster(&["crash", "controller-manager"]);
+    cluster(&["crash", "scheduler"]);
+    let _kubelets = kubelets::start();
+    objects::Pool::default().reset(NODES);
+    // Every node gets an inventory, and has had Stowage's image.
+    Costs::default().measure(json!({"pull": [objects::image_name(0)]}), NODES);
+    objects::create_running_deployments(WORKLOADS, NODES);
+    barrier();
+    let (manager, writes) = (Process::manager(), Writes::from_now());
+    let before = manager.peak();
+
+    objects::label_namespaces();
+    let seconds_to_label = seconds(|| {
+        eventually("an ImagePull for each, all of them ready", || {
+            let ready = r#"jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status}"#;
+            std::thread::sleep(Duration::from_secs(2));
+            kubectl(&["get", "imagepulls", "--all-namespaces", "--output", ready]).matches("True").count() == WORKLOADS
+        });
+    });
+    barrier();
+    let (writes_to_label, writes, cpu_before) = (writes.count(), Writes::from_now(), manager.cpu_seconds());
+    objects::send_heartbeats(NODES as u32, REST);
+
+    page.table(&["2,000 running Deployments in 10 namespaces, on 500 nodes", "measured"]);
+    page.row("seconds from the labels until every ImagePull is ready", format!("{seconds_to_label:.0}"));
+    page.row("API writes for each workload", format!("{:.1}", writes_to_label / WORKLOADS as f64));
+    let millicores = (manager.cpu_seconds() - cpu_before) * 1000.0 / REST.as_secs_f64();
+    page.row("CPU at rest, millicores", format!("{millicores:.1}"));
+    page.row("peak RSS before the labels, MiB", format!("{before:.1}"));
+    page.goals(&[
+        ("more peak RSS with them, MiB", manager.peak() - before, AtMost(15.0)),
+        ("API writes at rest", writes.count(), AtMost(0.0)),
+    ]);
 }
 
 #[test]

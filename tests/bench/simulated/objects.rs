@@ -178,6 +178,48 @@ pub fn create_workloads(count: usize) {
     }));
 }
 
+/// Deployments that have rolled out, each with a running pod, on the first `nodes` of the pool.
+pub fn create_running_deployments(count: usize, nodes: usize) {
+    let name = |number| format!("web-{number}");
+    let deployment = |number: usize| {
+        let labels = json!({"app": name(number)});
+        let pod = json!({"containers": containers(number), "nodeSelector": {"pool": POOL}, "tolerations": [{"operator": "Exists"}]});
+        let spec =
+            json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
+        manifest_of("apps/v1", "Deployment", &team(number), &name(number), spec)
+    };
+    create_all((0..count).map(deployment));
+    create_all((0..count).map(|number| {
+        let mut pod = deployment(number)["spec"]["template"].take();
+        (pod["apiVersion"], pod["kind"]) = (json!("v1"), json!("Pod"));
+        (pod["metadata"]["name"], pod["metadata"]["namespace"]) = (json!(name(number)), json!(team(number)));
+        pod["spec"]["nodeName"] = json!(node_name(number % nodes));
+        pod
+    }));
+    let set_status = |api_version, kind, number, status: Value| {
+        let path = format!("{}/{}/status", collection(api_version, kind, &team(number)), name(number));
+        let request = http::Request::patch(path).header("content-type", "application/merge-patch+json");
+        request.body(json!({"status": status}).to_string().into()).unwrap()
+    };
+    let images = images();
+    send_all((0..count).flat_map(|number| {
+        let image = &images[number % IMAGES_ON_A_NODE];
+        let container = json!({
+            "name": "main", "image": image.tags[0], "imageID": image.digests[0], "ready": true, "restartCount": 0,
+            "state": {"running": {}},
+        });
+        let rolled_out = json!({"observedGeneration": 1, "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1});
+        [
+            set_status("v1", "Pod", number, json!({"phase": "Running", "containerStatuses": [container]})),
+            set_status("apps/v1", "Deployment", number, rolled_out),
+        ]
+    }));
+}
+
+pub fn label_namespaces() {
+    (0..TEAMS).for_each(|number| drop(kubectl(&["label", "namespace", &team(number), "stowage.dev/pre-pull=true"])));
+}
+
 /// Each has an image of its own, and the two ReplicaSets that `keepReferenced` spares.
 pub fn create_deployments(count: usize) {
     let manifests = |number: usize| {

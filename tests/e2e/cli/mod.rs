@@ -2,6 +2,7 @@
 
 mod alone;
 mod cases;
+mod day_two;
 mod pods;
 mod shell;
 

@@ -27,10 +27,11 @@ fn patches(planned: &JobPlan) -> Vec<&Value> {
 fn a_node_is_counted_while_its_worker_serves_and_the_next_node_starts() {
     let mut bench = Bench::new(json!({"pull": ["app"], "parallelism": 1}), 2);
     let first = bench.start();
-    let server = bench.land(&first, Summary { bytes_from_peers: 7, ..Summary::default() });
+    let traffic = crate::api::Traffic { bytes_from_peers: 7, bytes_from_registry: 1 };
+    let server = bench.land(&first, Summary { traffic, ..Summary::default() });
     let planned = bench.pass();
     assert_eq!(patches(&planned), [&json!({"metadata": {"labels": {"stowage.dev/work": "serve"}}})]);
-    assert_eq!((bench.status().succeeded, bench.status().bytes_from_peers, &*planned.starts[0].node), (1, 7, "n1"));
+    assert_eq!((bench.status().succeeded, bench.status().traffic, &*planned.starts[0].node), (1, traffic, "n1"));
 
     bench.end_all(&Summary::default(), None);
     assert!(bench.status().phase == Phase::Completed && bench.pods.contains_key(&server));

@@ -83,6 +83,7 @@ pub struct Disk {
     /// How often its downloads have been listed.
     pub looks: u32,
     pub pulls: u32,
+    pub layers_from_peers: usize,
     pub can_rebase: bool,
     pub unpack_time: Duration,
     /// The digests of the layers that cannot be applied alone.
@@ -121,7 +122,7 @@ impl Memory {
                 self.disk().downloads.get_mut(&layer.digest).unwrap().extend(chunk);
                 sleep(POLL).await;
             }
-            writer.commit(SOURCE).await
+            writer.commit("").await
         };
         let pull = async {
             let missing = store::missing(self, &registry.layers).await?;
@@ -295,13 +296,15 @@ impl store::Writer for Open {
         Ok(())
     }
 
-    async fn commit(self, _: &str) -> Result<(), Status> {
+    /// The runtime's own pull gives no `source`.
+    async fn commit(self, source: &str) -> Result<(), Status> {
         let mut disk = self.store.disk();
         if digest_of(&disk.downloads[&self.digest]) != self.digest {
             return Err(Status::failed_precondition("unexpected commit digest"));
         }
         let content = disk.downloads.remove(&self.digest).unwrap();
         disk.blobs.insert(self.digest.clone(), content);
+        disk.layers_from_peers += usize::from(!source.is_empty());
         Ok(())
     }
 }

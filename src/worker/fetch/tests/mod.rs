@@ -134,7 +134,7 @@ impl Worker {
     }
 
     fn layers_from_peers(&self) -> usize {
-        self.channel.shared.read(|state, _| state.scheduler.bytes_from_peers) as usize / LAYER_BYTES
+        self.store.disk().layers_from_peers
     }
 }
 
