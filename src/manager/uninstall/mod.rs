@@ -65,7 +65,7 @@ impl Teardown<'_> {
         let obstacles = obstacles::find(&self.context.state(), &checks, &queues);
         if !obstacles.is_empty() {
             return Err(format!(
-                "nothing was changed.\n- {}\nThen uninstall again. {OVERRIDE}",
+                "nothing was changed.\n- {}\nThen uninstall again, or keep Stowage with `helm rollback`. {OVERRIDE}",
                 obstacles.join("\n- ")
             ));
         }
