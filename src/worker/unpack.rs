@@ -38,9 +38,13 @@ enum Stop {
     LeftToPull,
 }
 
+/// `None` where layers are unpacked in order.
+type Turn<'a> = Option<SemaphorePermit<'a>>;
+
 /// A worker has one, for all of its images.
 pub struct Unpacker<S> {
     store: S,
+    parallelism: usize,
     /// One for each layer that may be unpacked at once. Without them, each image is unpacked in order.
     turns: Option<Semaphore>,
 }
@@ -48,11 +52,15 @@ pub struct Unpacker<S> {
 impl<S: Store> Unpacker<S> {
     pub async fn new(store: S, parallelism: usize) -> Self {
         let turns = (parallelism > 1 && store.can_rebase().await).then(|| Semaphore::new(parallelism));
-        Self { store, turns }
+        Self { store, parallelism, turns }
     }
 
-    async fn turn(&self) -> Option<SemaphorePermit<'_>> {
-        OptionFuture::from(self.turns.as_ref().map(Semaphore::acquire)).await?.ok()
+    /// Waits for a turn, unless the caller has `kept` one.
+    async fn turn<'a>(&'a self, kept: Turn<'a>) -> Turn<'a> {
+        match kept {
+            Some(_) => kept,
+            None => OptionFuture::from(self.turns.as_ref().map(Semaphore::acquire)).await?.ok(),
+        }
     }
 
     /// Unpacks the layers from `first` on. `landed` returns once the node has the one at a position, or its snapshot.
@@ -69,18 +77,30 @@ impl<S: Store> Unpacker<S> {
             unpacked.send_replace(first);
             Ok(())
         };
+        let mut positions: Vec<_> = (first..stack.layers.len()).collect();
+        positions.sort_by_key(|position| Reverse(stack.layers[*position].size));
+        // The largest layer lands last and takes longest. Until then the others leave a turn free, whose core receives it.
+        let (largest, places) = (positions.first().copied(), Semaphore::new(self.parallelism.max(2) - 1));
         let unpack_one = async |position| {
             landed(position).await;
-            let has_parent = || *unpacked.borrow() >= position;
-            let applied = self.apply_ahead(stack, &stack.layers[position], has_parent).await;
+            let is_largest = Some(position) == largest;
+            let place = if is_largest { None } else { places.acquire().await.ok() };
+            let mut turn = self.turn(None).await;
+            if is_largest {
+                places.close();
+            }
+            let lacks_parent = *unpacked.borrow() < position;
+            let applied = match turn.take_if(|_| lacks_parent) {
+                Some(_turn) => self.apply_ahead(stack, &stack.layers[position]).await,
+                None => None,
+            };
+            // Whoever has to wait for its parent has given up its turn, and must not keep its place.
+            let _place = place.filter(|_| turn.is_some());
             let _ = unpacked.subscribe().wait_for(|count| *count >= position).await;
-            self.finish(stack, position, applied).await?;
+            self.finish(stack, position, applied, turn).await?;
             unpacked.send_replace(position + 1);
             Ok(())
         };
-        // The largest layer takes longest, so it gets the first turn.
-        let mut positions: Vec<_> = (first..stack.layers.len()).collect();
-        positions.sort_by_key(|position| Reverse(stack.layers[*position].size));
         match try_join(below, try_join_all(positions.into_iter().map(unpack_one))).await {
             Err(Stop::NoRoom(fault)) => Err(fault),
             Ok(_) | Err(Stop::LeftToPull) => Ok(()),
@@ -96,14 +116,8 @@ impl<S: Store> Unpacker<S> {
     }
 
     /// Writes a layer's files before its parent is there. `None` if it has to wait for that after all.
-    async fn apply_ahead(
-        &self,
-        stack: &Stack<'_, impl Room>,
-        layer: &Layer,
-        has_parent: impl Fn() -> bool,
-    ) -> Option<S::Unfinished> {
-        let _turn = self.turn().await?;
-        if has_parent() || !stack.room.is_ample() || self.is_awaited(layer).await {
+    async fn apply_ahead(&self, stack: &Stack<'_, impl Room>, layer: &Layer) -> Option<S::Unfinished> {
+        if !stack.room.is_ample() || self.is_awaited(layer).await {
             return None;
         }
         self.store.is_unpacked(layer).await.ok().filter(|is_unpacked| !is_unpacked)?;
@@ -117,6 +131,7 @@ impl<S: Store> Unpacker<S> {
         stack: &Stack<'_, impl Room>,
         position: usize,
         applied: Option<S::Unfinished>,
+        kept: Turn<'_>,
     ) -> Result<(), Stop> {
         let (layer, parent) = (&stack.layers[position], stack.layers[..position].last());
         let give_up = |status: Status| {
@@ -127,7 +142,7 @@ impl<S: Store> Unpacker<S> {
             applied.commit(parent).await.map_err(give_up)?;
             say(&format!("Unpacked {} beside the layers below it", layer.digest));
         } else if !self.store.is_unpacked(layer).await.map_err(give_up)? {
-            let _turn = self.turn().await;
+            let _turn = self.turn(kept).await;
             if self.is_awaited(layer).await {
                 return Err(Stop::LeftToPull);
             }
@@ -167,7 +182,7 @@ impl<S: Store> Unpacker<S> {
         };
         let runtimes_part = async {
             let work = async {
-                let _turn = self.turn().await;
+                let _turn = self.turn(None).await;
                 std::future::pending::<()>().await;
             };
             tokio::select! {

@@ -48,6 +48,28 @@ fn an_origin_takes_over_from_the_runtime_only_where_that_gains_and_is_safe() {
     }
 }
 
+#[test]
+fn the_largest_layer_has_a_turn_as_soon_as_it_lands() {
+    for largest in [0, LAYERS - 1] {
+        let (store, mut registry) = (node(true), Registry::new(LAYERS, 100));
+        store.disk().blobs = registry.blobs();
+        registry.layers[largest].size += 1;
+        let writes_after = async |millis| {
+            tokio::time::sleep(std::time::Duration::from_millis(millis)).await;
+            store.disk().most_unfinished_writes
+        };
+        let landed = async |position| _ = writes_after(if position == largest { 500 } else { 0 }).await;
+        let (_, before, after) = run(async {
+            let (stack, unpacker) = (
+                Stack { lease: "", layers: &registry.layers, room: &Space::Ample },
+                Unpacker::new(store.clone(), 2).await,
+            );
+            tokio::join!(unpacker.unpack(&stack, 0, &landed), writes_after(400), writes_after(600))
+        });
+        assert_eq!((before, after), (1, 2), "{largest}");
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
