@@ -51,7 +51,7 @@ impl Condition {
 /// An object's status conditions, at most one of each type.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
-pub struct Conditions(Vec<Condition>);
+pub struct Conditions(#[serde(deserialize_with = "super::meta::without_spare_room")] Vec<Condition>);
 
 impl FromIterator<Condition> for Conditions {
     fn from_iter<I: IntoIterator<Item = Condition>>(conditions: I) -> Self {

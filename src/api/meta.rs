@@ -35,7 +35,13 @@ pub struct Meta {
     /// Only Stowage's, Kueue's and schedulers', and only short ones.
     #[serde(deserialize_with = "few_annotations")]
     pub annotations: Labels,
+    #[serde(deserialize_with = "without_spare_room")]
     pub owner_references: Vec<Owner>,
+}
+
+/// A growing `Vec` has room for four, and a cache would keep that for each object with one.
+pub(super) fn without_spare_room<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    Box::<[T]>::deserialize(list).map(Vec::from)
 }
 
 impl Meta {

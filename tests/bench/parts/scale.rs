@@ -87,7 +87,13 @@ fn labels() {
             kubectl(&["get", "imagepulls", "--all-namespaces", "--output", ready]).matches("True").count() == WORKLOADS
         });
     });
-    barrier();
+    // Each status that was written triggers one more reconcile.
+    eventually("the manager's queue to empty", || {
+        let before = manager.cpu_seconds();
+        barrier();
+        std::thread::sleep(Duration::from_secs(1));
+        manager.cpu_seconds() - before < 0.1
+    });
     let (writes_to_label, writes, cpu_before) = (writes.count(), Writes::from_now(), manager.cpu_seconds());
     objects::send_heartbeats(NODES as u32, REST);
 
