@@ -20,6 +20,8 @@ struct Cluster {
     manager: Workers,
     reports: BTreeMap<u16, Report>,
     zones: BTreeMap<u16, String>,
+    /// The workers that run on another node than that of their number.
+    nodes: BTreeMap<u16, u16>,
     now: i64,
     /// How many nodes are fetching, if they can split a download.
     splitting: usize,
@@ -58,7 +60,8 @@ impl Cluster {
 
     fn report(&mut self, number: u16) -> Answer {
         let (job, pod_uid) = (&self.job(number), &number.to_string());
-        let node = &node(&format!("n{}", number % 100), &[("topology.kubernetes.io/zone", &self.zones[&number])]);
+        let name = format!("n{}", self.nodes.get(&number).unwrap_or(&(number % 100)));
+        let node = &node(&name, &[("topology.kubernetes.io/zone", &self.zones[&number])]);
         let report = self.reports.get_mut(&number).unwrap();
         let attributions = self.manager.unattributed(report, pod_uid).into_iter().map(|it| (it, self.attribution));
         let reporter =
@@ -189,6 +192,13 @@ fn a_holder_that_has_sent_a_bad_layer_feeds_nobody_again() {
     cluster.all_report();
     let [origin] = cluster.origins(LAYER)[..] else { panic!("{:?}", cluster.lacking(LAYER)) };
     assert!(cluster.parents(LAYER).values().all(|parent| *parent != 0));
+
+    // Nor does the job's next worker on that node.
+    cluster.nodes.insert(7, 0);
+    cluster.join(7, "", &[LAYER]);
+    cluster.hold(7, LAYER);
+    cluster.all_report();
+    assert_eq!(cluster.origins(LAYER), [origin]);
 
     assert_eq!(cluster.change(3, |report| report.layers[0].needs_holder = true).feeds[LAYER], Feed::Wait);
     cluster.hold(origin, LAYER);

@@ -40,6 +40,8 @@ pub struct Tracker {
     by_node: BTreeMap<String, BTreeSet<Peer>>,
     /// Workers that have sent anyone a layer which failed its digest. They feed nobody.
     corrupt: BTreeSet<Peer>,
+    /// Their nodes, by [`Group::job`]. The job's next worker there would send the same bytes.
+    corrupt_nodes: BTreeMap<u64, BTreeSet<String>>,
     /// By [`Group::job`].
     connections: BTreeMap<u64, Connections>,
     /// Set while workers that an earlier manager connected may have yet to report.
@@ -94,8 +96,14 @@ impl Tracker {
     fn enter(&mut self, report: &Report, placement: &Placement<'_>) -> Group {
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
         let group = Group { job: hasher.hash_one(placement.job_uid), zone: hasher.hash_one(placement.zone) };
-        let is_of_its_job = |other: &&Peer| self.workers.get(other).is_some_and(|it| it.group.job == group.job);
-        self.corrupt.extend(report.corrupt.iter().filter(is_of_its_job));
+        for peer in &report.corrupt {
+            let Some(sender) = self.workers.get(peer).filter(|it| it.group.job == group.job) else { continue };
+            self.corrupt.insert(*peer);
+            self.corrupt_nodes.entry(group.job).or_default().insert(sender.node.clone());
+        }
+        if self.corrupt_nodes.get(&group.job).is_some_and(|nodes| nodes.contains(placement.node)) {
+            self.corrupt.insert(report.address);
+        }
 
         let mut layers = BTreeSet::new();
         for layer in &report.layers {
@@ -144,6 +152,7 @@ impl Tracker {
         self.connections.entry(worker.group.job).or_default().set(peer, Vec::new());
         if self.workers.values().all(|other| other.group.job != worker.group.job) {
             self.connections.remove(&worker.group.job);
+            self.corrupt_nodes.remove(&worker.group.job);
         }
     }
 

@@ -2,16 +2,28 @@
 
 use super::*;
 
-pub const ALL: [fn(&Shell); 8] = [
+pub const ALL: [fn(&Shell); 9] = [
     pull_by_name,
     pull_into_another_tools_object,
     pull_to_chosen_nodes,
     pull_with_credentials,
     clean_where_and_images,
     wait_and_doctor,
+    why_and_savings,
     choice_of_cluster,
     commands_without_a_cluster,
 ];
+
+fn why_and_savings(shell: &Shell) {
+    let team = Tenant::new("flags-why");
+    let spec = json!({"nodeSelector": {"no": "such"}, "containers": [{"name": "main", "image": "app:1"}]});
+    let _pod = create(manifest_of("v1", "Pod", &team.name, "homeless", spec));
+    assert_says(shell.json("why pod/homeless -n flags-why")["answers"][0]["cause"].text(), &["for a node"]);
+
+    let _pull = team.pull("web", json!({"images": ["app:1"], "nodeSelector": {"no": "such"}}));
+    assert_eq!(shell.json("savings -n flags-why")["rows"][0]["name"], "imagepull/web");
+    assert_says(&shell.succeeds("savings -A").stdout, &["namespace/flags-why"]);
+}
 
 fn pull_by_name(shell: &Shell) {
     let _team = Tenant::new("flags-name");

@@ -11,7 +11,7 @@ const TRIVY: &str = "eraser::alone::trivy::trivy_condemns_once_for_all_nodes_and
 const LOG: &str = "job::alone::the_debug_log_says_what_triggered_a_reconcile_and_what_it_decided_on_which_node";
 
 /// The flags that other tests set, most of them through the chart. [`BY_HAND`] passes all the rest.
-const SET_ELSEWHERE: [(&str, &str); 10] = [
+const SET_ELSEWHERE: [(&str, &str); 11] = [
     ("max-nodes", "limits::alone::slots::a_small_job_gets_a_turn_while_a_large_one_has_all_of_max_nodes"),
     (
         "share-copies",
@@ -22,6 +22,10 @@ const SET_ELSEWHERE: [(&str, &str); 10] = [
     (
         "image-pull-max-disk-percent",
         "teams::alone::a_node_that_joins_gets_the_image_and_one_that_is_too_full_for_teams_fails_no_release",
+    ),
+    (
+        "unpack-parallelism",
+        "share::alone::unpacking::the_guard_stops_layers_that_are_written_together_and_a_parallelism_of_one_keeps_the_order",
     ),
     ("trivy-db-repository", TRIVY),
     ("trivy-db-secret", TRIVY),

@@ -20,7 +20,8 @@ fn an_image_pull_that_can_never_succeed_is_tried_again_on_one_node() {
         });
         pods_made("hopeless-").into_iter().collect::<BTreeSet<_>>()
     };
-    let (before, after) = (between_tries(0), between_tries(1));
+    // The first job may outlast the first pause, so the first retry may follow it at once.
+    let (before, after) = (between_tries(1), between_tries(2));
     let retry: Vec<_> = after.difference(&before).collect();
     let visited: BTreeSet<_> = nodes().iter().filter(|node| retry.iter().any(|pod| pod.contains(*node))).collect();
     assert_eq!(visited.len(), 1, "{retry:?}");
