@@ -193,6 +193,10 @@ pub fn create_running_deployments(count: usize, nodes: usize) {
         let mut pod = deployment(number)["spec"]["template"].take();
         (pod["apiVersion"], pod["kind"]) = (json!("v1"), json!("Pod"));
         (pod["metadata"]["name"], pod["metadata"]["namespace"]) = (json!(name(number)), json!(team(number)));
+        let (set, uid) = (format!("{}-5f2c1", name(number)), format!("00000000-0000-0000-0002-{number:012}"));
+        pod["metadata"]["labels"]["pod-template-hash"] = json!("5f2c1");
+        pod["metadata"]["ownerReferences"] =
+            json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": set, "uid": uid, "controller": true}]);
         pod["spec"]["nodeName"] = json!(node_name(number % nodes));
         pod
     }));
