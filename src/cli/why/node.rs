@@ -44,11 +44,11 @@ pub fn explain(Facts { node, policies, jobs, inventory }: &Facts, now: Timestamp
 pub fn startup_taints(node: &Node, policies: &[NodeImagePolicy], now: Timestamp) -> Vec<Answer> {
     let explain = |key: &str| {
         let by_hand = format!("`kubectl taint node {} {key}-`", node.name);
-        let is_its =
+        let lifts_it =
             |it: &&NodeImagePolicy| it.spec.startup_taint.as_deref() == Some(key) && it.spec.nodes.matches(node);
-        let own: Vec<_> = policies.iter().filter(is_its).collect();
+        let own: Vec<_> = policies.iter().filter(lifts_it).collect();
         let names = text::some_of(own.iter().map(|policy| &policy.metadata.name));
-        let is_forbidden = |it: &&NodeImagePolicy| {
+        let missing_permission = |it: &&NodeImagePolicy| {
             it.status.conditions.get("StartupTaint").filter(|it| it.because(Reason::PermissionMissing)).cloned()
         };
         let failure = own.iter().flat_map(|it| &it.status.stuck_nodes).find(|problem| problem.node == node.name);
@@ -60,7 +60,7 @@ pub fn startup_taints(node: &Node, policies: &[NodeImagePolicy], now: Timestamp)
             return Answer::with_next(format!("It is stranded: no policy lifts its startup taint {key}"), next);
         };
         let held = format!("It holds the startup taint {key} of the policy {names}");
-        if let Some(condition) = own.iter().find_map(is_forbidden) {
+        if let Some(condition) = own.iter().find_map(missing_permission) {
             Answer::with_next(format!("{held}, and is stranded"), condition.message)
         } else if !node.ready {
             Answer::with_next(
@@ -113,8 +113,8 @@ fn task_of(job: &ImageJob, node: &Node, now: Timestamp) -> Option<Answer> {
     let rows = status.pulling.iter().filter(|row| row.node == node.name);
     let rows =
         rows.map(|row| format!("{}, {} of {}", row.image, text::size(row.bytes_done), text::size(row.bytes_total)));
-    let is_its_own = |cause: &&String| cause.starts_with(&format!("{} ", node.name)) || status.active == 0;
-    let doing = match (rows.collect::<Vec<_>>().join("; "), progress.waiting_cause.as_ref().filter(is_its_own)) {
+    let is_about_node = |cause: &&String| cause.starts_with(&format!("{} ", node.name)) || status.active == 0;
+    let doing = match (rows.collect::<Vec<_>>().join("; "), progress.waiting_cause.as_ref().filter(is_about_node)) {
         (rows, _) if !rows.is_empty() => format!("pulls {rows}"),
         (_, Some(cause)) => format!("is held up: {cause}"),
         _ if task.due > now => format!("tries again at {}, after {} failed attempts", task.due, task.attempt),

@@ -74,10 +74,10 @@ pub fn describe(job: &ImageJob, status: &mut ImageJobStatus, waiting_cause: Opti
         pulled: text::size(status.bytes_pulled),
         freed: text::size(status.bytes_freed),
         pulling: PullRow::column(&status.pulling),
-        from_peers: Some(status.traffic.bytes_from_peers)
-            .filter(|bytes| *bytes > 0)
-            .map(text::size)
-            .unwrap_or_default(),
+        from_peers: match status.traffic.bytes_from_peers {
+            0 => String::new(),
+            bytes => text::size(bytes),
+        },
     });
     if job.spec.is_some() {
         let lifetime = spec.ttl_seconds_after_finished.map(|ttl| Duration::seconds(ttl.into()));

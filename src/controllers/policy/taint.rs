@@ -76,10 +76,10 @@ fn awaited_by_teams(view: &View<'_>, node: &Node) -> Option<String> {
     if pulls.is_stale() || pending_pods.is_stale() && pulls.values().any(|pull| pull.spec.workload.is_some()) {
         return Some("the images of ImagePulls".to_owned());
     }
-    let holds_it =
+    let is_awaited =
         |pull: &&ImagePull| !pull.metadata.is_deleting() && !pull.status.progress.released.contains(&node.uid);
-    let holder = view.tenants.pulls_that_lack_nodes().into_iter().find(holds_it)?;
-    Some(format!("the images of ImagePull {}", holder.metadata.key()))
+    let awaited = view.tenants.pulls_that_lack_nodes().into_iter().find(is_awaited)?;
+    Some(format!("the images of ImagePull {}", awaited.metadata.key()))
 }
 
 /// For each policy, and for the node.
