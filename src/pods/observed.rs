@@ -120,9 +120,10 @@ impl Pod {
         !self.has_ended() && !self.metadata.is_deleting()
     }
 
-    /// Whether it may yet start a container. Stowage's own pods restart none, so their phase need not be waited for.
+    /// Whether it may yet start a container. Stowage's own pods restart none and have no more work once deleted, so their
+    /// phase need not be waited for.
     pub fn needs_its_images(&self) -> bool {
-        if self.role().is_empty() { !self.is_finished() } else { !self.has_ended() }
+        if self.role().is_empty() { !self.is_finished() } else { self.is_live() }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -331,10 +332,16 @@ mod tests {
 
     #[test]
     fn only_a_pod_of_stowages_is_done_with_its_images_before_its_phase_says_so() {
-        for (role, state, expected) in
-            [("worker", exited(0, ""), false), ("worker", State::Running, true), ("", exited(1, ""), true)]
-        {
-            let metadata = from_json(json!({"labels": {ROLE_LABEL: role}}));
+        let (deleted, stuck) = (Some("2026-01-01T00:00:00Z"), || waiting("ImagePullBackOff", ""));
+        for (role, state, deletion, expected) in [
+            ("worker", exited(0, ""), None, false),
+            ("worker", State::Running, None, true),
+            ("worker", stuck(), None, true),
+            ("worker", stuck(), deleted, false),
+            ("", exited(1, ""), None, true),
+            ("", stuck(), deleted, true),
+        ] {
+            let metadata = from_json(json!({"labels": {ROLE_LABEL: role}, "deletionTimestamp": deletion}));
             assert_eq!(Pod { metadata, ..pod_of([("main", state)]) }.needs_its_images(), expected, "{role}");
         }
     }

@@ -68,12 +68,9 @@ fn a_job_copies_after_a_404_or_a_refused_connection_and_never_after_a_refusal() 
         assert_eq!(images_with(&ends(&job, "Completed"), "Copied"), [image.as_str()]);
         job.until_event(&["Warning Copied", words]);
         assert_eq!(digest_on(node(3), &image), digest_on(node(1), &image));
-        // A removal spares an image for as long as the pod that failed to pull it is there.
-        let uid = job.uid.clone();
-        drop(job);
-        eventually("the job's pods to go", || pods_of(&uid).is_empty());
+        // The pod that failed to pull the image may still be terminating, and must not keep it.
         let removal = complete(&format!("{name}-remove"), json!({"remove": [image], "nodeNames": [node(3)]}));
-        assert_eq!(images_with(&removal, "Removed"), [image.as_str()], "{removal:#}");
+        assert_eq!(images_with(&removal, "Removed"), [image.as_str()], "{}", removal["images"]);
         until_no_trace(node(3), &image);
     }
 }
@@ -111,7 +108,8 @@ fn an_image_that_was_imported_on_one_node_runs_on_three_after_one_job_and_no_cle
     assert_eq!(
         (&clean["images"][0]["outcome"], &clean["images"][0]["nodes"]),
         (&json!("Kept"), &json!(3)),
-        "{clean:#}"
+        "{}",
+        clean["images"]
     );
     assert_says(clean["images"][0]["reason"].text(), &["came from no registry"]);
     for node in nodes() {
