@@ -71,6 +71,11 @@ impl Node {
         self.taints.iter().map(|taint| taint.key.as_str()).filter(is_ours).collect()
     }
 
+    /// When the policy gives up waiting for its images, and lets its startup taint go.
+    pub fn startup_deadline(&self, policy: &NodeImagePolicy) -> Timestamp {
+        policy.spec.startup_timeout.after(self.ready_changed.max(policy.metadata.creation_timestamp))
+    }
+
     /// Nodes of one platform get the same image for a name.
     pub fn platform(&self) -> &str {
         self.labels.get("kubernetes.io/arch").unwrap_or_default()

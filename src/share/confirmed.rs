@@ -13,27 +13,38 @@ const MOST: usize = 1000;
 
 /// Forgetting one costs a download, and nothing else.
 #[derive(Debug, Default)]
-pub struct ConfirmedDigests(BTreeMap<String, (String, Timestamp)>);
+pub struct ConfirmedDigests(BTreeMap<String, Answer>);
+
+#[derive(Debug)]
+struct Answer {
+    digest: String,
+    time: Timestamp,
+}
+
+impl Answer {
+    fn is_fresh(&self, now: Timestamp) -> bool {
+        now < LIFE.after(self.time)
+    }
+}
 
 impl ConfirmedDigests {
     pub fn note(&mut self, namespace: &str, answers: &[Resolved], now: Timestamp) {
         for Resolved { image, digest } in answers {
-            let known = self.0.entry(key(namespace, image)).or_insert_with(|| (digest.clone(), now));
-            if known.0 != *digest || now >= LIFE.after(known.1) {
-                *known = (digest.clone(), now);
+            let key = key(namespace, image);
+            if !self.0.get(&key).is_some_and(|known| known.digest == *digest && known.is_fresh(now)) {
+                self.0.insert(key, Answer { digest: digest.clone(), time: now });
             }
         }
         while self.0.len() > MOST {
-            let oldest = self.0.iter().min_by_key(|(_, (_, time))| *time).map(|(key, _)| key.clone());
+            let oldest = self.0.iter().min_by_key(|(_, answer)| answer.time).map(|(key, _)| key.clone());
             self.0.remove(&oldest.unwrap_or_default());
         }
     }
 
     pub fn of(&self, namespace: &str, images: &[Reference], now: Timestamp) -> Vec<Resolved> {
         let recall = |image: &Reference| {
-            let (digest, _) =
-                self.0.get(&key(namespace, image.as_str())).filter(|(_, time)| now < LIFE.after(*time))?;
-            Some(Resolved { image: image.to_string(), digest: digest.clone() })
+            let answer = self.0.get(&key(namespace, image.as_str())).filter(|answer| answer.is_fresh(now))?;
+            Some(Resolved { image: image.to_string(), digest: answer.digest.clone() })
         };
         images.iter().take(Resolved::MAX).filter_map(recall).collect()
     }

@@ -52,10 +52,7 @@ pub fn startup_taints(node: &Node, policies: &[NodeImagePolicy], now: Timestamp)
             it.status.conditions.get("StartupTaint").filter(|it| it.because(Reason::PermissionMissing)).cloned()
         };
         let failure = own.iter().flat_map(|it| &it.status.stuck_nodes).find(|problem| problem.node == node.name);
-        let deadline = |it: &&NodeImagePolicy| {
-            it.spec.startup_timeout.after(node.ready_changed.max(it.metadata.creation_timestamp))
-        };
-        let Some(deadline) = own.iter().map(deadline).max() else {
+        let Some(deadline) = own.iter().map(|policy| node.startup_deadline(policy)).max() else {
             let next = format!("lift it with {by_hand}, or give the node a policy with `startupTaint: {key}`");
             return Answer::with_next(format!("It is stranded: no policy lifts its startup taint {key}"), next);
         };

@@ -60,9 +60,9 @@ fn consent<'a>(
     if let Some(problem) = failure.filter(|problem| !problem.reason.is_transient()) {
         return Some(Consent::Forced(problem.reason, format!("without {}: {}", problem.image, problem.message)));
     }
-    let (timeout, start) = (policy.spec.startup_timeout, node.ready_changed.max(policy.metadata.creation_timestamp));
+    let timeout = policy.spec.startup_timeout;
     let cause = failure.map_or(String::new(), |problem| format!(": {}", problem.message));
-    requeue.reached_or_requeue(timeout.after(start), now).then(|| {
+    requeue.reached_or_requeue(node.startup_deadline(policy), now).then(|| {
         Consent::Forced(Reason::StartupTimeout, format!("without {image}, which did not come within {timeout}{cause}"))
     })
 }
