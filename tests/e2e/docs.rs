@@ -28,7 +28,8 @@ fn the_api_server_accepts_every_manifest_in_the_docs_and_the_samples() {
     let manifests: Vec<_> =
         in_docs.chain(samples).filter(|(_, text)| text.lines().any(|it| it.starts_with("kind: "))).collect();
     assert!(manifests.len() > 20);
-    for (path, text) in manifests {
+    let knows_image_volumes = attempt("kubectl", &["explain", "pod.spec.volumes.image"], "").is_ok();
+    for (path, text) in manifests.into_iter().filter(|(_, text)| knows_image_volumes || !text.contains("reference: ")) {
         // The stand-in serves one version of Kueue's API.
         let text = text.replace("namespace: shop", "namespace: default").replace(stand_in::BETA1, stand_in::version());
         let reply = attempt("kubectl", &["apply", "--dry-run=server", "--validate=strict", "-f", "-"], &text);
