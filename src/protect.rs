@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::api::{ImageJob, ImagePull, Meta, NodeImagePolicy, Outcome, Store, text};
+use jiff::Timestamp;
+
+use crate::api::{Duration, ImageJob, ImagePull, Meta, NodeImagePolicy, Outcome, Store, text, whole_seconds};
 use crate::image::{Pattern, Reference};
 use crate::nodes::Node;
 use crate::protocol::{ImageHash, Rule};
@@ -156,6 +158,19 @@ pub fn concurrent_jobs(jobs: &Store<ImageJob>, remover: &Meta, node: &Node) -> V
     rules
 }
 
+/// The `completionTime` of a job that ends now. Stored times are whole seconds, so a pull's end is put after the creation
+/// of every removal that is running. [`concurrent_jobs`] could not otherwise tell that the two have overlapped.
+pub fn completion_time(job: &ImageJob, jobs: &Store<ImageJob>, now: Timestamp) -> Timestamp {
+    let pulls = job.spec.as_ref().is_some_and(|spec| !spec.pulling.pull.is_empty());
+    let is_removing = |other: &ImageJob| {
+        let removes = other.spec.as_ref().is_some_and(|it| !it.remove.is_empty() && !it.removal.dry_run);
+        removes && !other.is_finished() && other.metadata.uid != job.metadata.uid
+    };
+    let removals = jobs.values().filter(|other| pulls && is_removing(other));
+    let earliest_ends = removals.map(|removal| Duration::seconds(1).after(removal.metadata.creation_timestamp));
+    earliest_ends.fold(whole_seconds(now), Timestamp::max)
+}
+
 /// The images of ImagePulls, on every node: pods may land where a pull has not gone.
 pub fn image_pulls(pulls: &Store<ImagePull>) -> Rule {
     let mut images = TenantImages::default();
@@ -217,6 +232,28 @@ mod tests {
             ["new", "done", "since", "dry", "far"].map(|name| covered(&rules, &format!("{name}:latest"))),
             [true, false, true, false, false]
         );
+    }
+
+    #[test]
+    fn a_pull_ends_after_the_creation_of_each_removal_that_it_has_overlapped() {
+        let job = |name: &str, spec, phase: &str, created| {
+            let metadata = json!({"name": name, "uid": name, "creationTimestamp": at(created)});
+            json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})
+        };
+        let (pull, prune) = (json!({"pull": ["app"], "remove": ["old"]}), json!({"remove": ["*"]}));
+        for (own, other, phase, created, expected) in [
+            (&pull, &prune, "Running", 10, 11),
+            // The API server's clock is ahead of the manager's.
+            (&pull, &prune, "Running", 14, 15),
+            (&pull, &prune, "Running", 9, 10),
+            (&pull, &prune, "Completed", 10, 10),
+            (&pull, &json!({"remove": ["*"], "dryRun": true}), "Running", 10, 10),
+            (&pull, &json!({"pull": ["app"]}), "Running", 10, 10),
+            (&prune, &prune, "Running", 10, 10),
+        ] {
+            let jobs = store([job("own", own, "Running", 10), job("other", other, phase, created)]);
+            assert_eq!(completion_time(&jobs["own"], &jobs, at(10)), at(expected), "{own} {other} {phase} {created}");
+        }
     }
 
     #[test]

@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 
 use super::results::Results;
+use super::view::View;
 use crate::api::{
     Columns, Duration, ImageJob, ImageJobSpec, ImageJobStatus, Mode, Phase, Problem, PullRow, Reason, text,
-    whole_seconds,
 };
 use crate::cluster::Effect;
 use crate::cluster::metrics::JobEnd;
+use crate::protect;
 
 const PROGRESSING: &str = "Progressing";
 const COMPLETE: &str = "Complete";
@@ -20,14 +21,14 @@ pub fn without_others_conditions(status: ImageJobStatus) -> ImageJobStatus {
 }
 
 /// Ends a job whose nodes have all been counted.
-pub fn finish(job: &ImageJob, results: &mut Results, now: Timestamp) {
+pub fn finish(&View { job, jobs, .. }: &View<'_>, results: &mut Results, now: Timestamp) {
     let (reason, message) = outcome(&job.effective_spec(), results);
     let (status, is_complete) = (&mut results.status, reason == Reason::Completed);
     for (kind, holds) in [(PROGRESSING, false), (COMPLETE, is_complete), (FAILED, !is_complete)] {
         status.conditions.set(kind, (holds, reason, &message), job.metadata.generation, now);
     }
     status.phase = if is_complete { Phase::Completed } else { Phase::Failed };
-    (status.active, status.completion_time) = (0, Some(whole_seconds(now)));
+    (status.active, status.completion_time) = (0, Some(protect::completion_time(job, jobs, now)));
     let seconds = now.duration_since(status.start_time.unwrap_or(now)).as_secs_f64();
     results.metrics.end =
         Some(JobEnd { phase: status.phase, seconds, succeeded: status.succeeded, failed: status.failed });

@@ -134,7 +134,7 @@ fn advance(
     if results.status.done() >= results.status.desired {
         // Only counts that someone else wrote can leave a task over.
         results.progress.tasks.clear();
-        conclusion::finish(view.job, results, now);
+        conclusion::finish(view, results, now);
         return Turns::default();
     }
     let mut turns = Turns::take(due, view, results, slots, requeue, now);

@@ -250,6 +250,7 @@ mod tests {
             let out = plan(
                 &View {
                     job: &job,
+                    jobs: &Default::default(),
                     nodes: &all,
                     pods: pods.iter().map(|(name, pod): (&String, _)| (name.as_str(), pod)).collect(),
                     reports: &reports,

@@ -50,6 +50,8 @@ pub fn triggers(change: &Change<'_>, state: &ClusterState, slots: &Slots) -> Vec
 /// All that a job's planner reads.
 pub struct View<'a> {
     pub job: &'a ImageJob,
+    /// All jobs, this one too.
+    pub jobs: &'a Store<ImageJob>,
     pub nodes: &'a Store<Node>,
     /// The pods that work for the job, by name.
     pub pods: BTreeMap<&'a str, &'a Pod>,
@@ -66,7 +68,7 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     pub fn new(state: &'a ClusterState, job: &'a ImageJob, reports: &'a PodReports, refusals: &'a Refusals) -> Self {
-        let ClusterState { nodes, pods: all_pods, inventories, settings, .. } = state;
+        let ClusterState { jobs, nodes, pods: all_pods, inventories, settings, .. } = state;
         // A tenant's pod can name any job, so only a helper is taken from the team's namespace.
         let of_team = job.request().into_iter().flat_map(|request| in_namespace(all_pods, &request.namespace));
         let all = of_team.filter(|pod| pod.role() == HELPER).chain(in_namespace(all_pods, &settings.namespace));
@@ -76,7 +78,19 @@ impl<'a> View<'a> {
         let referenced = keeps_referenced.then(|| state.referenced_images()?.ok()).flatten();
         let references_warning = referenced.and_then(|referenced| referenced.warning.as_deref());
         let limit_ranges = &state.tenants.limits;
-        Self { job, nodes, pods, reports, refusals, all_pods, inventories, limit_ranges, references_warning, settings }
+        Self {
+            job,
+            jobs,
+            nodes,
+            pods,
+            reports,
+            refusals,
+            all_pods,
+            inventories,
+            limit_ranges,
+            references_warning,
+            settings,
+        }
     }
 
     pub fn pod_of(&self, task: &NodeTask) -> Option<&'a Pod> {

@@ -126,6 +126,7 @@ impl Manager {
         let limit_ranges = &Default::default();
         let view = View {
             job,
+            jobs: &Default::default(),
             nodes,
             pods,
             reports,

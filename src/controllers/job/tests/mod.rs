@@ -66,6 +66,7 @@ impl Bench {
         let references_warning = None;
         let view = View {
             job,
+            jobs: &Store::new(),
             nodes,
             pods: owned,
             reports,
