@@ -128,7 +128,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
             removals,
             losses,
             pending_pins,
-            images: with_late_names(&old.images, visit),
+            images: with_late_news(&old.images, visit),
             ..old.clone()
         };
     }
@@ -147,12 +147,15 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
     }
 }
 
-/// A later visit has the better list of images, but only this one knows the names that it pulled them by, and whether
-/// the registry has confirmed those.
-fn with_late_names(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
+/// A later visit has the better list of images. But only this one knows which of them it has pulled, by which names, and
+/// whether the registry has confirmed those.
+fn with_late_news(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
     let seen: BTreeMap<_, _> = visit.snapshot.images().map(|image| (&image.id, image)).collect();
-    let mut images = images.to_vec();
+    let (mut images, pulled) = (images.to_vec(), visit.arrivals());
     for image in &mut images {
+        if pulled.contains(image.id.as_str()) {
+            image.first_seen = image.first_seen.max(whole_seconds(visit.time));
+        }
         if let Some(stored) = seen.get(&image.id) {
             image.unconfirmed = visit.is_unconfirmed(&image.id).unwrap_or(image.unconfirmed);
             let mut late = visit.unlisted_names(stored, None);
@@ -211,6 +214,11 @@ impl Visit<'_> {
         own.find_map(|item| Some(*item.confirmation.as_ref()? == Confirmation::Pending))
     }
 
+    /// The IDs of the images that it has brought to the node.
+    fn arrivals(&self) -> BTreeSet<&str> {
+        self.items.iter().filter(|item| item.outcome.is_arrival()).map(|item| item.id.as_str()).collect()
+    }
+
     fn ids(&self, outcome: Outcome) -> BTreeSet<&str> {
         self.items.iter().filter(|item| item.outcome == outcome).map(|item| item.id.as_str()).collect()
     }
@@ -227,9 +235,11 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
         let was_there = visit.began.is_some_and(|began| image.first_seen < whole_seconds(began));
         was_there && image.names.iter().any(|name| pulls.contains(&(&image.id, Fingerprint::of(name))))
     };
-    let is_lost =
-        |image: &&InventoryImage| is_back(image) || !held.contains(&image.id) && !removed.contains(image.id.as_str());
-    let mut lost: Vec<_> = old.images.iter().filter(|_| visit.time > old.observed_time).filter(is_lost).collect();
+    // Only the latest visit can tell what is gone, but a late one still knows what it had to pull again.
+    let is_latest = visit.time > old.observed_time;
+    let is_gone =
+        |image: &InventoryImage| is_latest && !held.contains(&image.id) && !removed.contains(image.id.as_str());
+    let mut lost: Vec<_> = old.images.iter().filter(|image| is_back(image) || is_gone(image)).collect();
     // The kubelet may take hundreds at once; those that someone wants come first.
     lost.sort_by_cached_key(|image| !is_back(image));
     let held_names: BTreeSet<_> = visit.snapshot.images().flat_map(StoredImage::names).collect();
@@ -239,17 +249,20 @@ fn losses(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<Loss> {
         let mut names: Vec<_> = names.map(|name| text::clip(name, 600)).collect();
         names.sort_by_key(|name| name.contains('@'));
         names.truncate(4);
-        let (last_seen, time) = (whole_seconds(old.observed_time), whole_seconds(visit.time));
-        Loss { id: image.id.clone(), names, bytes: image.bytes, last_seen, time }
+        let last_seen = if is_latest { whole_seconds(old.observed_time) } else { image.first_seen };
+        Loss { id: image.id.clone(), names, bytes: image.bytes, last_seen, time: whole_seconds(visit.time) }
     };
     let is_explained = |loss: &Loss| removed.contains(loss.id.as_str()) && REMOVAL_SPAN.after(loss.time) > visit.time;
     let earlier = old.losses.iter().filter(|loss| !is_explained(loss)).cloned();
-    lost.into_iter().map(loss).chain(earlier).take(MAX_LOSSES).collect()
+    let mut losses: Vec<_> = lost.into_iter().map(loss).chain(earlier).collect();
+    losses.sort_by_key(|loss| Reverse(loss.time));
+    losses.truncate(MAX_LOSSES);
+    losses
 }
 
 fn images(old: &InventoryStatus, visit: &Visit<'_>) -> Vec<InventoryImage> {
     let before: BTreeMap<_, _> = old.images.iter().map(|image| (image.id.as_str(), image)).collect();
-    let pulled = &visit.ids(Outcome::Pulled) | &visit.ids(Outcome::Copied);
+    let pulled = visit.arrivals();
     let (present, time) = (visit.ids(Outcome::Present), whole_seconds(visit.time));
     let is_news = |id: &str| pulled.contains(id) || present.contains(id);
     let entry = |image: &StoredImage, in_use: bool| {
@@ -370,6 +383,12 @@ mod tests {
         let missed = visit(&before, 20, &with(&[], 19), &[]);
         assert_eq!((missed.losses[0].last_seen, missed.losses[0].time), (at(10), at(20)));
         assert_eq!(visit(&missed, 19, &with(&[], 18), &removal).losses, [], "the remover reported second");
+
+        let overtaken = visit(&before, 21, &with(&[&image], 21), &[]);
+        let late = visit(&overtaken, 20, &with(&[&image], 19), &pull);
+        assert_eq!(Vec::from_iter(late.losses.iter().map(|it| (it.last_seen, it.time))), [(at(10), at(20))]);
+        assert_eq!(late.images[0].first_seen, at(20), "unusedFor counts from the new pull");
+        assert_eq!(visit(&late, 20, &with(&[&image], 19), &pull), late, "told late, twice");
     }
 
     #[test]
