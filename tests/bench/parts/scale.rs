@@ -147,8 +147,8 @@ fn thousands() {
         report(&format!("a write at rest: {} {}", write["verb"].text(), write["objectRef"]));
     }
     kill_manager();
-    // A removal waits for every cache, Kueue's too.
-    let survey = json!({"remove": ["*"], "nodeNames": [objects::node_name(0)], "retries": 10});
+    // A removal waits for every cache, Kueue's too. Those of `keepReferenced` are to stay empty until they are timed.
+    let survey = json!({"remove": ["*"], "keepReferenced": false, "nodeNames": [objects::node_name(0)], "retries": 10});
     drop(time_job(survey, 1));
     let restarted = Process::manager();
     let (cpu_to_list, after_restart) = (restarted.cpu_seconds(), restarted.peak());
