@@ -93,7 +93,7 @@ crds:
   # Turn this off if something else applies the output of `stowage crds`.
   install: true
 
-# These apply to the manager's pods. The requests cover 1,000 nodes; at 5,000, ask for 64Mi. See docs/benchmarks.md.
+# These apply to the manager's pods. The requests cover 1,000 nodes; at 5,000, ask for 72Mi. See docs/benchmarks.md.
 resources:
   requests: {cpu: 10m, memory: 32Mi}
   limits: {memory: 256Mi}
