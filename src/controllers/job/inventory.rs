@@ -128,7 +128,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
             removals,
             losses,
             pending_pins,
-            images: with_late_news(&old.images, visit),
+            images: images_after_late_report(&old.images, visit),
             ..old.clone()
         };
     }
@@ -149,7 +149,7 @@ pub fn updated(old: &InventoryStatus, visit: &Visit<'_>) -> InventoryStatus {
 
 /// A later visit has the better list of images. But only this one knows which of them it has pulled, by which names, and
 /// whether the registry has confirmed those.
-fn with_late_news(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
+fn images_after_late_report(images: &[InventoryImage], visit: &Visit<'_>) -> Vec<InventoryImage> {
     let seen: BTreeMap<_, _> = visit.snapshot.images().map(|image| (&image.id, image)).collect();
     let (mut images, pulled) = (images.to_vec(), visit.arrivals());
     for image in &mut images {
