@@ -131,10 +131,16 @@ pub fn pods_made(prefix: &str) -> Vec<String> {
 }
 
 /// Returns once the manager has dealt with a new job, named `barrier-…`, and so has had its turn at all else.
-pub fn barrier() {
+pub fn run_empty_job() -> Object {
     let name = format!("barrier-{}", fastrand::u32(..));
     let job = start_job(&name, json!({"remove": ["none"], "nodeNames": ["none"], "successPercent": 0}));
     ends(&job, "Completed");
+    job
+}
+
+/// Like [`run_empty_job`], and the manager has made its last write for that job.
+pub fn barrier() {
+    let job = run_empty_job();
     // Its Events come after its status, and would count as writes of whatever is measured next.
     job.until_event(&["Started"]);
     job.until_event(&["Completed"]);

@@ -34,7 +34,8 @@ pub fn write_config(text: &str) -> String {
 pub fn tidy_up() -> Undo {
     undo(|| {
         config_map().delete("Background");
-        barrier();
+        // The fault tests may crash the manager here, which loses the Events that a barrier waits for.
+        run_empty_job();
         kubectl(&["delete", "imagejobs", "-l", "eraser.sh/job-owner"]);
     })
 }

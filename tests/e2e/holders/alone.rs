@@ -102,11 +102,11 @@ fn kept_layers_go_with_their_image_and_before_an_image_is_refused_and_a_full_nod
     remove("held-kept-remove");
     until_no_trace("node8", &image);
 
-    // The other image fits only in the room that the kept layers take.
+    // The other image fits only in the room that the kept layers take. Most of that is left for the guard's margin.
     keep("held-kept-again");
     fill_disk("node8", 66);
     assert!(is_kept());
-    let other = layered(&registry.name("held/other:1"), &[Layer::of(70)]);
+    let other = layered(&registry.name("held/other:1"), &[Layer::of(52)]);
     assert_eq!(images_with(&on_node("held-other", json!({"pull": [other]})), "Pulled"), [other.as_str()]);
     assert!(!is_kept() && has("node8", &image));
     empty_disk();

@@ -17,7 +17,10 @@ fn a_node_with_5000_images_is_listed_and_cleaned() {
         let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs});
         (reference(&format!("crowd/app:{number}")), config)
     };
-    import("node9", (0..5000).map(image));
+    // containerd refuses an archive with more than 10,000 descriptors.
+    for first in (0..5000).step_by(1000) {
+        import("node9", (first..first + 1000).map(image));
+    }
     let ids = || images_on("node9").iter().filter(|name| name.starts_with("sha256:")).count();
     eventually("the runtime to know them all", || ids() >= 5000);
 
