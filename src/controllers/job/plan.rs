@@ -79,8 +79,8 @@ fn begin(view: &View<'_>, spec: &ImageJobSpec, mode: Mode, now: Timestamp) -> Re
     let (desired, start_time) = (members.len() as i64, Some(whole_seconds(now)));
     let mut results =
         Results::new(view.job, ImageJobStatus { desired, mode: Some(mode), start_time, ..Default::default() });
+    results.progress.trials = trials::needed(view, spec, members.len());
     results.progress.members = Members::of(members.into_iter());
-    results.progress.trials = trials::needed(view, spec);
     let confirmed = view.job.request().into_iter().flat_map(|request| &request.resolved).chain(&view.reports.confirmed);
     results.status.resolved = confirmed.cloned().collect();
     let work = match mode {

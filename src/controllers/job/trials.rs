@@ -19,9 +19,11 @@ use crate::nodes::InventorySummary;
 const TRIAL: Duration = Duration::seconds(10);
 /// One node's failure may be its own, as when it lacks the cloud's credentials.
 const OPINIONS: i64 = 2;
+/// A trial costs its node two more pods, or about three seconds, so a long list of images is not tried to its end.
+const TRIALS_PER_NODE: usize = 4;
 
 /// The images to try alone, those that no node has first. One that is known to be small hides nothing.
-pub fn needed(view: &View<'_>, spec: &ImageJobSpec) -> Vec<usize> {
+pub fn needed(view: &View<'_>, spec: &ImageJobSpec, nodes: usize) -> Vec<usize> {
     let images = &spec.pulling.pull;
     // A workload's own pod finds a typo too, and every node has to be ready for whichever image that pod downloads.
     if spec.requested_by.is_none() || images.len() < 2 || view.job.holds_helpers() {
@@ -32,6 +34,8 @@ pub fn needed(view: &View<'_>, spec: &ImageJobSpec) -> Vec<usize> {
     if !trials.is_empty() {
         trials.extend(known.into_iter().filter(|index| size(index) >= Some(view.settings.min_shared_bytes)));
     }
+    let nodes_at_once = nodes.min(view.settings.max_nodes).min(spec.pace.parallelism as usize);
+    trials.truncate(TRIALS_PER_NODE * nodes_at_once);
     trials
 }
 

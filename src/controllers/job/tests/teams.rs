@@ -139,6 +139,20 @@ fn each_new_image_is_tried_alone_and_a_second_nodes_refusal_ends_the_job() {
 }
 
 #[test]
+fn of_many_images_four_are_tried_alone_for_each_node_that_works_at_once() {
+    let images: Vec<_> = (0..100).map(|number| format!("a.io/app:{number}")).collect();
+    let images: Vec<_> = images.iter().map(String::as_str).collect();
+    for (nodes, parallelism, expected) in [(1, 10, 4), (3, 10, 12), (30, 2, 8), (30, 30, 100)] {
+        let mut bench = requested(&images, nodes);
+        bench.job.spec.as_mut().unwrap().pace.parallelism = parallelism;
+        bench.pass();
+        let begun = bench.tasks().iter().filter(|task| task.trial_began.is_some()).count();
+        let waiting = bench.status().progress.as_ref().unwrap().trials.len();
+        assert_eq!(begun + waiting, expected, "{nodes} nodes, {parallelism} at once");
+    }
+}
+
+#[test]
 fn a_trial_that_goes_on_holds_up_the_other_nodes_for_ten_seconds() {
     let mut bench = requested(&["a.io/large:1", "a.io/small:1"], 10);
     for (now, nodes) in [(0, 2), (9, 2), (10, 10)] {
